@@ -1,6 +1,6 @@
 """NDIF's sandboxing model worker without CUDA. Runs in the server's environment."""
 
-import functools
+from pathlib import Path
 
 import ray
 import torch
@@ -8,13 +8,23 @@ from ndif.services.ray.sandbox import host
 from ndif.services.ray.sandbox.model import SandboxModelDeployment
 from nnsight.modeling.huggingface import HuggingFaceModel
 
+stock_spawn = host.spawn
+
+
+def spawn(**kwargs):
+    # The stock 30 s leaves little room when several runners import torch on a busy machine.
+    sandbox = stock_spawn(timeout=180, **kwargs)
+    # A killed runner leaves its socket in /tmp. This link lets Server.stop find it.
+    socket = Path(sandbox.path)
+    (Path.home() / socket.name).symlink_to(socket)
+    return sandbox
+
 
 def adapt_process():
     torch.cuda.synchronize = lambda *args, **kwargs: None
     # Sandbox runners inherit only these names, and would otherwise wait for the Hub.
     host.RUNNER_ENV += ("HF_HUB_OFFLINE",)
-    # The stock 30 s is too short when several runners import torch on a busy machine.
-    host.spawn = functools.partial(host.spawn, timeout=180)
+    host.spawn = spawn
 
 
 @ray.remote(num_cpus=1, max_restarts=-1)

@@ -49,11 +49,11 @@ class Server:
 
     def stop(self) -> None:
         """Kill the services without warning, the API first, as an outage would."""
-        sockets = _runner_sockets() if self._services else []
         while self._services:
             self._services.popitem()[1].kill()
-        for path in sockets:
-            path.unlink(missing_ok=True)
+        for link in self._home.glob("sbx-*.sock"):  # See cpu_actor.spawn.
+            link.readlink().unlink(missing_ok=True)
+            link.unlink()
         if self._ray_dir:
             logs = self._ray_dir / "session_latest" / "logs"
             if logs.exists():
@@ -113,7 +113,7 @@ class Server:
 
     def _run(self, *command: str) -> None:
         done = subprocess.run(
-            command, env=self._env, cwd=self.workdir, capture_output=True, text=True, timeout=300
+            command, env=self._env, cwd=self.workdir, capture_output=True, text=True, timeout=300, check=False
         )
         if done.returncode:
             raise RuntimeError(f"{' '.join(command)} failed:\n{done.stderr[-3000:]}")
@@ -130,9 +130,3 @@ def _answers(url: str) -> bool:
             return True
     except OSError:
         return False
-
-
-def _runner_sockets() -> list[Path]:
-    """Files that killed sandbox runners would leave behind. The table covers only this network namespace."""
-    words = Path("/proc/net/unix").read_text().split()
-    return [Path(word) for word in words if word.startswith("/tmp/sbx-")]

@@ -36,7 +36,8 @@ def test_only_the_sandboxed_proxy_selects_the_sandbox(server, tmp_path, monkeypa
 
     for sandboxed in (False, True):
         with Proxy(server.url, sandboxed) as proxy:
-            with model.trace(input_ids=ids, backend=RemoteBackend(model_key(folder), host=proxy.url)):
+            backend = RemoteBackend(model_key(folder), host=proxy.url)
+            with model.trace(input_ids=ids, backend=backend):
                 import sys
 
                 seen = [sys.argv[0], model.lm_head.weight.device.type, model.lm_head.output].save()
