@@ -1,0 +1,98 @@
+"""Answers queries on a backend, in jobs that fit it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Protocol, TypeVar
+
+from interventions.architecture import Architecture
+from interventions.errors import JobTooLarge, KvspliceError
+from interventions.limits import Limits, job_bytes
+from interventions.plan import Job, Output, Plan
+from interventions.queries import Query
+
+Label = TypeVar("Label")
+
+
+class Backend(Protocol):
+    """Somewhere that `splice.execute` runs. `on_status` hears of waits, such as a queue."""
+
+    limits: Limits
+    on_status: Callable[[str], None]
+
+    def execute(self, job: Job) -> Output:
+        """Raises `JobTooLarge` on running out of memory or time."""
+
+    def describe(self) -> dict[str, Any]:
+        """`backend`, `device` and the package `versions` that compute, for the run's manifest."""
+
+
+class Engine:
+    def __init__(self, architecture: Architecture, backend: Backend) -> None:
+        self.architecture = architecture
+        self.backend = backend
+        self.limits = backend.limits
+
+    def run(self, queries: Sequence[Query]) -> list[Any]:
+        """The answer to each query, all packed together if they fit."""
+        return next(self._answer([(None, queries)], Plan(self.architecture, queries)))[0][1]
+
+    def stream(self, groups: Iterable[tuple[Label, Sequence[Query]]]) -> Iterator[list[tuple[Label, list[Any]]]]:
+        """Answers to labelled groups of queries, in order, yielded as each job ends."""
+        for batch, plan in pack(self.architecture, groups, lambda: self.limits):
+            yield from self._answer(batch, plan)
+
+    def _answer(
+        self, groups: list[tuple[Label, Sequence[Query]]], plan: Plan
+    ) -> Iterator[list[tuple[Label, list[Any]]]]:
+        answers = self._attempt(plan)
+        if answers is not None:
+            remaining = iter(answers)
+            yield [(label, [next(remaining) for _ in queries]) for label, queries in groups]
+        elif len(groups) > 1:
+            for half in _halves(groups):
+                yield from self._answer(half, Plan(self.architecture, (q for _, qs in half for q in qs)))
+        else:
+            yield [(groups[0][0], [answer for half in _halves(plan.queries) for answer in self.run(half)])]
+
+    def _attempt(self, plan: Plan) -> list[Any] | None:
+        """The plan's answers, or None if it has to be split."""
+        if not plan.queries:
+            return []
+        divisible = len(plan.queries) > 1
+        while True:
+            job = plan.job(self.limits)
+            if divisible and job_bytes(self.architecture, self.limits.dtype, job) > self.limits.memory:
+                return None
+            try:
+                output = self.backend.execute(job)
+                break
+            except JobTooLarge as error:
+                smaller = self.limits.halved()
+                if not divisible and smaller.pass_tokens == self.limits.pass_tokens:
+                    raise KvspliceError(f"Even a single measurement is too large here: {error}") from None
+                self.limits = smaller
+                if divisible:
+                    return None
+        if output["dtype"] != self.limits.dtype:
+            raise KvspliceError(f"The model now computes in {output['dtype']}, not in {self.limits.dtype}.")
+        return plan.answers(output)
+
+
+def pack(
+    architecture: Architecture, groups: Iterable[tuple[Label, Sequence[Query]]], limits: Callable[[], Limits]
+) -> Iterator[tuple[list[tuple[Label, Sequence[Query]]], Plan]]:
+    """Consecutive groups, gathered into plans of about one job each."""
+    batch, plan = [], Plan(architecture)
+    for group in groups:
+        batch.append(group)
+        plan.extend(group[1])
+        if plan.cost >= limits().job_tokens:
+            yield batch, plan
+            batch, plan = [], Plan(architecture)
+    if batch:
+        yield batch, plan
+
+
+def _halves(things: list[Any]) -> tuple[list[Any], list[Any]]:
+    return things[: len(things) // 2], things[len(things) // 2 :]

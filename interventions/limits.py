@@ -1,0 +1,74 @@
+"""How large jobs and batches may be, and how much memory one needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from interventions.architecture import Architecture
+
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Limits:
+    """`memory` is the bytes that a job may use beside the weights."""
+
+    dtype: str
+    memory: int
+    pass_tokens: int = 384
+    decode_rows: int = 192
+    job_tokens: int = 10_000
+
+    def halved(self) -> Limits:
+        return replace(
+            self,
+            memory=self.memory // 2,
+            pass_tokens=max(16, self.pass_tokens // 2),
+            decode_rows=max(1, self.decode_rows // 2),
+            job_tokens=max(1, self.job_tokens // 2),
+        )
+
+    def rows_that_fit(self, model: Architecture, length: int) -> int:
+        """How many rows of `length` tokens to decode together, leaving a quarter for the bank."""
+        row = _pass_bytes(model, self.dtype, new=1, columns=length, readouts=1)
+        return max(1, min(self.decode_rows, int(0.75 * self.memory) // row))
+
+
+def sized_for(dtype: str, free_bytes: int, *, accelerator: bool) -> Limits:
+    """Limits for a device with `free_bytes` left after the weights."""
+    # A CPU is already saturated by short passes, whose attention is cheaper.
+    return Limits(dtype, memory=max(0, int(0.75 * free_bytes)), pass_tokens=1024 if accelerator else 384)
+
+
+def weight_bytes(model: Architecture, dtype: str) -> int:
+    return model.parameters * DTYPE_BYTES[dtype]
+
+
+def job_bytes(model: Architecture, dtype: str, job: dict[str, Any]) -> int:
+    """An upper estimate of a job's peak memory beside the weights."""
+    peak = 0
+    for step in job["steps"]:
+        if step["op"] == "encode":
+            new = len(step["ids"])
+            peak = max(peak, _pass_bytes(model, dtype, new, len(step["reads"]) + new, len(step["readouts"])))
+        elif step["op"] == "decode":
+            rows = step["rows"]
+            length = max(row["context"] for row in rows) + max(row["max_steps"] for row in rows)
+            peak = max(peak, len(rows) * _pass_bytes(model, dtype, 1, length, 1))
+    distributions = 2 * len(job["divergences"]) * model.vocabulary * 4
+    return job["slots"] * model.layers * _layer_kv_bytes(model, dtype) + peak + distributions
+
+
+def _layer_kv_bytes(model: Architecture, dtype: str) -> int:
+    return 2 * model.kv_heads * model.head_dim * DTYPE_BYTES[dtype]
+
+
+def _pass_bytes(model: Architecture, dtype: str, new: int, columns: int, readouts: int) -> int:
+    size = DTYPE_BYTES[dtype]
+    # One layer at a time is copied as it grows, and repeated for grouped query heads.
+    cache = columns * _layer_kv_bytes(model, dtype) * (model.layers + 1 + model.heads // model.kv_heads)
+    activations = new * (3 * model.mlp_size * size + 4 * model.hidden_size * (size + 4))
+    masks = new * columns * (6 + 2 * size + (12 * model.heads if model.attention == "eager" else 0))
+    return cache + activations + masks + readouts * model.vocabulary * size * 2

@@ -1,0 +1,73 @@
+"""What the engine can be asked about a state, and what comes back."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from interventions.states import Ids, State
+
+
+@dataclass(frozen=True)
+class Score:
+    """Answered by each continuation's log-probability, as a tuple of floats."""
+
+    state: State
+    continuations: tuple[Ids, ...]
+
+
+@dataclass(frozen=True)
+class Closing:
+    """How a reasoning trace is closed, and which tokens are scored after it.
+
+    `natural` is fed when the trace stopped on that sequence's first token, `forced` otherwise.
+    """
+
+    natural: Ids
+    forced: Ids
+    candidates: Ids
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Answered by the greedy continuation, as a `Generation`."""
+
+    state: State
+    max_tokens: int
+    stops: Ids
+    closing: Closing | None = None
+
+
+@dataclass(frozen=True)
+class Generation:
+    """`ids` excludes the stop token; `log_probs` are those of the closing's candidates."""
+
+    ids: Ids
+    truncated: bool
+    log_probs: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Divergence:
+    """Answered by KL(reference ‖ state) of the next token, in nats."""
+
+    state: State
+    reference: State
+
+
+@dataclass(frozen=True)
+class CacheDistance:
+    """Answered, per layer, by how far two states' K/V at `indices` differ, relative to their size."""
+
+    state: State
+    reference: State
+    indices: range
+
+
+Query = Score | Generate | Divergence | CacheDistance
+
+
+def choice(log_probs: tuple[float, ...]) -> tuple[float, float]:
+    """The log-odds of the first of two candidates, and the probability of both together."""
+    first, second = log_probs
+    return first - second, math.exp(first) + math.exp(second)
