@@ -1,0 +1,26 @@
+import os
+
+import pytest
+
+from tests.tiny import MissingSharedData, build
+
+# The client's default host is the public service, which no test may reach.
+if os.environ.get("KVSPLICE_ISOLATED") != "1":
+    os.environ["NDIF_HOST"] = "http://127.0.0.1:9"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(family, **options)` is the folder of `tests.tiny.build`, made once. Do not write to it."""
+    folders = {}
+
+    def folder(family, **options):
+        key = repr((family, sorted(options.items())))
+        if key not in folders:
+            try:
+                folders[key] = build(family, tmp_path_factory.mktemp("model") / f"tiny-{family}", **options)
+            except MissingSharedData as missing:
+                pytest.skip(str(missing))
+        return folders[key]
+
+    return folder
