@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from interventions.errors import KvspliceError
-from interventions.states import State
+from interventions.states import Ids, State
 
 # Each of these is tested against a plain-transformers splice. Others may attend, cache or rotate
 # in ways that a packed mask would silently get wrong.
@@ -37,14 +37,18 @@ class Architecture:
     def admit(self, state: State, room: int = 0) -> None:
         """Refuse a state, with `room` more tokens to come, that this model cannot hold."""
         length = state.first_position + len(state.ids) + room
-        if not state.ids:
-            raise KvspliceError("A state needs at least one token.")
         if length > self.context:
             raise KvspliceError(f"This needs {length:,} tokens; the model's context holds {self.context:,}.")
+        self.admit_tokens(state.ids, "A state")
         for span in state.spans:
             self.admit(span.source)
             _check_range("Layer", span.part.layers, self.layers)
             _check_range("K/V head", span.part.heads, self.kv_heads)
+
+    def admit_tokens(self, ids: Ids, what: str) -> None:
+        if not ids:
+            raise KvspliceError(f"{what} needs at least one token.")
+        _check_range("Token", (min(ids), max(ids)), self.vocabulary)
 
     def rotary_frequencies(self) -> tuple[tuple[float, ...], ...]:
         if self.frequencies is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import date
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 from interventions.checkpoint import Checkpoint
@@ -25,6 +25,15 @@ def user(text: str) -> Message:
 
 def assistant(text: str) -> Message:
     return {"role": "assistant", "content": text}
+
+
+@cache
+def _pinned_clock() -> str:
+    """A macro that shadows `strftime_now`. Newer transformers releases turn a passed function into text."""
+    fields = {f"%{code}": PINNED_DATE.strftime(f"%{code}") for code in "aAbBdDeFHIjmMpSTyYzZ"}
+    fields |= {"%-d": str(PINNED_DATE.day), "%-m": str(PINNED_DATE.month)}
+    filters = "".join(f"|replace({code!r}, {text!r})" for code, text in fields.items())
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro +%}"
 
 
 class Chat:
@@ -49,9 +58,7 @@ class Chat:
         if self.render([user("x")]).rstrip().endswith(THINK_OPEN):
             raise KvspliceError(f"{name} always thinks before it answers, and the probes need thinking off.")
 
-    def render(
-        self, messages: list[Message], *, prompt: bool = True, thinking: bool = False, tools: Any = None
-    ) -> str:
+    def render(self, messages: list[Message], *, prompt: bool = True, thinking: bool = False, tools: Any = None) -> str:
         """The template's text for `messages`, to be passed to `encode`."""
         from jinja2 import TemplateError
 
@@ -60,11 +67,11 @@ class Chat:
                 self._tokenizer.apply_chat_template(
                     [self._guarded(message, message["role"] == "assistant") for message in messages],
                     tools=self._guarded(tools),
+                    chat_template=_pinned_clock() + self._tokenizer.get_chat_template(tools=tools),
                     tokenize=False,
                     add_generation_prompt=prompt,
                     enable_thinking=thinking,
                     date_string=PINNED_DATE.strftime("%d %b %Y"),
-                    strftime_now=PINNED_DATE.strftime,
                 )
             )
         except (TemplateError, TypeError) as error:

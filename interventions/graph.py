@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from interventions.errors import KvspliceError
 from interventions.states import WHOLE, Part, State
 
 
@@ -18,14 +19,15 @@ class Write(NamedTuple):
 class Node:
     """One token in one context. With `writes`, its K/V are copied rather than encoded.
 
-    `key_position` is the position that its keys are rotated for. Nodes of one `stage` depend only
-    on each other through attention, and on earlier stages through writes.
+    `key_position` is the position that its keys are rotated for, or None if its layers or heads differ
+    in that. Nodes of one `stage` depend only on each other through attention, and on earlier stages
+    through writes.
     """
 
     parent: Node | None
     token: int
     position: int
-    key_position: int
+    key_position: int | None
     writes: tuple[Write, ...]
     stage: int
     serial: int
@@ -68,12 +70,17 @@ class Graph:
         node = self._nodes.get(key)
         if node is None:
             stage = max([parent.stage if parent else 0, *(write.source.stage + 1 for write in writes)])
-            unrotated = writes and not writes[0].rotate
-            key_position = writes[0].source.key_position if unrotated else position
-            node = Node(parent, token, position, key_position, writes, stage, len(self._nodes))
+            node = Node(parent, token, position, _key_position(position, writes), writes, stage, len(self._nodes))
             self._nodes[key] = node
             self.encoded_tokens += not writes
         return node
+
+
+def _key_position(position: int, writes: tuple[Write, ...]) -> int | None:
+    if any(write.rotate and write.source.key_position is None for write in writes):
+        raise KvspliceError("A span's source holds keys rotated for different positions, so they cannot be moved.")
+    positions = {position if write.rotate else write.source.key_position for write in writes if write.part.keys}
+    return None if len(positions) > 1 else next(iter(positions), position)
 
 
 def needed(targets: list[Node]) -> list[Node]:

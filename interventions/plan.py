@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import chain
 from typing import Any
 
 from interventions.architecture import Architecture
@@ -47,9 +48,10 @@ class Plan:
             self._readers.append(self._add(query))
 
     def answers(self, output: Output) -> list[Any]:
-        numbers = [*output["scores"], *output["divergences"]]
+        numbers = [*output["scores"], *output["divergences"], *chain(*output["distances"])]
+        numbers += chain(*(row["log_probs"] for row in output["generations"]))
         if not all(map(math.isfinite, numbers)) or not output["finite"]:
-            raise KvspliceError("The model produced NaN or infinite logits; try --dtype float32.")
+            raise KvspliceError("The model produced NaN or infinite values; try --dtype float32.")
         return [read(output) for read in self._readers]
 
     def _add(self, query: Query) -> Callable[[Output], Any]:
@@ -58,6 +60,7 @@ class Plan:
                 cells = [self._score(query.state, continuation) for continuation in query.continuations]
                 return lambda output: tuple(sum(output["scores"][i] for i in row) for row in cells)
             case Generate():
+                self._admit_generation(query)
                 index = len(self._decodes)
                 self._decodes.append((self._last(query.state, room=_steps(query)), query))
                 self.decode_tokens += _steps(query)
@@ -67,10 +70,19 @@ class Plan:
                 self._divergences.append((self._last(query.state), self._last(query.reference)))
                 return lambda output: output["divergences"][index]
             case CacheDistance():
+                if not query.indices:
+                    raise KvspliceError("A cache distance needs at least one token.")
                 index = len(self._distances)
                 ours, theirs = (self._nodes(state) for state in (query.state, query.reference))
                 self._distances.append(([ours[i] for i in query.indices], [theirs[i] for i in query.indices]))
                 return lambda output: tuple(output["distances"][index])
+
+    def _admit_generation(self, query: Generate) -> None:
+        if query.max_tokens < 1:
+            raise KvspliceError("A generation needs a cap of at least one token.")
+        if closing := query.closing:
+            for ids in (closing.natural, closing.forced, closing.candidates):
+                self.architecture.admit_tokens(ids, "Each part of a closing")
 
     def _nodes(self, state: State, room: int = 0) -> list[Node]:
         self.architecture.admit(state, room)
@@ -80,6 +92,8 @@ class Plan:
         return _readable(self._nodes(state, room)[-1])
 
     def _score(self, state: State, continuation: tuple[int, ...]) -> list[int]:
+        self.architecture.admit_tokens(state.ids, "A state")
+        self.architecture.admit_tokens(continuation, "A continuation")
         nodes = self._nodes(state.then(continuation[:-1]))[len(state.ids) - 1 :]
         pairs = zip(nodes, continuation, strict=False)
         return [self._scores.setdefault((_readable(node), token), len(self._scores)) for node, token in pairs]

@@ -23,8 +23,7 @@ class Shield:
         self._controls = {
             index: token
             for index, token in tokenizer.added_tokens_decoder.items()
-            if len(token.content) > 1
-            and (token.special or (token.content[0] in "<[" and token.content in template))
+            if len(token.content) > 1 and (token.special or (token.content[0] in "<[" and token.content in template))
         }
         names = {token.content for token in self._controls.values()}
         self._any_control = _any_of(names)

@@ -182,7 +182,8 @@ def decode(run: dict[str, Any], step: dict[str, Any]) -> None:
     while live:
         inputs = {
             "input_ids": torch.tensor([[row["feed"].pop(0) if row["feed"] else 0] for row in live]),
-            "position_ids": torch.tensor([[row["position"] + taken] for row in live]),
+            # An idle row must not count on past a model's last learned position.
+            "position_ids": torch.tensor([[0 if row["phase"] == "done" else row["position"] + taken] for row in live]),
             "logits_to_keep": torch.tensor([0]),
         }
         back = torch.arange(width + taken, -1, -1)
@@ -228,5 +229,5 @@ def compare(run: dict[str, Any], step: dict[str, Any]) -> None:
     distances = []
     for pair in run["bank"]:
         gaps = [(x[:, ours].float() - x[:, theirs].float()).norm() / x[:, theirs].float().norm() for x in pair]
-        distances.append(max(gap.item() for gap in gaps))
+        distances.append(torch.stack(gaps).max().item())
     run["output"]["distances"].append(distances)
