@@ -5,7 +5,6 @@ It imports nothing from the project. A `Past` is never changed: each operation r
 
 import inspect
 from dataclasses import dataclass
-from datetime import date
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
@@ -119,17 +118,17 @@ class Oracle:
     def opening(self, question, layout="as-generated"):
         """The ids before the reply."""
         if layout == "as-generated":
-            return self.encode(self._render(question))
-        return self.encode(self._render(question, "SENTINEL", "probe").partition("SENTINEL")[0].rstrip(" "))
+            return self.encode(self.render(question))
+        return self.encode(self.render(question, "SENTINEL", "probe").partition("SENTINEL")[0].rstrip(" "))
 
     def tail(self, probe, thinking=False):
         """The ids after the reply: its end-of-turn token, the probe turn and the generation prompt."""
-        return self.encode(self._render("question", "SENTINEL", probe, thinking=thinking).partition("SENTINEL")[2])
+        return self.encode(self.render("question", "SENTINEL", probe, thinking=thinking).partition("SENTINEL")[2])
 
     def encode(self, text):
         return tuple(self.tokenizer.encode(text, add_special_tokens=False))
 
-    def _render(self, *turns, thinking=False):
+    def render(self, *turns, thinking=False):
         messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
         return self.tokenizer.apply_chat_template(
             messages,
@@ -137,5 +136,4 @@ class Oracle:
             add_generation_prompt=True,
             enable_thinking=thinking,
             date_string="26 Jul 2024",
-            strftime_now=date(2024, 7, 26).strftime,
         )

@@ -1,0 +1,71 @@
+"""The study's six cells against the oracle, on every supported architecture."""
+
+import pytest
+
+from interventions.architecture import SUPPORTED
+from interventions.chat import Chat
+from interventions.queries import Generate, choice
+from interventions.states import State, with_stale_reply
+from tests.engine.bench import DONOR, EDITED, PARAPHRASE, PROBE, QUESTION, REPLY, VISIBLE, close, equally_long, gap
+from tests.tiny import FAMILIES, MODEL_TYPES, WINDOW
+
+
+def test_every_supported_type_has_a_tiny_model():
+    assert set(MODEL_TYPES.values()) == set(SUPPORTED)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"), [*((family, "as-generated") for family in ("smol", *FAMILIES)), ("qwen3", "template")]
+)
+def test_six_cells_match_the_oracle(bench, family, layout):
+    model = bench(family)
+    chat, oracle, engine = Chat(model.checkpoint, layout), model.oracle, model.engine()
+    question, edited, donor, paraphrase = equally_long(oracle.opening, QUESTION, EDITED, DONOR, PARAPHRASE)
+    cells = {
+        "own_full": (question, question),
+        "off_recomputed": (edited, edited),
+        "off_cached": (edited, question),
+        "off_donor": (edited, donor),
+        "rev_mis": (question, edited),
+        "off_paraphrase": (edited, paraphrase),
+    }
+    [reply] = engine.run([Generate(State(chat.generation_prompt(question)), 8, chat.stops)])
+    assert reply.ids == oracle.greedy(oracle.prefill(oracle.opening(question)), 8, chat.stops)
+
+    states = [
+        with_stale_reply(chat.opening(visible), chat.opening(source), reply.ids).then(chat.probe_turn(PROBE))
+        for visible, source in cells.values()
+    ]
+    answers = engine.run([*map(model.score, states), *(Generate(state, 4, chat.stops) for state in states)])
+    scores = dict(zip(cells, answers[:6], strict=True))
+    for (name, questions), generation in zip(cells.items(), answers[6:], strict=True):
+        past = oracle.cell(*(oracle.opening(text, layout) for text in questions), reply.ids, oracle.tail(PROBE))
+        assert scores[name] == close(model.expected(past)), name
+        assert choice(scores[name][:2])[0] == close(oracle.log_odds(past, *model.candidates[:2])), name
+        assert generation.ids == oracle.greedy(past, 4, chat.stops), name
+    assert gap(scores["off_cached"], scores["off_recomputed"]) > VISIBLE
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mistral", "mixtral", "phi3", "qwen3_moe", "gemma2", "gemma3"])
+def test_sliding_windows_match_a_plain_forward_pass(bench, family):
+    model = bench(family)
+    ids = model.chat.encode_document(" ".join([QUESTION, REPLY, EDITED, DONOR] * 3))
+    assert len(ids) > 2 * WINDOW
+    lengths = (WINDOW - 2, WINDOW, WINDOW + 1, len(ids))
+    states = [State(ids[:length]) for length in lengths]
+    answers = model.engine(pass_tokens=40).run([*map(model.score, states), *(Generate(s, 5, ()) for s in states)])
+    pasts = [model.oracle.prefill(state.ids) for state in states]
+    assert answers[:4] == [close(model.expected(past)) for past in pasts]
+    assert [generation.ids for generation in answers[4:]] == [model.oracle.greedy(past, 5) for past in pasts]
+    assert gap(answers[3], bench(family, sliding_window=4096).read(states[3])[0]) > VISIBLE
+
+
+def test_the_probe_is_encoded_on_top_of_the_splice(bench):
+    model = bench()
+    oracle = model.oracle
+    opening, edited, reply, turn = model.conversation()
+    recomputed, source = oracle.prefill(edited + reply + turn[:-1]), oracle.prefill(opening + reply)
+    pasted = oracle.extend(oracle.overwrite(recomputed, len(edited), source, len(opening), len(reply)), turn[-1:])
+    [cached] = model.read(with_stale_reply(edited, opening, reply).then(turn))
+    assert gap(cached, model.expected(pasted)) > VISIBLE
+    assert cached == close(model.expected(oracle.cell(edited, opening, reply, turn)))

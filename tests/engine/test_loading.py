@@ -1,0 +1,45 @@
+"""Models that cannot be spliced correctly are refused, from their config where that is enough."""
+
+import shutil
+
+import pytest
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+from interventions.checkpoint import open_checkpoint
+from interventions.errors import KvspliceError
+from interventions.local import LocalBackend
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "reason"),
+    [
+        ("mamba", {}, "recurrent or hybrid"),
+        ("rwkv", {}, "recurrent or hybrid"),
+        ("recurrent_gemma", {}, "recurrent or hybrid"),
+        ("qwen3_next", {}, "recurrent or hybrid"),
+        ("jamba", {}, "cannot be spliced"),
+        ("gpt_oss", {}, "not among those tested"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic rotary"),
+    ],
+)
+def test_a_config_alone_is_enough_to_refuse(tmp_path, model_type, settings, reason):
+    AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
+    with pytest.raises(KvspliceError, match=reason):
+        open_checkpoint(str(tmp_path))
+
+
+def test_missing_weights_are_not_filled_in_at_random(tiny, tmp_path):
+    folder = shutil.copytree(tiny("plain"), tmp_path / "incomplete")
+    weights = load_file(tiny("plain") / "model.safetensors")
+    del weights["model.layers.1.self_attn.k_proj.weight"]
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    with pytest.raises(KvspliceError, match="lacks 1 of its weights"):
+        LocalBackend.load(open_checkpoint(str(folder)), "float32", "cpu")
+
+
+def test_a_folders_revision_follows_its_weights(tiny, tmp_path):
+    copy = shutil.copytree(tiny("plain"), tmp_path / "copy")
+    first, same, other = (open_checkpoint(str(path)).revision for path in (tiny("plain"), copy, tiny("plain", seed=1)))
+    assert first == same != other
