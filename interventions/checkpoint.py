@@ -33,7 +33,7 @@ def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
     from transformers.utils import cached_file, logging
 
     logging.set_verbosity_error()
-    logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    logging.disable_progress_bar()
     local = Path(name).is_dir()
     if local and not (Path(name) / "config.json").is_file():
         raise KvspliceError(f"The folder {name} holds no model: it has no config.json.")

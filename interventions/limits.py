@@ -58,7 +58,7 @@ def job_bytes(model: Architecture, dtype: str, job: dict[str, Any]) -> int:
             length = max(row["context"] for row in rows) + max(row["max_steps"] for row in rows)
             peak = max(peak, len(rows) * _pass_bytes(model, dtype, 1, length, 1))
     distributions = 2 * len(job["divergences"]) * model.vocabulary * 4
-    return job["slots"] * model.layers * _layer_kv_bytes(model, dtype) + peak + distributions
+    return int(job["slots"]) * model.layers * _layer_kv_bytes(model, dtype) + peak + distributions
 
 
 def _layer_kv_bytes(model: Architecture, dtype: str) -> int:

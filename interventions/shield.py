@@ -49,7 +49,7 @@ class Shield:
         """A copy that reads control strings as text, unless they are marked as genuine."""
         from tokenizers import AddedToken, Tokenizer
 
-        literal = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
+        literal: Any = Tokenizer.from_str(self._tokenizer.backend_tokenizer.to_str())
         literal.add_special_tokens([token.content for token in self._controls.values()])
         literal.add_tokens(
             [

@@ -34,7 +34,8 @@ def execute(model: Any, job: dict[str, Any]) -> dict[str, Any]:
             reference = run["distributions"][theirs].double()
             divergence = (reference.exp() * (reference - run["distributions"][ours].double())).sum()
             run["output"]["divergences"].append(max(divergence.item(), 0.0))
-    return run["output"]
+    output: dict[str, Any] = run["output"]
+    return output
 
 
 def traced(model: Any, inputs: dict[str, Any]) -> Any:
