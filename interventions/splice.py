@@ -31,8 +31,9 @@ def execute(model: Any, job: dict[str, Any]) -> dict[str, Any]:
             else:
                 compare(run, step)
         for ours, theirs in job["divergences"]:
-            reference = run["distributions"][theirs].double()
-            divergence = (reference.exp() * (reference - run["distributions"][ours].double())).sum()
+            # Normalised again in float64: float32's error in the total would read as a divergence of 1e-7.
+            other, reference = (run["distributions"][name].double().log_softmax(-1) for name in (ours, theirs))
+            divergence = (reference.exp() * (reference - other)).sum()
             run["output"]["divergences"].append(max(divergence.item(), 0.0))
     output: dict[str, Any] = run["output"]
     return output

@@ -37,6 +37,13 @@ def test_divergence_is_from_the_reference(bench):
     )
 
 
+def test_rounding_does_not_show_as_divergence(bench):
+    model = bench()
+    ids = cached(model)[0].ids
+    pairs = [(State(ids[:end]), State(ids[:end], first_position=3)) for end in range(10, 30)]
+    assert max(model.engine().run([Divergence(*pair) for pair in pairs])) < 1e-9
+
+
 def test_cache_distance_is_per_layer(bench):
     model = bench()
     state, past = cached(model)
