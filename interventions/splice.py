@@ -42,7 +42,15 @@ def execute(model: Any, job: dict[str, Any]) -> dict[str, Any]:
 def traced(model: Any, inputs: dict[str, Any]) -> Any:
     """One forward pass. A tensor `logits_to_keep` also stops nnsight from rebuilding the mask."""
     captured = []
+    # A server's nnsight rejects a dict as `attention_mask`, so that travels under another name.
+    renamed = isinstance(inputs.get("attention_mask"), dict)
+    if renamed:
+        inputs = {"masks" if name == "attention_mask" else name: value for name, value in inputs.items()}
     with model.trace(**inputs, use_cache=True):
+        if renamed:
+            args, kwargs = model.inputs
+            kwargs["attention_mask"] = kwargs.pop("masks")
+            model.inputs = args, kwargs
         captured.append(model.output)
     return captured.pop()
 
