@@ -1,0 +1,1 @@
+"""Registry entries, one TOML file a bed, and the code that applies their rules."""

@@ -1,0 +1,54 @@
+"""Judges the splice checks by their registered tolerances."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from prereg.entry import REGISTRY, Document
+
+
+class Tolerances(Document):
+    float32_nats: float
+    floor_multiple: float
+    reduced_min_nats: float
+    reduced_max_nats: float
+    self_splice_probability: float
+    float32_distance: float
+    reduced_distance: float
+    min_distance_above_layer_0: float
+    min_output_change: float
+
+    def judge(self, measured: Mapping[str, float], dtype: str) -> list[dict[str, Any]]:
+        """One row for each check in `measured`, which comes from `measure_splice`."""
+        if dtype == "float32":
+            nats, floor, distance = self.float32_nats, self.float32_nats, self.float32_distance
+        else:
+            floor, distance = self.reduced_max_nats, self.reduced_distance
+            nats = min(max(self.floor_multiple * measured["noise_floor"], self.reduced_min_nats), floor)
+        checks = {
+            "noise_floor": ("packed against alone (nats)", "<=", floor),
+            "self_splice": ("own K/V spliced back (probability)", "<=", self.self_splice_probability),
+            "whole_pass": ("whole Q pass recovers own_full (nats)", "<=", nats),
+            "decoding": ("decoding against scoring (nats)", "<=", nats),
+            "moved_keys": ("whole conversation moved (nats)", "<=", nats),
+            "span_to_source": ("span's K/V equal its source's", "<=", distance),
+            "span_layer_0": ("K/V equal across sources at layer 0", "<=", distance),
+            "span_above_layer_0": ("K/V differ across sources above it", ">", self.min_distance_above_layer_0),
+            "output_change": ("the splice changes the output (KL)", ">", self.min_output_change),
+        }
+        return [
+            {
+                "check": name,
+                "label": label,
+                "observed": measured[name],
+                "limit": f"{sign} {limit:g}",
+                "passed": measured[name] <= limit if sign == "<=" else measured[name] > limit,
+            }
+            for name, (label, sign, limit) in checks.items()
+            if name in measured
+        ]
+
+
+def read_tolerances() -> Tolerances:
+    return Tolerances.read(REGISTRY / "checks.toml")

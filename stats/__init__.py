@@ -1,0 +1,1 @@
+"""Estimates and their intervals. Nothing here knows about models or beds."""

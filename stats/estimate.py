@@ -1,0 +1,27 @@
+"""A figure with its uncertainty."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """`lo` and `hi` come from resampling items. Every field but `n` is None where it is undefined.
+
+    Rates also carry their `count` and exact bounds.
+    """
+
+    n: int
+    value: float | None = None
+    lo: float | None = None
+    hi: float | None = None
+    triad_lo: float | None = None
+    triad_hi: float | None = None
+    count: int | None = None
+    exact_lo: float | None = None
+    exact_hi: float | None = None
+
+    def by_triad(self) -> Estimate:
+        """The same figure, with the triad interval in place of the item interval."""
+        return replace(self, lo=self.triad_lo, hi=self.triad_hi)
