@@ -1,0 +1,58 @@
+"""The beds by name, each with its registry entry."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+
+from beds import arith, conflict, edit, explain, fit, marker, mechanism, own, stale_copy, think, vr
+from beds.bed import Ask, Bed
+from beds.custom import CustomEntry
+from interventions.errors import KvspliceError
+from prereg.entry import REGISTRY, Entry, EntryError
+
+BEDS = {
+    module.BED.name: module.BED
+    for module in (fit, own, marker, edit, vr, think, arith, mechanism, stale_copy, conflict, explain)
+}
+_RESERVED = (*BEDS, "all", "list", "checks")
+
+
+@dataclass(frozen=True)
+class Registered:
+    """`primary` holds the asks that the answer-mass gate covers."""
+
+    bed: Bed
+    entry: Entry
+    primary: list[Ask]
+
+    @property
+    def is_custom(self) -> bool:
+        return isinstance(self.entry, CustomEntry)
+
+    def readouts(self, wanted: str | None) -> tuple[str, ...]:
+        """What `--readout wanted` runs; by default, the entry's primary readout."""
+        default = "words" if self.entry.settings.readout == "words" else "letters"
+        readouts = self.bed.readouts(wanted or default)
+        if "words" in readouts and isinstance(self.entry, CustomEntry) and (unworded := self.entry.without_words()):
+            raise KvspliceError(f"probes.{unworded[0]}.words: the words readout needs a yes/no wording of this probe.")
+        return readouts
+
+
+def find_bed(name: str | Path) -> Registered:
+    """A built-in bed by its name, or a custom one by its file."""
+    try:
+        if name in BEDS:
+            bed, entry = BEDS[str(name)], Entry.read(REGISTRY / f"{name}.toml")
+            return Registered(bed, entry, [ask for ask in bed.asks if ask.probe.name in entry.primary_probes])
+        if Path(name).suffix.lower() != ".toml" and not Path(name).is_file():
+            hint = "".join(f" Did you mean {close}?" for close in get_close_matches(str(name), BEDS, 1))
+            raise KvspliceError(f"There is no bed {str(name)!r}.{hint} Use {', '.join(BEDS)}, or a .toml file.")
+        custom = CustomEntry.read(Path(name))
+    except EntryError as error:
+        raise KvspliceError(str(error)) from None
+    if custom.bed in _RESERVED or custom.bed.endswith("-terse"):
+        raise KvspliceError(f"{name}: bed: the name {custom.bed!r} is taken. Choose another.")
+    bed, primary = custom.declare()
+    return Registered(bed, custom, primary)

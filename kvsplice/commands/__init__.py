@@ -1,0 +1,39 @@
+"""The command line."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from interventions.errors import KvspliceError
+from kvsplice.commands.bed import bed
+from kvsplice.commands.check import check
+from kvsplice.commands.prereg import prereg
+from kvsplice.commands.show import show
+from kvsplice.commands.stored import export, table, verdict
+from kvsplice.commands.sweep import sweep
+from kvsplice.provenance import VERSION
+from kvsplice.terminal.output import literal
+from prereg.entry import EntryError
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (KvspliceError, EntryError) as error:
+            raise click.ClickException(literal(error).plain) from None
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted. Finished work is stored: rerun the same command to resume.", err=True)
+            ctx.exit(130)
+
+
+@click.group(
+    cls=Commands,
+    commands=[bed, check, export, prereg, show, sweep, table, verdict],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+@click.version_option(VERSION, prog_name="kvsplice")
+def main() -> None:
+    """What a model's answers read when its K/V cache and its visible transcript disagree."""

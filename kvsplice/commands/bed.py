@@ -1,0 +1,70 @@
+"""`bed`: run one bed, a custom one or all of them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from beds.catalogue import BEDS, Registered, find_bed
+from kvsplice.commands import options as shared
+from kvsplice.experiment import Experiment, Sampling
+from kvsplice.terminal.output import print_json, say, table
+from kvsplice.terminal.results import print_bed, print_cost, print_overview
+
+
+@click.command()
+@click.argument("name")
+@click.option("--items", type=int, help="How many items. Default: the bed's registered number.")
+@click.option("--readout", type=click.Choice(["letters", "words", "both"]), help="Default: letters, the study's.")
+@shared.sampling_options
+@shared.model_options
+@shared.output_options
+def bed(name: str, readout: str | None, **options: Any) -> None:
+    """Run a bed and print its verdict.
+
+    NAME is a bed, your own FILE.toml, `all`, or `list` to see the beds. Rerun a command to resume it.
+    """
+    as_json = options["as_json"]
+    if name == "list":
+        return list_beds(as_json)
+    sampling = shared.read_sampling(options)
+    chosen = [find_bed(each) for each in (BEDS if name == "all" else [name])]
+    for registered in chosen:
+        registered.readouts(readout)
+    experiment = Experiment(shared.start_runtime(options), sampling, options["out"])
+    for registered in _runnable(chosen, sampling) if name == "all" else chosen:
+        experiment.add_bed(registered, readout)
+    if options["dry_run"]:
+        return (print_json if as_json else print_cost)(experiment.cost())
+    results = experiment.run()
+    if as_json:
+        print_json({result["name"]: result for result in results} if name == "all" else results[0])
+    else:
+        for result in results:
+            print_bed(result)
+        if name == "all":
+            print_overview(results)
+        say(f"Stored in {experiment.folder}.", "dim")
+    shared.exit_if_invalid(results)
+
+
+def list_beds(as_json: bool) -> None:
+    beds = [
+        {"bed": name, "items": entry.settings.items, "summary": BEDS[name].summary, "hash": entry.hash}
+        for name in BEDS
+        for entry in [find_bed(name).entry]
+    ]
+    if as_json:
+        return print_json(beds)
+    table(
+        ("bed", "items", "asks", "entry's hash"),
+        ([b["bed"], b["items"], b["summary"], str(b["hash"])[:12]] for b in beds),
+    )
+
+
+def _runnable(beds: list[Registered], sampling: Sampling) -> list[Registered]:
+    obstacles = {registered.bed.name: sampling.obstacle(registered.bed) for registered in beds}
+    for obstacle in filter(None, obstacles.values()):
+        say(f"Skipped: {obstacle}", err=True)
+    return [registered for registered in beds if not obstacles[registered.bed.name]]

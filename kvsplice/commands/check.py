@@ -1,0 +1,41 @@
+"""`check`: is the splice right on this model, and what can the model do?"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+
+from kvsplice.capabilities import try_readouts
+from kvsplice.commands import options as shared
+from kvsplice.terminal.output import print_json, say, table
+from prereg.tolerances import read_tolerances
+
+
+@click.command()
+@shared.model_options
+@shared.layout_option
+@shared.json_option
+def check(**options: Any) -> None:
+    """Check the splice, and see which readouts a model can do.
+
+    Stores nothing. Exits with 1 if a splice check fails.
+    """
+    runtime = shared.start_runtime(options)
+    record = runtime.checks
+    rows = read_tolerances().judge(record.measured, runtime.dtype)
+    readouts = try_readouts(runtime) if record.passed else []
+    if options["as_json"]:
+        model = {"model": runtime.checkpoint.name, "dtype": runtime.dtype, **record.setup}
+        figures = {"noise_floor": record.measured["noise_floor"], "checks": rows, "readouts": readouts}
+        print_json({**model, "passed": record.passed, **figures})
+    else:
+        outcomes = [("pass" if r["passed"] else "FAIL", r["label"], f"{r['observed']:.3g}", r["limit"]) for r in rows]
+        table(("", "splice check", "observed", "must be"), outcomes)
+        table(
+            ("readout", "usable", ""), ((r["readout"], "yes" if r["usable"] else "no", r["evidence"]) for r in readouts)
+        )
+        say(f"Noise floor: {record.measured['noise_floor']:.2g} nats, in {runtime.dtype} on {record.setup['device']}.")
+        say("The splice checks pass." if record.passed else "INVALID: a splice check fails here.", "bold")
+    if not record.passed:
+        raise SystemExit(1)

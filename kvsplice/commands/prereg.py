@@ -1,0 +1,83 @@
+"""`prereg`: what was registered, and whether a run kept to it."""
+
+from __future__ import annotations
+
+import tomllib
+from importlib.resources import files
+from pathlib import Path
+
+import click
+
+from beds.catalogue import find_bed
+from interventions.errors import KvspliceError
+from kvsplice.analysis import bed_results
+from kvsplice.commands import options as shared
+from kvsplice.commands.bed import list_beds
+from kvsplice.registration import CHECKS
+from kvsplice.store.files import replace_file
+from kvsplice.store.run import Run
+from kvsplice.terminal.output import print_json, say, table
+from prereg.tolerances import read_tolerances
+
+
+@click.group()
+def prereg() -> None:
+    """Read the registry, verify a run, or start your own bed."""
+
+
+@prereg.command("list")
+@shared.json_option
+def list_entries(as_json: bool) -> None:
+    """List the registered beds."""
+    list_beds(as_json)
+
+
+@prereg.command()
+@click.argument("bed")
+@shared.json_option
+def show(bed: str, as_json: bool) -> None:
+    """Print the entry of BED, of a custom FILE.toml, or of `checks`."""
+    entry = read_tolerances() if bed == CHECKS else find_bed(bed).entry
+    if as_json:
+        return print_json({"hash": entry.hash, **tomllib.loads(entry.text)})
+    say(f"# sha256: {entry.hash}\n{entry.text.expandtabs()}")
+
+
+@prereg.command()
+@shared.run_argument
+@shared.json_option
+def verify(run: Path, as_json: bool) -> None:
+    """Say whether RUN kept to the registry. Exits with 1 if it departs from it."""
+    stored = Run.read(run)
+    rows = [
+        {
+            "bed": name,
+            "readout": readout,
+            "recorded_hash": stored.manifest.registry.get(result["bed"]),
+            "current_hash": result["entry_hash"],
+            "departures": figures["departures"],
+        }
+        for name, result in bed_results(stored).items()
+        for readout, figures in result["readouts"].items()
+    ]
+    if not rows:
+        raise KvspliceError(f"No bed has been run in {run}.")
+    if as_json:
+        print_json(rows)
+    else:
+        outcomes = [f"exploratory: {'; '.join(r['departures'])}" if r["departures"] else "as registered" for r in rows]
+        cells = [(r["bed"], r["readout"], str(r["recorded_hash"])[:12], r["current_hash"][:12]) for r in rows]
+        table(("bed", "readout", "recorded", "now", ""), ((*row, o) for row, o in zip(cells, outcomes, strict=True)))
+    if any(row["departures"] for row in rows):
+        raise SystemExit(1)
+
+
+@prereg.command()
+@click.argument("file", type=shared.PATH, default="my_bed.toml")
+def new(file: Path) -> None:
+    """Write a starter FILE.toml for a custom bed."""
+    file = file if file.suffix else file.with_name(f"{file.name}.toml")
+    if file.exists():
+        raise KvspliceError(f"{file} already exists. Choose another name.")
+    replace_file(file, (files("beds") / "data" / "starter.toml").read_text(encoding="utf-8"))
+    say(f"Wrote {file}. Edit it, then run: kvsplice bed {file}")

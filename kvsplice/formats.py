@@ -1,0 +1,39 @@
+"""Figures as text, the same in every output."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+UNDEFINED = "undefined"
+
+
+def number(value: float | None, unit: str = "nats") -> str:
+    if value is None:
+        return UNDEFINED
+    digits = 3 if unit in ("probability", "rate") else 2
+    return f"{round(value, digits) + 0.0:.{digits}f}"
+
+
+def interval(estimate: Mapping[str, Any], unit: str = "nats", kind: str = "") -> str:
+    """`kind` is empty for the item interval, or "triad_" or "exact_"."""
+    lo, hi = estimate.get(f"{kind}lo"), estimate.get(f"{kind}hi")
+    return "" if lo is None else f"[{number(lo, unit)}, {number(hi, unit)}]"
+
+
+def with_interval(estimate: Mapping[str, Any], unit: str = "nats") -> str:
+    return f"{number(estimate['value'], unit)} {interval(estimate, unit)}".strip()
+
+
+def exact_note(estimate: Mapping[str, Any]) -> str:
+    """A rate's count, with its exact bounds where the bootstrap has collapsed."""
+    if estimate.get("count") is None:
+        return ""
+    exact = f", exact {interval(estimate, 'rate', 'exact_')}" if estimate["count"] in (0, estimate["n"]) else ""
+    return f"{estimate['count']}/{estimate['n']}{exact}"
+
+
+def conditions(outcome: Mapping[str, Any]) -> str:
+    """A gate's or rule's conditions, each with what was observed."""
+    observed = [UNDEFINED if c["observed"] is None else f"{c['observed']:.4g}" for c in outcome["conditions"]]
+    return "; ".join(f"{c['condition']} (is {seen})" for c, seen in zip(outcome["conditions"], observed, strict=True))

@@ -1,0 +1,58 @@
+"""Progress on standard error: a bar in a terminal, and a line now and then in a log."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+_LOG_EVERY_SECONDS = 20
+
+
+class Step:
+    def __init__(self, bar: Progress, label: str, total: int, log: bool) -> None:
+        self._bar = bar
+        self._log = log
+        self._id = bar.add_task(label, total=total, left="", status="")
+        self._started = self._logged = time.monotonic()
+        self._statuses_logged: set[str] = set()
+
+    def advance(self, count: int) -> None:
+        # Jobs end too seldom for a moving average, so the time left comes from the whole step.
+        task = self._bar.tasks[0]
+        done, total, now = task.completed + count, task.total or 0, time.monotonic()
+        taken = now - self._started
+        seconds, word = (taken * (total - done) / max(done, 1), "left") if done < total else (taken, "taken")
+        left = f"{timedelta(seconds=round(seconds))} {word}"
+        self._bar.update(self._id, completed=done, left=left, status="")
+        if self._log and (done >= total or now - self._logged >= _LOG_EVERY_SECONDS):
+            self._logged = now
+            self._bar.console.out(f"{task.description}: {done:.0f}/{total:.0f}, {left}", highlight=False)
+
+    def status(self, text: str) -> None:
+        self._bar.update(self._id, status=text)
+        if self._log and (text.startswith("retrying") or text not in self._statuses_logged):
+            self._statuses_logged.add(text)
+            self._bar.console.out(f"{self._bar.tasks[0].description}: {text}", highlight=False)
+
+
+@contextmanager
+def step(label: str, total: int, *, shown: bool = True) -> Iterator[Step]:
+    console = Console(stderr=True)
+    live = console.is_terminal or console.is_jupyter
+    text = [
+        TextColumn(f"{{task.{field}}}", markup=False) for field in ("description", "fields[left]", "fields[status]")
+    ]
+    columns = (text[0], BarColumn(), MofNCompleteColumn(), *text[1:])
+    bar = Progress(*columns, console=console, redirect_stdout=False)
+    if shown and live:
+        bar.start()
+    try:
+        yield Step(bar, label, total, log=shown and not live)
+    finally:
+        if shown and live:
+            bar.stop()
