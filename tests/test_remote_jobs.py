@@ -45,6 +45,17 @@ def test_failures_are_sorted_by_remedy(description, kind):
     assert "\n" not in str(failure)
 
 
+@pytest.mark.parametrize(
+    ("exception", "remedy"),
+    [
+        ("ValueError: `sdpa` attention does not support `softcap`.", "needs eager attention"),
+        ("RuntimeError: Expected all tensors to be on the same device", "fits one GPU"),
+    ],
+)
+def test_a_servers_own_shortcomings_are_named(exception, remedy):
+    assert remedy in str(job_failure(crash(exception)))
+
+
 def test_a_payload_holds_the_source_and_no_weights(checkpoint):
     model = weightless_model(checkpoint)
     assert {parameter.device.type for parameter in model._module.parameters()} == {"meta"}

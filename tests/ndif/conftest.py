@@ -21,3 +21,17 @@ def server(tmp_path_factory):
     server.start()
     yield server
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def deployed(server):
+    """`deployed(folder)` makes that the only pinned model, since each one keeps two processes in memory."""
+
+    def deploy(folder):
+        if server.deployed != [folder]:
+            for other in server.deployed:
+                server.evict(other)
+            server.deploy(folder)
+        return folder
+
+    return deploy

@@ -13,6 +13,8 @@ from urllib.parse import urlsplit
 
 # The JSON form field of POST /request. It comes before the binary part.
 DATA_FIELD = re.compile(rb'; name="data"\r\n(?:[^\r\n]+\r\n)*\r\n([^\r\n]*)')
+# Fixed, since a run folder repeats its splice checks for every new host.
+PORT = 8002
 REWRITTEN_HEADERS = {"connection", "content-length", "transfer-encoding"}
 
 
@@ -25,7 +27,7 @@ class Proxy:
 
     def __init__(self, server_url: str, sandboxed: bool):
         self.sandboxed = sandboxed
-        self.jobs = self.bytes_up = self.bytes_down = 0
+        self.jobs = self.bytes_up = self.bytes_down = self.timeouts = 0
         self.drop_websocket_at_job: int | None = None
         self.on_job: Callable[[int], None] | None = None
         self.reject: tuple[int, str] | None = None
@@ -35,7 +37,7 @@ class Proxy:
         self._lock = threading.Lock()
 
     def __enter__(self):
-        self._listener = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._listener = ThreadingHTTPServer(("127.0.0.1", PORT), _Handler)
         self._listener.proxy = self
         self.url = f"http://127.0.0.1:{self._listener.server_port}"
         threading.Thread(target=self._listener.serve_forever, args=(0.05,), daemon=True).start()
@@ -72,6 +74,7 @@ class _Tunnel:
                 elif not self.muted:
                     self.greeting = (self.greeting + chunk)[:4096]
                     proxy._add("bytes_down", len(chunk))
+                    proxy._add("timeouts", chunk.count(b"exceeded the execution timeout"))
                     self.client.sendall(chunk)
 
     def cut(self) -> None:
@@ -87,9 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.proxy._add("bytes_up", len(body))
         if self.proxy.reject and path in ("/request", "/whoami"):
             status, detail = self.proxy.reject
-            self._reply(
-                status, [("Content-Type", "application/json")], json.dumps({"detail": detail}).encode()
-            )
+            self._reply(status, [("Content-Type", "application/json")], json.dumps({"detail": detail}).encode())
         elif path == "/subscribe":
             self._subscribe()
         elif path == "/request" and self.command == "POST":

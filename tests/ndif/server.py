@@ -32,6 +32,10 @@ class Server:
         self._timeouts: dict[str, float | None] = {}  # Of the deployed models, by key.
         self._ray_dir: Path | None = None
 
+    @property
+    def deployed(self) -> list[Path]:
+        return [Path(json.loads(key.partition(":")[2])["repo_id"]) for key in self._timeouts]
+
     def start(self) -> None:
         """Start every service, and deploy again the models that were there at the last stop."""
         if (interfaces := [name for _, name in socket.if_nameindex()]) != ["lo"]:

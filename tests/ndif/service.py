@@ -31,9 +31,7 @@ class Service:
         deadline = time.monotonic() + seconds
         while not ready():
             if self.process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(
-                    f"Service did not start. End of {self.log}:\n{self.log.read_text()[-3000:]}"
-                )
+                raise RuntimeError(f"Service did not start. End of {self.log}:\n{self.log.read_text()[-3000:]}")
             time.sleep(0.2)
 
     def runs(self, program: str) -> bool:

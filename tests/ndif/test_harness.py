@@ -45,6 +45,7 @@ def test_only_the_sandboxed_proxy_selects_the_sandbox(server, tmp_path, monkeypa
         assert program.endswith("sandbox/runner.py") == sandboxed
         assert device == ("meta" if sandboxed else "cpu")
         torch.testing.assert_close(logits, llama(ids).logits)
-        assert proxy.jobs == 1 and proxy.bytes_up > 0 and proxy.bytes_down > 0
+        assert proxy.jobs == 1
+        assert min(proxy.bytes_up, proxy.bytes_down) > 0
 
     server.evict(folder)

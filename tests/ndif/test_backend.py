@@ -1,0 +1,58 @@
+"""The remote backend on the real server, below the commands."""
+
+import pytest
+
+from interventions.checkpoint import open_checkpoint
+from interventions.engine import Engine
+from interventions.errors import KvspliceError
+from interventions.local import LocalBackend
+from interventions.plan import Plan
+from interventions.queries import CacheDistance, Divergence, Generate, Score
+from interventions.remote import RemoteBackend
+from interventions.states import Span, State, with_stale_reply
+from tests.ndif.proxy import Proxy
+from tests.tiny import WINDOW
+
+
+def test_every_kind_of_step_and_an_error_in_shipped_code(server, deployed, tiny, capfd):
+    # Gemma 2 is the hard case: it mixes sliding and full attention, and soft-caps it.
+    checkpoint = open_checkpoint(str(deployed(tiny("gemma2"))))
+    question, edited, reply = (tuple(range(start, start + WINDOW)) for start in (10, 40, 70))
+    plain = State(question + reply)
+    stale = with_stale_reply(edited, question, reply).then((7, 8))
+    moved = State(plain.ids, (Span(0, len(plain.ids), plain, 0),), first_position=5).then((7,))
+    queries = [
+        Score(stale, ((11,), (12, 13))),
+        Score(moved, ((11,),)),
+        CacheDistance(stale, State(edited + reply), stale.spans[0].indices),
+        Divergence(stale, plain.then((7, 8))),
+        Generate(stale, 6, ()),
+    ]
+    local = Engine(checkpoint.architecture, LocalBackend.load(checkpoint, "float32", "cpu")).run(queries)
+
+    for sandboxed in (False, True):
+        with Proxy(server.url, sandboxed) as proxy:
+            backend = RemoteBackend.connect(checkpoint, proxy.url)
+            statuses = []
+            backend.on_status = statuses.append
+            remote = Engine(checkpoint.architecture, backend).run(queries)
+            assert remote[:-1] == [pytest.approx(answer, abs=1e-4) for answer in local[:-1]]
+            assert remote[-1].ids == local[-1].ids
+            assert statuses == ["queued", "running"]
+
+            broken = Plan(checkpoint.architecture, queries).job(backend.limits) | {"scores": 0}
+            with pytest.raises(KvspliceError, match=r"failed on the server \(IndexError: [^\n]*$"):
+                backend.execute(broken)
+            assert backend.jobs == proxy.jobs == 3
+
+    assert backend.limits.dtype == "float32"
+    assert backend.describe()["versions"]["nnsight"] == "0.8.0"
+    assert capfd.readouterr().out == ""
+
+
+def test_a_model_that_is_not_pinned_is_deployed_on_demand(server, tiny):
+    folder = tiny("gpt2")
+    try:
+        assert RemoteBackend.connect(open_checkpoint(str(folder)), server.url).limits.dtype == "float32"
+    finally:
+        server.evict(folder)
