@@ -17,7 +17,8 @@ from interventions.states import Ids, State
 Fields = dict[str, Any]
 
 THINKING_TOKENS = 256
-CHOICES, FREE_TEXT, THINKING = PHASES = ("choices", "free text", "thinking")
+# Traces are measured last and apart: they are long, and decode best among their own kind.
+PROBES, THINKING = PHASES = ("probes", "thinking")
 _ANSWERS = {"letters": ("A", "B"), "words": ("Yes", "No")}
 _INSTRUCTION = {"letters": "Answer with A or B.", "words": "Answer Yes or No."}
 _REASON_FIRST = "Think step by step before you answer."
@@ -38,7 +39,7 @@ class Probe:
 
     name: str
     text: str
-    phase: ClassVar[str] = CHOICES
+    phase: ClassVar[str] = PROBES
 
     @property
     def orders(self) -> tuple[int | None, ...]:
@@ -127,7 +128,6 @@ class FreeText(Probe):
 
     max_tokens: int = 32
     fuzzy: bool = False
-    phase: ClassVar[str] = FREE_TEXT
 
     def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
         prompt = fill(self.text, _placeholders(item, cell))

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import random
 from dataclasses import dataclass
-from typing import ClassVar
 
 from beds.cells import Cell
 from beds.items import Item, item_id
-from beds.probes import FREE_TEXT, Posed, Probe, choice_fields, text_fields
+from beds.probes import Posed, Probe, choice_fields, text_fields
 from beds.text import fill
 from interventions.chat import Chat
 from interventions.errors import KvspliceError
@@ -89,8 +88,6 @@ def _prompt(template: str, item: Item) -> str:
 @dataclass(frozen=True)
 class Digits(Probe):
     """A number, read greedily, since tokenizers split digits in different ways."""
-
-    phase: ClassVar[str] = FREE_TEXT
 
     def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
         prompt = _prompt(self.text, item)

@@ -73,6 +73,7 @@ def start(model: Any, job: dict[str, Any]) -> dict[str, Any]:
         "cache_name": cache_name,
         "cache_class": type(cache),
         "dtype": dtype,
+        "shares_memory": False,
         "distributions": {},
         "output": {
             "dtype": str(dtype).removeprefix("torch."),
@@ -97,6 +98,46 @@ def gather_cache(run: dict[str, Any], slots: torch.Tensor) -> Any:
     return cache
 
 
+def reserve_cache(run: dict[str, Any], slots: torch.Tensor, room: int) -> Any:
+    """As `gather_cache`, but with `room` more tokens a row set aside, so that a step copies nothing.
+
+    This needs the model to share our memory, which a sandbox does not: `forward` has seen which.
+    """
+    cache, (rows, width) = gather_cache(run, slots[:, :1]), slots.shape
+    for layer, pair in zip(cache.layers, run["bank"], strict=True):
+        buffers = [bank.new_empty(rows, len(bank), width + room, bank.shape[2]) for bank in pair]
+        for buffer, bank in zip(buffers, pair, strict=True):
+            buffer[:, :, :width] = bank[:, slots].transpose(0, 1)
+        layer.keys, layer.values = (buffer[:, :, :width] for buffer in buffers)
+        layer.update = appending(layer, buffers)
+    return cache
+
+
+def appending(layer: Any, buffers: list[torch.Tensor]) -> Any:
+    """A cache layer's `update` that writes into `buffers` [rows, kv_heads, columns, head_dim]."""
+
+    def update(keys: torch.Tensor, values: torch.Tensor, *_: Any, **__: Any) -> tuple[torch.Tensor, torch.Tensor]:
+        length = layer.keys.shape[2] + 1
+        layer.keys, layer.values = (buffer[: len(keys), :, :length] for buffer in buffers)
+        layer.keys[:, :, -1:], layer.values[:, :, -1:] = keys, values
+        return layer.keys, layer.values
+
+    return update
+
+
+def retire(cache: Any, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The unfinished rows. Later ones move into finished ones' places, so that little is copied."""
+    count = sum(row["phase"] != "done" for row in rows)
+    gaps = [index for index in range(count) if rows[index]["phase"] == "done"]
+    movers = [index for index in range(count, len(rows)) if rows[index]["phase"] != "done"]
+    for layer in cache.layers if count < len(rows) else ():
+        if gaps:
+            layer.keys[gaps], layer.values[gaps] = layer.keys[movers], layer.values[movers]
+        layer.keys, layer.values = layer.keys[:count], layer.values[:count]
+    moved = dict(zip(gaps, movers, strict=True))
+    return [rows[moved.get(index, index)] for index in range(count)]
+
+
 def forward(run: dict[str, Any], inputs: dict[str, Any], cache: Any, distance: torch.Tensor) -> Any:
     """Logits [rows, kept, vocab] and the grown cache.
 
@@ -109,6 +150,7 @@ def forward(run: dict[str, Any], inputs: dict[str, Any], cache: Any, distance: t
         windowed = additive(run, (distance >= 0) & (distance < job["window"]))
         mask = {"full_attention": mask, "sliding_attention": windowed} if job["mask_per_layer_type"] else windowed
     output = traced(run["model"], {**inputs, "attention_mask": mask, run["cache_name"]: cache})
+    run["shares_memory"] = output[run["cache_name"]] is cache
     return output["logits"], output[run["cache_name"]]
 
 
@@ -186,14 +228,14 @@ def decode(run: dict[str, Any], step: dict[str, Any]) -> None:
     contexts = torch.tensor(step["reads"], dtype=torch.long).split([row["context"] for row in rows])
     for index, context in enumerate(contexts):
         slots[index, width - len(context) :] = context
-    cache = gather_cache(run, slots)
+    reserved = run["shares_memory"] and width > 0
+    cache = reserve_cache(run, slots, max(row["max_steps"] for row in rows)) if reserved else gather_cache(run, slots)
 
     live, taken = rows, 0
     while live:
         inputs = {
-            "input_ids": torch.tensor([[row["feed"].pop(0) if row["feed"] else 0] for row in live]),
-            # An idle row must not count on past a model's last learned position.
-            "position_ids": torch.tensor([[0 if row["phase"] == "done" else row["position"] + taken] for row in live]),
+            "input_ids": torch.tensor([[row["feed"].pop(0)] for row in live]),
+            "position_ids": torch.tensor([[row["position"] + taken] for row in live]),
             "logits_to_keep": torch.tensor([0]),
         }
         back = torch.arange(width + taken, -1, -1)
@@ -204,12 +246,10 @@ def decode(run: dict[str, Any], step: dict[str, Any]) -> None:
         run["output"]["finite"] &= bool(top.isfinite().all())
         for index, (row, token) in enumerate(zip(live, tokens.tolist(), strict=True)):
             advance(row, token, logits[index, 0])
-
-        unfinished = [index for index, row in enumerate(live) if row["phase"] != "done"]
-        # Dropping rows copies the cache, so it waits until enough of them are idle.
-        if len(unfinished) <= 0.9 * len(live):
-            live = [live[index] for index in unfinished]
-            cache.batch_select_indices(torch.tensor(unfinished, dtype=torch.long))
+        live = retire(cache, live)
+    for layer in cache.layers if reserved else ():
+        # The layer and its `update` refer to each other, which would keep the buffers alive.
+        del layer.update
     for row in rows:
         run["output"]["generations"][row["index"]] = {key: row[key] for key in ("ids", "truncated", "log_probs")}
 

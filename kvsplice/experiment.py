@@ -69,6 +69,8 @@ class Experiment:
     def add_bed(self, registered: Registered, readout: str | None = None) -> None:
         bed, sampling, chat = registered.bed, self.sampling, self.runtime.chat
         count = sampling.items or registered.entry.settings.items
+        if any(bed.name == other.bed.name for other, _ in self._beds):
+            raise KvspliceError(f"Two beds are named {bed.name!r}. Give each file its own `bed` name.")
         if obstacle := sampling.obstacle(bed):
             raise KvspliceError(obstacle)
         if bed.draw:

@@ -53,7 +53,10 @@ def _gates(entry: Entry, contrasts: Contrasts, lowest_mass: float | None) -> lis
         return gates
     passed = lowest_mass >= entry.min_mass
     condition = {"condition": f"lowest median mass >= {entry.min_mass:g}", "observed": lowest_mass, "passed": passed}
-    return [{"name": "answers in the format asked", "withholds": [], "passed": passed, "conditions": [condition]}, *gates]
+    return [
+        {"name": "answers in the format asked", "withholds": [], "passed": passed, "conditions": [condition]},
+        *gates,
+    ]
 
 
 def _outcome(conditions: list[Condition], contrasts: Contrasts) -> dict[str, Any]:

@@ -14,36 +14,40 @@ from kvsplice.terminal.results import print_bed, print_cost, print_overview
 
 
 @click.command()
-@click.argument("name")
+@click.argument("names", nargs=-1, required=True, metavar="NAME...")
 @click.option("--items", type=int, help="How many items. Default: the bed's registered number.")
 @click.option("--readout", type=click.Choice(["letters", "words", "both"]), help="Default: letters, the study's.")
 @shared.sampling_options
 @shared.model_options
 @shared.output_options
-def bed(name: str, readout: str | None, **options: Any) -> None:
+def bed(names: tuple[str, ...], readout: str | None, **options: Any) -> None:
     """Run a bed and print its verdict.
 
-    NAME is a bed, your own FILE.toml, `all`, or `list` to see the beds. Rerun a command to resume it.
+    NAME is a bed, your own FILE.toml, `all`, or `list` to see the beds. Beds that are run together share
+    their passes. Rerun a command to resume it.
     """
     as_json = options["as_json"]
-    if name == "list":
+    if names == ("list",):
         return list_beds(as_json)
     sampling = shared.read_sampling(options)
-    chosen = [find_bed(each) for each in (BEDS if name == "all" else [name])]
+    everything, several = "all" in names, names == ("all",) or len(names) > 1
+    chosen = [
+        find_bed(name) for name in dict.fromkeys(n for name in names for n in (BEDS if name == "all" else [name]))
+    ]
     for registered in chosen:
         registered.readouts(readout)
     experiment = Experiment(shared.start_runtime(options), sampling, options["out"])
-    for registered in _runnable(chosen, sampling) if name == "all" else chosen:
+    for registered in _runnable(chosen, sampling) if everything else chosen:
         experiment.add_bed(registered, readout)
     if options["dry_run"]:
         return (print_json if as_json else print_cost)(experiment.cost())
     results = experiment.run()
     if as_json:
-        print_json({result["name"]: result for result in results} if name == "all" else results[0])
+        print_json({result["name"]: result for result in results} if several else results[0])
     else:
         for result in results:
             print_bed(result)
-        if name == "all":
+        if several:
             print_overview(results)
         say(f"Stored in {experiment.folder}.", "dim")
     shared.exit_if_invalid(results)
