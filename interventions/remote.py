@@ -22,8 +22,6 @@ from interventions.remote_preflight import TASK, find_deployment, server_version
 from interventions.remote_service import Service
 from interventions.splice import execute, traced
 
-__all__ = ["RemoteBackend", "remote_limits"]
-
 
 class RemoteBackend:
     """`jobs` counts the jobs submitted, the first tiny one included and retries not."""

@@ -68,9 +68,15 @@ def measure(run: Run, engine: Engine, chat: Chat, works: Sequence[Work], *, show
 
 
 def stream(
-    engine: Engine, groups: Iterable[tuple[Label, Sequence[Query]]], label: str, total: int, shown: bool
+    engine: Engine,
+    groups: Iterable[tuple[Label, Sequence[Query]]],
+    label: str,
+    total: int,
+    shown: bool,
+    *,
+    by_group: bool = False,
 ) -> Iterator[list[tuple[Label, list[Any]]]]:
-    """`Engine.stream`, with progress over its `total` queries."""
+    """`Engine.stream`, with progress over its `total` queries, or groups."""
     if not total:
         return
     with step(label, total, shown=shown) as progress:
@@ -78,7 +84,7 @@ def stream(
         try:
             for job in engine.stream(groups):
                 yield job
-                progress.advance(sum(len(answers) for _, answers in job))
+                progress.advance(len(job) if by_group else sum(len(answers) for _, answers in job))
         finally:
             engine.backend.on_status = quiet
 

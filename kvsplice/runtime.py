@@ -17,6 +17,8 @@ from interventions.checks import measure_splice
 from interventions.engine import Backend, Engine
 from interventions.errors import KvspliceError
 from interventions.limits import DTYPE_BYTES, GIB, Limits, sized_for, weight_bytes
+from interventions.remote_limits import remote_limits
+from kvsplice.progress import step
 from kvsplice.store.manifest import CheckRecord
 from prereg.tolerances import read_tolerances
 
@@ -98,8 +100,6 @@ class Runtime:
         """What a run would be sized to, found without loading weights or calling a server."""
         architecture = self.checkpoint.architecture
         if self.options.remote:
-            from interventions.remote import remote_limits
-
             return remote_limits(architecture, self._dtype or "bfloat16")
         from interventions.local import CPU_WORKING_MEMORY, default_dtype, free_bytes, resolve_device
 
@@ -130,7 +130,10 @@ class Runtime:
     def _remote(self) -> Backend:
         from interventions.remote import RemoteBackend
 
-        backend = RemoteBackend.connect(self.checkpoint, self.options.host)
+        with step("reaching the server", 1) as progress:
+            backend = RemoteBackend.connect(self.checkpoint, self.options.host, progress.status)
+            progress.advance(1)
+        backend.on_status = lambda status: None
         if self.options.dtype not in (None, backend.limits.dtype):
             raise KvspliceError(f"The server runs this model in {backend.limits.dtype}. Leave out --dtype.")
         return backend

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from interventions.errors import KvspliceError
+from kvsplice.commands.audit import audit
 from kvsplice.commands.bed import bed
 from kvsplice.commands.check import check
 from kvsplice.commands.prereg import prereg
@@ -31,7 +32,7 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[bed, check, export, prereg, show, sweep, table, verdict],
+    commands=[audit, bed, check, export, prereg, show, sweep, table, verdict],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(VERSION, prog_name="kvsplice")

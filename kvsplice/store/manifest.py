@@ -44,6 +44,14 @@ class SweepRecord(Record):
         return sweep_asks(self.read_probe, self.sites)
 
 
+class AuditSettings(Record):
+    """What every row of a folder's audit has in common."""
+
+    layout: str
+    moved_keys: str
+    max_tokens: int
+
+
 class CheckRecord(Record):
     """`setup` is the backend, device, versions and splice code that the checks vouch for."""
 
@@ -75,6 +83,7 @@ class Manifest(Record):
     registered_late: list[str] = []
     beds: dict[str, BedRecord] = {}
     sweeps: dict[str, SweepRecord] = {}
+    audit: AuditSettings | None = None
     checks: list[CheckRecord] = []
     invocations: list[dict[str, Any]] = []
 

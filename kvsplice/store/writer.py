@@ -18,7 +18,7 @@ from kvsplice.store.files import append_lines, as_lines, locked, mend_tail, repl
 from kvsplice.store.manifest import Manifest
 from kvsplice.store.run import MANIFEST, MEASUREMENTS, POOL, Run, read_manifest
 
-_APPENDED = (MEASUREMENTS, "items*.jsonl", "audit.jsonl", "audit_cases.jsonl")
+_APPENDED = (MEASUREMENTS, "items*.jsonl", "audit.jsonl", "audit_cases.jsonl", "audit_probes.jsonl")
 
 
 class Writer(Run):

@@ -16,7 +16,7 @@ KEYS = {
     "measurements.jsonl": ("item", "cell", "probe", "order"),
     "audit.jsonl": ("case", "policy"),
 }
-NUMBERS = ("log_odds", "mass", "kl")
+NUMBERS = ("log_odds", "mass", "surprisal", "kl")
 EXACT = ("text", "token_ids", "reply", "reply_ids")
 
 

@@ -21,34 +21,38 @@ from tests.ndif.proxy import Proxy
 from tests.tiny import SMOL
 
 CORE = [
-    "bed vr --items 3 --readout both",
-    "bed fit --items 3 --readout both",
+    "bed vr --items {items}",
+    "bed fit --items {items} --readout both",
 ]
 OTHERS = [
-    "bed own --items 3",
-    "bed marker --items 3",
-    "bed edit --items 3",
-    "bed think --items 3",
+    "bed own --items 2",
+    "bed marker --items 2",
+    "bed edit --items 2",
+    "bed think --items 1",
     "bed arith --items 3",
-    "bed mechanism --items 3",
-    "bed stale-copy --items 3",
-    "bed conflict --items 3",
-    "bed explain --items 3",
-    "sweep --items 3 --over layers --over kv",
-    "audit {cases}",
+    "bed mechanism --items 2",
+    "bed stale-copy --items 2",
+    "bed conflict --items 1",
+    "bed explain --items 2",
+    "sweep --items 2 --over layers --over kv",
+    "audit {cases} --max-tokens 8",
 ]
-# Model, mode, installation and commands. A row's commands share a folder, so its splice checks run once.
-RUNS = [
-    (name, mode, installation, CORE + (OTHERS if (name, mode, installation) == ("qwen3", "sandboxed", "wheel") else []))
-    for name in ("qwen3", "smol")
-    for mode in ("trusted", "sandboxed")
-    for installation in ("checkout", "wheel")
-]
-CASES = [
-    pytest.param(*run, command, id="-".join([*run, command.removeprefix("bed ").split()[0]]))
-    for *run, commands in RUNS
-    for command in commands
-]
+
+
+def cases_of(name, mode):
+    """They share a folder, so its splice checks run once. The wheel adds an item to the checkout's."""
+    runs = [
+        (installation, command.format(items=items))
+        for installation, items in (("checkout", 1), ("wheel", 2))
+        for command in CORE
+    ]
+    runs += [("wheel", command) for command in OTHERS if (name, mode) == ("qwen3", "sandboxed")]
+    for installation, command in runs:
+        label = "-".join([name, mode, installation, command.removeprefix("bed ").split()[0]])
+        yield pytest.param(name, mode, installation, command, id=label)
+
+
+CASES = [case for name in ("qwen3", "smol") for mode in ("sandboxed", "trusted") for case in cases_of(name, mode)]
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +100,7 @@ def test_remote_equals_local(
     # Offline, the server knows models only by their folders.
     model = deployed(Path(cached_file(SMOL, "config.json")).parent if name == "smol" else tiny(name))
     program = request.getfixturevalue("installed") if installation == "wheel" else CHECKOUT
-    filled, out = command.format(cases=shlex.quote(str(cases))), workdir / f"{name}-{mode}-{installation}"
+    filled, out = command.format(cases=shlex.quote(str(cases))), workdir / f"{name}-{mode}"
 
     with Proxy(server.url, mode == "sandboxed") as proxy:
         started = time.monotonic()

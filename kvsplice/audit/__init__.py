@@ -1,0 +1,1 @@
+"""Audits real transcripts under simulated cache-reuse policies."""

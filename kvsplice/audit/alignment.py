@@ -1,0 +1,112 @@
+"""Which visible tokens are unchanged tokens of the cache: turn by turn, then token by token."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from rapidfuzz.distance import LCSseq, Postfix, Prefix
+
+from interventions.states import Ids
+
+# Inside an edit, a shorter match is taken for chance: "the", or a comma.
+MIN_RUN = 4
+
+
+class Block(NamedTuple):
+    """`length` tokens that stand at `cached` in the cache and at `visible` in the transcript."""
+
+    cached: int
+    visible: int
+    length: int
+
+    @property
+    def cached_end(self) -> int:
+        return self.cached + self.length
+
+    @property
+    def visible_end(self) -> int:
+        return self.visible + self.length
+
+    def within(self, start: int, end: int) -> Block:
+        """The part of this block between two visible positions, which may be empty."""
+        skipped = min(max(0, start - self.visible), self.length)
+        length = max(0, min(self.visible_end, end) - self.visible - skipped)
+        return Block(self.cached + skipped, self.visible + skipped, length)
+
+
+class Pair(NamedTuple):
+    """A cached turn, the visible turn that it became, and their matching tokens."""
+
+    cached: range
+    visible: range
+    blocks: list[Block]
+
+
+def pair_turns(cached: Ids, visible: Ids, cached_turns: Sequence[range], visible_turns: Sequence[range]) -> list[Pair]:
+    """The order-keeping pairing of turns that matches most tokens. Among equals, the earliest."""
+
+    def pair(ours: range, theirs: range) -> Pair:
+        found = match_tokens(cached[ours.start : ours.stop], visible[theirs.start : theirs.stop])
+        return Pair(ours, theirs, [Block(ours.start + b.cached, theirs.start + b.visible, b.length) for b in found])
+
+    def gain(i: int, j: int) -> int:
+        return sum(block.length for block in pair(cached_turns[i], visible_turns[j]).blocks)
+
+    alike = 0
+    for ours, theirs in zip(cached_turns, visible_turns, strict=False):
+        if cached[ours.start : ours.stop] != visible[theirs.start : theirs.stop]:
+            break
+        alike += 1
+    rows, columns = len(cached_turns), len(visible_turns)
+    best = [[0] * (columns + 1) for _ in range(rows + 1)]
+    for i in reversed(range(alike, rows)):
+        for j in reversed(range(alike, columns)):
+            best[i][j] = max(best[i + 1][j], best[i][j + 1], best[i + 1][j + 1] + gain(i, j))
+    pairs, i, j = [], 0, 0
+    while i < rows and j < columns:
+        if i < alike or best[i][j] == best[i + 1][j + 1] + gain(i, j):
+            pairs.append(pair(cached_turns[i], visible_turns[j]))
+            i, j = i + 1, j + 1
+        elif best[i][j] == best[i + 1][j]:
+            i += 1
+        else:
+            j += 1
+    return pairs
+
+
+def match_tokens(cached: Ids, visible: Ids) -> list[Block]:
+    """The common start and end, and between them the common runs of at least `MIN_RUN` tokens."""
+    head = Prefix.similarity(cached, visible)
+    tail = Postfix.similarity(cached[head:], visible[head:])
+    last = Block(len(cached) - tail, len(visible) - tail, tail)
+    runs = LCSseq.opcodes(cached[head : last.cached], visible[head : last.visible]).as_matching_blocks()
+    seeds = [Block(head + run.a, head + run.b, run.size) for run in runs if run.size >= MIN_RUN]
+    blocks = [Block(0, 0, head)]
+    # A subsequence may spend a run's edge tokens on chance matches, so each run grows back over them.
+    for seed, after in pairwise([*seeds, last]):
+        before = blocks[-1]
+        left = Postfix.similarity(cached[before.cached_end : seed.cached], visible[before.visible_end : seed.visible])
+        right = Prefix.similarity(cached[seed.cached_end : after.cached], visible[seed.visible_end : after.visible])
+        blocks.append(Block(seed.cached - left, seed.visible - left, left + seed.length + right))
+    return joined([*blocks, last])
+
+
+def joined(blocks: Sequence[Block]) -> list[Block]:
+    """Without empty blocks, and with touching ones merged, so that an edit precedes each but the first."""
+    merged: list[Block] = []
+    for block in blocks:
+        if merged and (merged[-1].cached_end, merged[-1].visible_end) == (block.cached, block.visible):
+            merged[-1] = merged[-1]._replace(length=merged[-1].length + block.length)
+        elif block.length:
+            merged.append(block)
+    return merged
+
+
+def gaps(blocks: Sequence[Block], cached_length: int, visible_length: int) -> Iterator[tuple[range, range]]:
+    """What lies between the blocks, in the cache and in the transcript."""
+    for before, after in pairwise([Block(0, 0, 0), *blocks, Block(cached_length, visible_length, 0)]):
+        ours, theirs = range(before.cached_end, after.cached), range(before.visible_end, after.visible)
+        if ours or theirs:
+            yield ours, theirs

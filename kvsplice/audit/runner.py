@@ -1,0 +1,203 @@
+"""Puts each case to the engine under each policy, and stores the answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from beds.bed import Row
+from beds.probes import Choice, choice_fields, text_fields
+from beds.text import find_phrase, normalise
+from beds.wordings import CHOICE_PROBES
+from interventions.chat import user
+from interventions.engine import Engine
+from interventions.errors import KvspliceError
+from interventions.queries import Divergence, Generate, Query, Score
+from interventions.states import State
+from kvsplice.audit.cases import Case
+from kvsplice.audit.policies import KEEP_ALL, RECOMPUTE, Served, serve
+from kvsplice.audit.records import ANSWERS, CASES, PROBES, Records
+from kvsplice.audit.summary import summarise
+from kvsplice.audit.transcript import Transcript
+from kvsplice.audit.visibility import ignores_tool_calls, require_visible_edits
+from kvsplice.dry_run import estimate_cost
+from kvsplice.measuring import stream
+from kvsplice.runtime import Runtime
+from kvsplice.session import begin_measuring, end_measuring, open_run, scratch_run
+from kvsplice.store.manifest import AuditSettings
+from kvsplice.store.run import Run
+
+Answers = Mapping[Query, Any]
+Group = tuple[tuple[list[Query], Callable[[Answers], None]], list[Query]]
+
+
+@dataclass(frozen=True)
+class Audit:
+    """`cases` are keyed by where they stand in their file. `readout` asks for the self-report probes."""
+
+    runtime: Runtime
+    cases: Mapping[str, Case]
+    policies: Sequence[str]
+    settings: AuditSettings
+    folder: Path
+    readout: str | None = None
+
+    def vet(self) -> None:
+        """Refuse any case that cannot be run, before the model loads."""
+        chat, architecture = self.runtime.chat, self.runtime.checkpoint.architecture
+        chat.require_template()
+        for where, case in self.cases.items():
+            try:
+                transcript = self._transcript(case)
+                require_visible_edits(chat, case.messages("cached"), case.messages("visible"), case.tools)
+                room = max([self.settings.max_tokens, *(len(chat.encode_reply(text)) for text in case.choices)])
+                for state, _ in self._served(transcript, self.policies).values():
+                    architecture.admit(state, room)
+                    if any(span.rotate and span.start != span.source_start for span in state.spans):
+                        architecture.rotary_frequencies()
+            except KvspliceError as error:
+                raise KvspliceError(f"{where} (case {case.id}): {error}") from None
+
+    def cost(self) -> dict[str, Any]:
+        records = self._records(scratch_run(self.runtime, self.folder, {}), stored=False)
+        return estimate_cost(self.runtime, lambda engine: self._measure(engine, records, shown=False))
+
+    def run(self) -> dict[str, Any]:
+        with open_run(self.runtime, self.folder, {}) as run:
+            records = self._records(run, stored=True)
+            pending = any(self._lacks(case, records) for case in self.cases.values())
+            if (pending or not all(c.passed for c in run.manifest.checks)) and begin_measuring(
+                self.runtime, run, "audit"
+            ):
+                self._measure(self.runtime.engine, records, shown=True)
+                end_measuring(run)
+            return summarise(run, records, [str(case.id) for case in self.cases.values()], self.policies)
+
+    def _records(self, run: Run, *, stored: bool) -> Records:
+        records, earlier = Records(run.path, stored=stored), run.manifest.audit or self.settings
+        for name in AuditSettings.model_fields if records.answers else ():
+            if (theirs := getattr(earlier, name)) != getattr(self.settings, name):
+                flag = f"--{name.replace('_', '-')} {theirs}"
+                raise KvspliceError(f"{run.path} holds an audit made with {flag}. Match it, or choose another --out.")
+        for where, case in self.cases.items():
+            if records.cases.get((str(case.id),), {}).get("digest", case.digest) != case.digest:
+                raise KvspliceError(
+                    f"{where}: {run.path} holds another case with the id {case.id!r}. Choose another --out."
+                )
+        run.manifest.audit = self.settings
+        return records
+
+    def _lacks(self, case: Case, records: Records) -> bool:
+        return bool(self._unanswered(case, records) or any(self._unprobed(case, records).values()))
+
+    def _unanswered(self, case: Case, records: Records) -> list[str]:
+        return [policy for policy in self.policies if (str(case.id), policy) not in records.answers]
+
+    def _unprobed(self, case: Case, records: Records) -> dict[tuple[Choice, int | None], list[str]]:
+        """A probe takes the place of the last user turn, so it needs a reply just before that."""
+        if not self.readout or [message.role for message in case.visible[-2:]] != ["assistant", "user"]:
+            return {}
+        return {
+            (probe, order): [p for p in self.policies if (str(case.id), p, probe.name, order) not in records.probes]
+            for probe in (probe.read_as(self.readout) for probe in CHOICE_PROBES)
+            for order in probe.orders
+        }
+
+    def _measure(self, engine: Engine, records: Records, *, shown: bool) -> None:
+        pending = [case for case in self.cases.values() if self._lacks(case, records)]
+        groups = (self._group(case, records) for case in pending)
+        for job in stream(engine, groups, "cases", len(pending), shown, by_group=True):
+            for (queries, store), answers in job:
+                store(dict(zip(queries, answers, strict=True)))
+
+    def _group(self, case: Case, records: Records) -> Group:
+        """A query that two policies share is asked once, so that equal states give equal answers."""
+        transcript = self._transcript(case)
+        served = self._served(transcript, self._unanswered(case, records))
+        probes = list(self._probe_queries(case, records))
+        asked = (query for state, _ in served.values() for query in self._queries(case, transcript, state))
+        queries = list(dict.fromkeys([*asked, *(query for _, query in probes)]))
+        return (queries, partial(self._store, case, transcript, served, probes, records)), queries
+
+    def _queries(self, case: Case, transcript: Transcript, state: State) -> tuple[Generate, Divergence, Score]:
+        chat = self.runtime.chat
+        return (
+            Generate(state, self.settings.max_tokens, chat.stops),
+            Divergence(state, State(transcript.visible)),
+            Score(state, tuple(map(chat.encode_reply, case.choices))),
+        )
+
+    def _probe_queries(self, case: Case, records: Records) -> Iterator[tuple[Row, Score]]:
+        chat = self.runtime.chat
+        for (probe, order), policies in self._unprobed(case, records).items():
+            prompt = probe.prompt(probe.text, order)
+            visible = [*case.messages("visible")[:-1], user(prompt)]
+            transcript = Transcript(chat, case.messages("cached"), visible, case.tools, ends_new=True)
+            for policy, (state, _) in self._served(transcript, policies).items():
+                row = {"case": case.id, "policy": policy, "probe": probe.name, "order": order, "prompt": prompt}
+                yield row, Score(state, probe.continuations(chat, order))
+
+    def _store(
+        self,
+        case: Case,
+        transcript: Transcript,
+        served: Mapping[str, Served],
+        probes: Sequence[tuple[Row, Score]],
+        records: Records,
+        answers: Answers,
+    ) -> None:
+        if (str(case.id),) not in records.cases:
+            records.add(CASES, [self._describe(case, transcript)])
+        reference, rows = records.answers.get((str(case.id), RECOMPUTE)), []
+        for policy, (state, stale) in served.items():
+            generation, kl, scores = (answers[query] for query in self._queries(case, transcript, state))
+            fields = text_fields(self.runtime.chat, generation)
+            reference = reference or fields
+            if state == State(transcript.visible):
+                # On a resumed run, rounding must not make the reference differ from itself.
+                fields = {key: reference[key] for key in fields}
+            outcome = {**fields, "differs": fields["text"] != reference["text"], "kl": kl}
+            tokens = {
+                "tokens": len(state.ids),
+                "stale_tokens": sum(end - start for start, end in stale),
+                "stale": stale,
+            }
+            rows.append(
+                {"case": case.id, "policy": policy, **outcome, **_scored(case, fields["text"], scores), **tokens}
+            )
+        records.add(ANSWERS, rows)
+        records.add(PROBES, [{**row, **choice_fields(answers[query])} for row, query in probes])
+
+    def _describe(self, case: Case, transcript: Transcript) -> Row:
+        """All that `show` and the report need, so that neither loads a tokenizer."""
+        chat = self.runtime.chat
+        return {
+            "case": case.id,
+            "digest": case.digest,
+            "expected": case.expected,
+            "differences": transcript.differences(),
+            "tool_calls_ignored": ignores_tool_calls(chat, case.messages("visible"), case.tools),
+            "visible_tokens": chat.pieces(transcript.visible),
+            "keep_all_tokens": chat.pieces(serve(KEEP_ALL, transcript).state.ids),
+        }
+
+    def _transcript(self, case: Case) -> Transcript:
+        return Transcript(self.runtime.chat, case.messages("cached"), case.messages("visible"), case.tools)
+
+    def _served(self, transcript: Transcript, policies: Sequence[str]) -> dict[str, Served]:
+        return {policy: serve(policy, transcript, rotate=self.settings.moved_keys == "rotate") for policy in policies}
+
+
+def _scored(case: Case, text: str, log_probs: Sequence[float]) -> Row:
+    row: Row = {}
+    if case.expected:
+        row["correct"] = any(find_phrase(normalise(answer), normalise(text)) is not None for answer in case.expected)
+    if case.choices:
+        scores = dict(zip(case.choices, log_probs, strict=True))
+        row |= {"choice": max(scores, key=scores.__getitem__), "choice_log_probs": scores}
+    if case.choices and case.expected:
+        row["choice_correct"] = case.accepts(row["choice"])
+    return row
