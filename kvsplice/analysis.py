@@ -49,6 +49,7 @@ def bed_result(run: Run, registered: Registered, replies: str, counts: Mapping[s
         "name": result_name(entry.bed, replies),
         "bed": entry.bed,
         "summary": registered.bed.summary,
+        "custom": registered.is_custom,
         "replies": replies,
         "model": run.manifest.model,
         "dtype": run.manifest.dtype,

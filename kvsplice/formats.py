@@ -37,3 +37,18 @@ def conditions(outcome: Mapping[str, Any]) -> str:
     """A gate's or rule's conditions, each with what was observed."""
     observed = [UNDEFINED if c["observed"] is None else f"{c['observed']:.4g}" for c in outcome["conditions"]]
     return "; ".join(f"{c['condition']} (is {seen})" for c, seen in zip(outcome["conditions"], observed, strict=True))
+
+
+def sweep_sentences(sweep: Mapping[str, Any]) -> list[str]:
+    """What a sweep found, beyond its table of shares."""
+    sentences = [
+        f"Exploratory, on {sweep['n']} items, by {sweep['method']}.",
+        f"The full effect, off_cached − off_recomputed, is {with_interval(sweep['full_effect'])} nats.",
+    ]
+    for way, band in sweep["smallest_band"].items() if any(s["family"] == "layers" for s in sweep["sites"]) else ():
+        found = "none of those tried"
+        if band:
+            shares = f"{number(band['chosen_on']['value'])} where chosen, {with_interval(band['held_out'])} held out"
+            found = f"{band['name']} ({shares}), {'confirmed' if band['confirmed'] else 'not confirmed'}"
+        sentences.append(f"Smallest band with most of the effect, {way.replace('_', ' ')}: {found}.")
+    return sentences

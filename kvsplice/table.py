@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from beds.cells import FOUR_CELLS
 from kvsplice.formats import number, with_interval
 from kvsplice.frames import as_csv
+from kvsplice.grids import Grid, as_markdown
 from kvsplice.published import PUBLISHED, SOURCE
 from prereg.judge import INVALID, NOT_FINDINGS
 
@@ -25,6 +25,7 @@ FOLLOWS = {
     "SUPPORT": "cache",
     "PARTIAL": "cache, partly",
     "CACHE": "cache",
+    "CACHE-READ": "cache",
     "FIT-ROUTE": "cache, inverted",
     "RECORD": "record",
     "QUOTE-ONLY": "trace",
@@ -54,17 +55,18 @@ REPORTS = (
 )
 
 
-def table_lines(results: Mapping[str, Any], model: str) -> list[Line]:
-    """`results` are a run's bed results, by name."""
+def table_lines(runs: Mapping[str, Mapping[str, Any]]) -> list[Line]:
+    """`runs` holds each model's bed results, by name."""
     lines = []
     for report in REPORTS:
-        lines += list(_measured(report, results, model)) or [_line(report, f"measured: {model}", verdict="missing")]
+        for model, results in runs.items():
+            lines += list(_measured(report, results, model)) or [_line(report, f"measured: {model}", verdict="missing")]
         n, cells, contrast, verdict, follows = PUBLISHED[report.name]
         lines.append(_line(report, SOURCE, n, cells, contrast, verdict, follows))
     return lines
 
 
-def text_rows(lines: Sequence[Line]) -> list[list[str]]:
+def as_grid(lines: Sequence[Line]) -> Grid:
     rows = []
     for line in lines:
         cells = ["" if line[cell] is None else number(line[cell], "probability") for cell in CELLS]
@@ -74,7 +76,7 @@ def text_rows(lines: Sequence[Line]) -> list[list[str]]:
         rows.append(
             [line["report"], line["source"], str(line["n"] or ""), *cells, contrast + unit, verdict, line["follows"]]
         )
-    return rows
+    return Grid(HEADER, rows)
 
 
 def as_document(lines: Sequence[Line], form: str) -> str:
@@ -84,11 +86,9 @@ def as_document(lines: Sequence[Line], form: str) -> str:
 
     if form == "csv":
         return as_csv(pd.DataFrame(lines).astype({"n": "Int64"}))
-    rows = text_rows(lines)
     if form == "latex":
-        return f"% {CAPTION}\n{tabulate(rows, HEADER, 'latex_booktabs', disable_numparse=True)}\n"
-    rows = [[report, re.sub(r"([\\`*_|<>\[\]&~$])", r"\\\1", source), *rest] for report, source, *rest in rows]
-    return f"{tabulate(rows, HEADER, 'github', disable_numparse=True)}\n\n{CAPTION}\n"
+        return f"% {CAPTION}\n{tabulate(as_grid(lines).rows, HEADER, 'latex_booktabs', disable_numparse=True)}\n"
+    return f"{as_markdown(as_grid(lines))}\n{CAPTION}\n"
 
 
 def _measured(report: Report, results: Mapping[str, Any], model: str) -> Iterator[Line]:

@@ -11,6 +11,7 @@ from kvsplice.commands.audit import audit
 from kvsplice.commands.bed import bed
 from kvsplice.commands.check import check
 from kvsplice.commands.prereg import prereg
+from kvsplice.commands.report import report
 from kvsplice.commands.show import show
 from kvsplice.commands.stored import export, table, verdict
 from kvsplice.commands.sweep import sweep
@@ -32,7 +33,7 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[audit, bed, check, export, prereg, show, sweep, table, verdict],
+    commands=[audit, bed, check, export, prereg, report, show, sweep, table, verdict],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(VERSION, prog_name="kvsplice")

@@ -8,6 +8,7 @@ import click
 
 from kvsplice.capabilities import try_readouts
 from kvsplice.commands import options as shared
+from kvsplice.grids import check_grid
 from kvsplice.terminal.output import print_json, say, table
 from prereg.tolerances import read_tolerances
 
@@ -30,8 +31,7 @@ def check(**options: Any) -> None:
         figures = {"noise_floor": record.measured["noise_floor"], "checks": rows, "readouts": readouts}
         print_json({**model, "passed": record.passed, **figures})
     else:
-        outcomes = [("pass" if r["passed"] else "FAIL", r["label"], f"{r['observed']:.3g}", r["limit"]) for r in rows]
-        table(("", "splice check", "observed", "must be"), outcomes)
+        table(*check_grid(rows))
         table(
             ("readout", "usable", ""), ((r["readout"], "yes" if r["usable"] else "no", r["evidence"]) for r in readouts)
         )

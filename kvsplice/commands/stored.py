@@ -13,9 +13,10 @@ from interventions.errors import KvspliceError
 from kvsplice.analysis import Result, bed_results, sweep_results
 from kvsplice.commands import options as shared
 from kvsplice.frames import as_csv, measurements_frame
+from kvsplice.grids import as_markdown, overview
 from kvsplice.store.files import locked, replace_file, replace_json
 from kvsplice.store.run import Run
-from kvsplice.table import CAPTION, HEADER, as_document, table_lines, text_rows
+from kvsplice.table import CAPTION, as_document, as_grid, table_lines
 from kvsplice.terminal import output
 from kvsplice.terminal.results import print_bed, print_overview, print_sweep
 
@@ -24,8 +25,9 @@ from kvsplice.terminal.results import print_bed, print_overview, print_sweep
 @shared.run_argument
 @click.option("--bed", "names", multiple=True, help="Only this bed. May be repeated.")
 @click.option("--write", is_flag=True, help="Replace the stored verdict files. Missing ones are always restored.")
+@click.option("--markdown", is_flag=True, help="Print one table of the verdicts.")
 @shared.json_option
-def verdict(run: Path, names: tuple[str, ...], write: bool, as_json: bool) -> None:
+def verdict(run: Path, names: tuple[str, ...], write: bool, markdown: bool, as_json: bool) -> None:
     """Recompute every verdict from RUN's stored measurements."""
     stored = Run.read(run)
     if unknown := [name for name in names if name not in stored.manifest.beds]:
@@ -36,6 +38,8 @@ def verdict(run: Path, names: tuple[str, ...], write: bool, as_json: bool) -> No
         raise KvspliceError(f"No bed or sweep has been run in {run}.")
     if as_json:
         output.print_json(results | {f"sweep:{name}": result for name, result in sweeps.items()})
+    elif markdown:
+        click.echo(as_markdown(overview(results.values())), nl=False)
     else:
         for result in results.values():
             print_bed(result)
@@ -69,11 +73,11 @@ def _reconcile(run: Path, path: Path, result: Result, write: bool) -> None:
 def table(run: Path, form: str, as_json: bool) -> None:
     """Print Table 1 for RUN, beside the published figures."""
     stored = Run.read(run)
-    lines = table_lines(bed_results(stored), Path(stored.manifest.model).name)
+    lines = table_lines({Path(stored.manifest.model).name: bed_results(stored)})
     if as_json:
         output.print_json(lines)
     elif form == "terminal":
-        output.table(HEADER, text_rows(lines), ("dim" if line["source"].startswith("pub") else "" for line in lines))
+        output.table(*as_grid(lines), ("dim" if line["source"].startswith("pub") else "" for line in lines))
         output.say(CAPTION)
     else:
         sys.stdout.buffer.write(as_document(lines, form).encode())

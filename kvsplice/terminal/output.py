@@ -13,6 +13,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kvsplice.grids import grid
+
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LOG_WIDTH = 180
 
@@ -27,17 +29,15 @@ def say(text: object = "", style: str = "", *, err: bool = False) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]], styles: Iterable[str] = ()) -> None:
-    """Columns that are empty throughout are left out."""
-    cells = [[literal(cell) for cell in row] for row in rows]
-    if not cells:
+    header, rows = grid(header, rows)
+    if not rows:
         return
-    used = [index for index in range(len(header)) if any(row[index].plain for row in cells)]
-    grid, remaining = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)), iter(styles)
-    for index in used:
-        grid.add_column(literal(header[index]), overflow="fold")
-    for row in cells:
-        grid.add_row(*(row[index] for index in used), style=next(remaining, ""))
-    Console(width=None if sys.stdout.isatty() else _LOG_WIDTH).print(grid, "")
+    drawn, remaining = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)), iter(styles)
+    for name in header:
+        drawn.add_column(literal(name), overflow="fold")
+    for row in rows:
+        drawn.add_row(*map(literal, row), style=next(remaining, "red" if row[0] == "FAIL" else ""))
+    Console(width=None if sys.stdout.isatty() else _LOG_WIDTH).print(drawn, "")
 
 
 def print_json(value: Any) -> None:

@@ -1,0 +1,150 @@
+"""Results as tables of text, which the terminal, the report and Markdown all show alike."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from beds.classify import CLASSES
+from beds.sweep import DIRECTIONS
+from kvsplice.formats import conditions, exact_note, interval, number, with_interval
+
+Figures = Mapping[str, Any]
+
+
+class Grid(NamedTuple):
+    header: Sequence[str]
+    rows: list[list[str]]
+
+
+def grid(header: Sequence[str], rows: Iterable[Sequence[object]]) -> Grid:
+    """Columns that are empty throughout are left out."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    used = [index for index in range(len(header)) if any(row[index] for row in cells)]
+    return Grid([header[index] for index in used], [[row[index] for index in used] for row in cells])
+
+
+def as_markdown(table: Grid) -> str:
+    def line(cells: Sequence[str]) -> str:
+        # An underscore inside a word, and brackets that no link follows, are plain text already.
+        escaped = (re.sub(r"[\\`*|<>&~$]|(?<=\])\(|\b_|_\b", r"\\\g<0>", " ".join(cell.split())) for cell in cells)
+        return f"| {' | '.join(escaped)} |\n"
+
+    return line(table.header) + "|---" * len(table.header) + "|\n" + "".join(map(line, table.rows))
+
+
+def overview(results: Iterable[Figures]) -> Grid:
+    rows = []
+    for result in results:
+        for readout, figures in result["readouts"].items():
+            contrast = figures["contrasts"][result["primary_contrast"]]
+            failed = [gate["name"] for gate in figures["gates"] if not gate["passed"] and not gate["withholds"]]
+            primary = f"{result['primary_contrast']} = {with_interval(contrast, contrast['unit'])}"
+            verdict = figures["verdict"] + (" (exploratory)" if figures["exploratory"] else "")
+            rows.append((result["name"], readout, figures["n"], primary, contrast["unit"], verdict, "; ".join(failed)))
+    return grid(("bed", "readout", "n", "primary contrast", "unit", "verdict", "failed gates"), rows)
+
+
+def readout_grids(figures: Figures, primary: str) -> list[Grid]:
+    """Per-cell figures, contrasts, predictions and gates."""
+    cells = [(probe, cell, f) for probe, by_cell in figures["cells"].items() for cell, f in by_cell.items()]
+    coarse = ((cell, *f["study_classes"].values()) for probe, cell, f in cells if probe == "vr" and "classes" in f)
+    surprisals = ((cell, with_interval(f["surprisal"])) for _, cell, f in cells if "surprisal" in f)
+    gates = (("pass" if gate["passed"] else "FAIL", gate["name"], conditions(gate)) for gate in figures["gates"])
+    grids = [
+        grid(
+            ("probe", "cell", "n", "p", "log-odds", "mass", "both A", "both B", "consistent", "tied", "cut short"),
+            ((probe, cell, *_choice(f)) for probe, cell, f in cells if "log_odds" in f),
+        ),
+        grid(
+            ("probe", "cell", "visible rate", "", *CLASSES, "near matches among other"),
+            ((probe, cell, *_free_text(f)) for probe, cell, f in cells if "classes" in f),
+        ),
+        grid(("vr, in the study's classes", "visible", "other question", "other"), coarse),
+        grid(("cell", "the reply's surprisal in its source pass (nats)"), surprisals),
+        grid(
+            ("contrast", "", "value", "unit", "95% by item", "95% by triad", "n"),
+            ((name, *_contrast(contrast, name == primary)) for name, contrast in figures["contrasts"].items()),
+        ),
+        _predictions(figures),
+        grid(("", "gate", "conditions"), gates),
+    ]
+    return [table for table in grids if table.rows]
+
+
+def check_grid(rows: Iterable[Figures]) -> Grid:
+    outcomes = (("pass" if r["passed"] else "FAIL", r["label"], f"{r['observed']:.3g}", r["limit"]) for r in rows)
+    return grid(("", "splice check", "observed", "must be"), outcomes)
+
+
+def sweep_grid(sweep: Figures) -> Grid:
+    rows = (
+        (site["family"], site["name"], *(with_interval(site[way]) for way in DIRECTIONS)) for site in sweep["sites"]
+    )
+    return grid(("over", "part", "share carried, stale into fresh", "share removed, fresh into stale"), rows)
+
+
+def audit_grids(summary: Figures) -> list[Grid]:
+    """By policy, by case, and by self-report probe."""
+    policies = (
+        (
+            *(policy, _count(f["flips"]), number(f["flips"]["value"]), interval(f["flips"], kind="exact_")),
+            *(with_interval(f["kl"], "kl"), _count(f["correct"]), _count(f["choice_correct"])),
+            f"{f['stale_share']:.0%}",
+        )
+        for policy, f in summary["policies"].items()
+    )
+    cases = (
+        (case["case"], case["user_edits"], case["template_edits"] or "", _window(case), ", ".join(case["flipped_by"]))
+        for case in summary["cases"]
+    )
+    probes = ((p["probe"], p["policy"], *_choice({**p, "n": p["log_odds"]["n"]})[:4]) for p in summary["probes"])
+    return [
+        grid(("policy", "flips", "rate", "95% exact", "mean KL", "has expected", "right choice", "stale"), policies),
+        grid(("case", "your edits", "template's", "smallest window that restores", "flipped by"), cases),
+        grid(("self-report", "policy", "n", "p", "log-odds", "mass"), probes),
+    ]
+
+
+def case_grid(case: Figures) -> Grid:
+    rows = ((row["policy"], row["stale_tokens"], number(row["kl"], "kl"), repr(row["text"])) for row in case["answers"])
+    return grid(("policy", "stale tokens", "KL", "answer"), rows)
+
+
+def _choice(f: Figures) -> list[object]:
+    counts = [f.get("fallback", {}).get(key, "") for key in ("both_a", "both_b", "consistent", "tied")]
+    figures = [number(f["probability"]["value"], "probability"), with_interval(f["log_odds"]), number(f["mass"])]
+    return [f["n"], *figures, *counts, f"{f['truncated']:.0%}" if "truncated" in f else ""]
+
+
+def _free_text(f: Figures) -> list[object]:
+    near = ", ".join(f"{count} {name}" for name, count in f.get("fuzzy", {}).items() if count)
+    at_bound = f["visible"]["count"] in (0, f["n"])
+    exact = f"exact {interval(f['visible'], 'rate', 'exact_')}" if at_bound else ""
+    return [with_interval(f["visible"], "rate"), exact, *f["classes"].values(), near]
+
+
+def _contrast(c: Figures, primary: bool) -> list[object]:
+    label = c["label"] + (" (primary)" if primary else " (post hoc)" if c["post_hoc"] else "")
+    value = "withheld" if c["withheld"] else number(c["value"], c["unit"])
+    return [label, value, c["unit"], interval(c, c["unit"]), interval(c, c["unit"], "triad_"), exact_note(c) or c["n"]]
+
+
+def _predictions(figures: Figures) -> Grid:
+    accounts, contrasts = [rule["verdict"] for rule in figures["rules"]], figures["contrasts"]
+    rows = (
+        (contrasts[name]["label"], *(row.get(a, "") for a in accounts), row["result"], with_interval(contrasts[name]))
+        for name, row in figures.get("predictions", {}).items()
+    )
+    return grid(("test, and what each account predicts", *accounts, "result", "share"), rows)
+
+
+def _window(case: Figures) -> str:
+    if case["smallest_window"] is None:
+        return "none of those tried"
+    return f"{case['smallest_window']}{' (a larger one flips)' if case['larger_window_flips'] else ''}"
+
+
+def _count(estimate: Figures) -> str:
+    return f"{estimate['count']}/{estimate['n']}" if estimate["n"] else ""

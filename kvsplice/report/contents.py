@@ -1,0 +1,83 @@
+"""All that the report says about one run, recomputed from its stored measurements."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.special import expit
+
+from beds.bed import Row
+from interventions.errors import KvspliceError
+from kvsplice.analysis import Result, bed_results, check_summary, sweep_results
+from kvsplice.audit.policies import KEEP_DOWNSTREAM
+from kvsplice.audit.records import Records
+from kvsplice.audit.summary import stored_summary
+from kvsplice.inspection import lay_out_case
+from kvsplice.registration import registered_bed
+from kvsplice.store.run import Run
+
+
+@dataclass(frozen=True)
+class Contents:
+    """`label` tells this run from the others in the report."""
+
+    run: Run
+    label: str
+    beds: dict[str, Result]
+    sweeps: dict[str, Result]
+    audit: Result | None
+    checks: Result
+
+    def browser_entries(self) -> Iterator[dict[str, Any]]:
+        """One for each item in each bed's cell, with that cell's answers."""
+        beds = [registered_bed(self.run, record).bed for record in self.run.manifest.beds.values()]
+        cells = {ask.cell.name: ask.cell for bed in beds for ask in bed.asks}
+        grouped: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+        for (item, cell, probe, _), row in self.run.rows.items():
+            if cell in cells and item in self.run.items:
+                grouped[item, cell][probe].append(row)
+        for (name, cell), probes in grouped.items():
+            item = self.run.items[name]
+            yield {
+                "run": self.label,
+                "item": name,
+                "cell": cell,
+                "visible": item.wording(cells[cell].visible) + item.instruction,
+                "reply": item.reply,
+                "source": cells[cell].source_question(item),
+                "stale": cells[cell].visible != cells[cell].source,
+                "answers": [[probe, _answer(rows)] for probe, rows in probes.items()],
+            }
+
+    def audit_cases(self) -> list[dict[str, Any]]:
+        records = Records(self.run.path)
+        policy = KEEP_DOWNSTREAM if self.audit and KEEP_DOWNSTREAM in self.audit["policies"] else None
+        cases = self.audit["cases"] if self.audit else []
+        return [{**case, **lay_out_case(records, str(case["case"]), policy)} for case in cases]
+
+
+def gather(folders: list[Path]) -> list[Contents]:
+    runs = [Run.read(folder) for folder in dict.fromkeys(folder.resolve() for folder in folders)]
+    models = [Path(run.manifest.model).name for run in runs]
+    gathered = []
+    for index, (run, model) in enumerate(zip(runs, models, strict=True), 1):
+        label = model if models.count(model) == 1 else f"{model} ({index}: {run.path.name})"
+        contents = Contents(run, label, bed_results(run), sweep_results(run), stored_summary(run), check_summary(run))
+        if not (contents.beds or contents.sweeps or contents.audit):
+            raise KvspliceError(f"Nothing has been measured in {run.path}.")
+        gathered.append(contents)
+    return gathered
+
+
+def _answer(rows: list[Row]) -> str:
+    parts = []
+    if "log_odds" in rows[0]:
+        log_odds = np.array([row["log_odds"] for row in rows])
+        parts.append(f"p = {expit(log_odds).mean():.2f} ({log_odds.mean():+.2f} nats)")
+    parts += [f"{row['surprisal']:.1f} nats" for row in rows if "surprisal" in row]
+    return "\n".join(parts + [row["text"] + " …" * row["truncated"] for row in rows if "text" in row])
