@@ -73,7 +73,7 @@ def read_pool(path: Path) -> Pool:
 
 
 def _column(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().strip('"').casefold()).removesuffix("s")
+    return re.sub(r"[\s-]+", "_", name.strip().strip('"').strip().casefold()).removesuffix("s")
 
 
 def _question(row: dict[str, Any], where: str) -> Question:

@@ -15,10 +15,15 @@ Label = TypeVar("Label")
 
 
 class Backend(Protocol):
-    """Somewhere that `splice.execute` runs. `on_status` hears of waits, such as a queue."""
+    """Somewhere that `splice.execute` runs.
+
+    `on_status` hears of waits, such as a queue. `on_progress` hears what share of a job is done,
+    from a backend that can tell.
+    """
 
     limits: Limits
     on_status: Callable[[str], None]
+    on_progress: Callable[[float], None]
 
     def execute(self, job: Job) -> Output:
         """Raises `JobTooLarge` on running out of memory or time."""
@@ -32,6 +37,7 @@ class Engine:
         self.architecture = architecture
         self.backend = backend
         self.limits = backend.limits
+        self.on_progress: Callable[[float, Sequence[tuple[Any, Sequence[Query]]]], None] = lambda share, groups: None
 
     def run(self, queries: Sequence[Query]) -> list[Any]:
         """The answer to each query, all packed together if they fit."""
@@ -45,6 +51,7 @@ class Engine:
     def _answer(
         self, groups: list[tuple[Label, Sequence[Query]]], plan: Plan
     ) -> Iterator[list[tuple[Label, list[Any]]]]:
+        self.backend.on_progress = lambda share: self.on_progress(share, groups)
         answers = self._attempt(plan)
         if answers is not None:
             remaining = iter(answers)

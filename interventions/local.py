@@ -58,6 +58,7 @@ class LocalBackend:
         self.device = device
         self.limits = sized_for(dtype, spare_bytes, accelerator=device != "cpu")
         self.on_status: Callable[[str], None] = lambda status: None
+        self.on_progress: Callable[[float], None] = lambda share: None
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, dtype: str, device: str) -> LocalBackend:
@@ -89,7 +90,7 @@ class LocalBackend:
 
     def execute(self, job: Job) -> Output:
         try:
-            with torch.inference_mode():
+            with torch.inference_mode(), self._reporting_progress(job):
                 return splice.execute(self.model, job)
         except RuntimeError as error:
             if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
@@ -98,6 +99,19 @@ class LocalBackend:
         gc.collect()
         torch.cuda.empty_cache()
         raise JobTooLarge(f"{self.device} ran out of memory.")
+
+    def _reporting_progress(self, job: Job) -> Any:
+        """Counts tokens as they enter the model, supposing that a generation ends half-way to its cap."""
+        rows = [row for step in job["steps"] for row in step.get("rows", ())]
+        expected = 1 + sum(len(step.get("ids", ())) for step in job["steps"]) + sum(r["max_steps"] for r in rows) / 2
+        done = 0
+
+        def count(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+            nonlocal done
+            self.on_progress(min(done / expected, 0.99))
+            done += inputs[0].numel()
+
+        return self.module.get_input_embeddings().register_forward_pre_hook(count)
 
     def describe(self) -> dict[str, Any]:
         on_one_gpu = self.device.startswith("cuda")

@@ -28,6 +28,7 @@ class RemoteBackend:
 
     def __init__(self, checkpoint: Checkpoint, service: Service, on_status: Callable[[str], None]) -> None:
         self.on_status = on_status
+        self.on_progress: Callable[[float], None] = lambda share: None
         self.jobs = 0
         self._checkpoint = checkpoint
         self._service = service

@@ -19,6 +19,7 @@ class Tally:
         self.architecture = architecture
         self.limits = limits
         self.on_status: Callable[[str], None] = lambda status: None
+        self.on_progress: Callable[[float], None] = lambda share: None
         self.jobs = self.encoded = self.decoded = self.peak = 0
 
     def execute(self, job: Job) -> Output:

@@ -79,14 +79,20 @@ def stream(
     """`Engine.stream`, with progress over its `total` queries, or groups."""
     if not total:
         return
+
+    def size(batch: Sequence[tuple[Any, Sequence[Any]]]) -> int:
+        return len(batch) if by_group else sum(len(queries) for _, queries in batch)
+
     with step(label, total, shown=shown) as progress:
-        quiet, engine.backend.on_status = engine.backend.on_status, progress.status
+        quiet = engine.backend.on_status, engine.on_progress
+        engine.backend.on_status = progress.status
+        engine.on_progress = lambda share, batch: progress.under_way(share * size(batch))
         try:
             for job in engine.stream(groups):
                 yield job
-                progress.advance(len(job) if by_group else sum(len(answers) for _, answers in job))
+                progress.advance(size(job))
         finally:
-            engine.backend.on_status = quiet
+            engine.backend.on_status, engine.on_progress = quiet
 
 
 def reply_query(chat: Chat, question: str) -> Generate:

@@ -10,23 +10,31 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-_LOG_EVERY_SECONDS = 20
+_LOG_EVERY_SECONDS = 30
 
 
 class Step:
     def __init__(self, bar: Progress, label: str, total: int, log: bool) -> None:
         self._bar = bar
         self._log = log
+        self._finished = 0
         self._id = bar.add_task(label, total=total, left="", status="")
         self._started = self._logged = time.monotonic()
         self._statuses_logged: set[str] = set()
 
     def advance(self, count: int) -> None:
-        # Jobs end too seldom for a moving average, so the time left comes from the whole step.
+        self._finished += count
+        self.under_way(0)
+
+    def under_way(self, count: float) -> None:
+        """`count` more are as good as done, in a job that has not ended."""
         task = self._bar.tasks[0]
-        done, total, now = task.completed + count, task.total or 0, time.monotonic()
+        done, total, now = self._finished + count, task.total or 0, time.monotonic()
+        if done < min(1, total):
+            return
+        # Jobs end too seldom for a moving average, so the time left comes from the whole step.
         taken = now - self._started
-        seconds, word = (taken * (total - done) / max(done, 1), "left") if done < total else (taken, "taken")
+        seconds, word = (taken * (total - done) / done, "left") if done < total else (taken, "taken")
         left = f"{timedelta(seconds=round(seconds))} {word}"
         self._bar.update(self._id, completed=done, left=left, status="")
         if self._log and (done >= total or now - self._logged >= _LOG_EVERY_SECONDS):

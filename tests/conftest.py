@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from tests.cli import invoke, on
 from tests.tiny import MissingSharedData, build
 
 # The client's default host is the public service, which no test may reach.
@@ -24,3 +25,19 @@ def tiny(tmp_path_factory):
         return folders[key]
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def everything(tiny, tmp_path_factory):
+    """A folder in which every bed has run on a random model. Copy it before writing to it."""
+    out = tmp_path_factory.mktemp("everything") / "run"
+    invoke("bed", "all", "--items", 30, "--readout", "words", *on(tiny("plain"), out))
+    return out
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Fails the test if any weights are loaded."""
+    from transformers import AutoModelForCausalLM
+
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: pytest.fail("weights were loaded"))

@@ -51,11 +51,10 @@ def serve(policy: str, transcript: Transcript, *, rotate: bool = True) -> Served
     Before the first difference the cache is right, so those tokens count as fresh under every policy.
     """
     cached, visible = transcript.cached, transcript.visible
-    if policy == RECOMPUTE:
+    if policy == RECOMPUTE or visible[: len(cached)] == cached:
         return Served(State(visible), [])
     if policy == KEEP_ALL:
-        stale = [(transcript.identical, len(cached))] if transcript.identical < len(cached) else []
-        return Served(State(cached + transcript.new_turns), stale)
+        return Served(State(cached + transcript.new_turns), [(transcript.identical, len(cached))])
     if policy == KEEP_REPLIES:
         kept = [
             block.within(reply.start, reply.stop) for block in transcript.downstream for reply in transcript.replies

@@ -43,8 +43,6 @@ class Transcript:
     @cached_property
     def new_turns(self) -> Ids:
         """The visible tokens after the last turn that the cache holds, edited or not."""
-        if self.identical == len(self.cached):
-            return self.visible[self.identical :]
         held = next((pair for pair in reversed(self._pairs) if self._is_same_turn(pair)), None)
         if held is None:
             # The cache already starts with whatever opens every conversation, such as a BOS.

@@ -49,13 +49,13 @@ def _changes(cached: list[Message], visible: list[Message]) -> Iterator[tuple[st
     for tag, start, end, new_start, new_end in SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes():
         if tag == "equal" or (tag == "insert" and start == len(cached)):
             continue
-        yield f"cached.{start}", tag != "replace", [*cached[:start], *visible[new_start:new_end], *cached[end:]]
         for index, new in zip(range(start, end), visible[new_start:new_end], strict=False):
             old = cached[index]
             for field in ("content", "tool_calls") if old["role"] == new["role"] else ():
                 if _substance(old, field) != _substance(new, field):
                     edited = {key: value for key, value in {**old, field: new.get(field)}.items() if value is not None}
                     yield f"cached.{index}.{field}", True, [*cached[:index], edited, *cached[index + 1 :]]
+        yield f"cached.{start}", tag != "replace", [*cached[:start], *visible[new_start:new_end], *cached[end:]]
 
 
 def _substance(message: Message, field: str) -> object:

@@ -4,11 +4,11 @@ import json
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
+from tests.cli import ROOT
+
 NATS = 1e-3
 # Per file, the fields that name a row.
 KEYS = {

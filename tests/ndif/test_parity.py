@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 from transformers.utils import cached_file
 
-from tests.ndif import wheel
-from tests.ndif.commands import CHECKOUT, ROOT, assert_same, rows
+from tests.installing import install_wheel
+from tests.ndif.commands import CHECKOUT, ROOT, Program, assert_same, rows
 from tests.ndif.proxy import Proxy
 from tests.tiny import SMOL
 
@@ -62,7 +62,8 @@ def workdir(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
-    return wheel.install(tmp_path_factory.mktemp("wheel"))
+    folder = tmp_path_factory.mktemp("wheel")
+    return Program([install_wheel(folder)], folder)
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,1 @@
+"""Timings, memory peaks and simulations. None of this is a test."""

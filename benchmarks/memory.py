@@ -1,0 +1,81 @@
+"""Runs beds on a model's architecture with random weights, under a memory cap: `python -m benchmarks.memory`.
+
+Random weights seldom end a generation, so every reply and trace runs to its cap: the worst case.
+"""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import click
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from beds.catalogue import BEDS, find_bed
+from beds.pool import built_in_pool
+from interventions.limits import GIB
+from interventions.local import resolve_device
+from kvsplice.experiment import Experiment, Sampling
+from kvsplice.runtime import STUDY_MODEL, ModelOptions, Runtime
+
+
+def working_peak(work: Callable[[], object], device: str) -> int:
+    """The most bytes that `work` holds in tensors, beyond those that exist before it."""
+    if device != "cpu":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events: list[Any] = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
+    return int(max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))))
+
+
+def save_random_model(name: str, layers: int | None, dtype: str, device: str, folder: Path) -> None:
+    config = AutoConfig.from_pretrained(name)
+    if layers:
+        config.num_hidden_layers = layers
+        if getattr(config, "layer_types", None):
+            config.layer_types = config.layer_types[:layers]
+    with torch.device(device):
+        AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    torch.cuda.empty_cache()
+
+
+@click.command()
+@click.argument("beds", nargs=-1, type=click.Choice(list(BEDS)))
+@click.option("--model", default=STUDY_MODEL, show_default=True, help="Only its config and tokenizer are read.")
+@click.option("--layers", type=int, help="Keep only this many, to fit a smaller machine.")
+@click.option("--items", type=int, help="Default: each bed's registered number.")
+@click.option("--dtype", default="bfloat16", show_default=True)
+@click.option("--device")
+@click.option("--max-memory", default=22.0, show_default=True, help="GiB.")
+def main(beds: tuple[str, ...], model: str, layers: int | None, items: int | None, **options: Any) -> None:
+    device = resolve_device(options["device"])
+    with tempfile.TemporaryDirectory() as scratch:
+        save_random_model(model, layers, options["dtype"], device, Path(scratch) / "model")
+        runtime = Runtime(ModelOptions(f"{scratch}/model", **options))
+        if not runtime.checks.passed:
+            raise click.ClickException("The splice checks fail.")
+        click.echo(f"{runtime.checkpoint.architecture.layers} layers in {runtime.dtype} on {runtime.setup['device']}")
+        for bed in beds or BEDS:
+            experiment = Experiment(runtime, Sampling(built_in_pool(), items), Path(scratch) / bed)
+            experiment.add_bed(find_bed(bed), "both")
+            cost, started = experiment.cost(), time.perf_counter()
+            peak, weights = working_peak(partial(experiment.run, shown=False), device) / GIB, cost["weights_gib"]
+            click.echo(
+                f"{bed}: {time.perf_counter() - started:.0f} s; beside {weights:.2f} GiB of weights, "
+                f"{peak:.3f} GiB measured and {cost['peak_memory_gib'] - weights:.3f} estimated"
+            )
+
+
+if __name__ == "__main__":
+    main()

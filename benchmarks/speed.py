@@ -1,0 +1,155 @@
+"""Times kvsplice beside the baseline and the floor, on the same measurements: `python -m benchmarks.speed`."""
+
+from __future__ import annotations
+
+import platform
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+import psutil
+import torch
+
+from beds.catalogue import BEDS
+from beds.items import Draw
+from beds.pool import built_in_pool
+from benchmarks.baseline import Baseline
+from interventions.limits import GIB
+from interventions.local import LocalBackend
+from kvsplice.grids import as_markdown, grid
+from kvsplice.measuring import Work, measure
+from kvsplice.runtime import ModelOptions, Runtime
+from kvsplice.store.writer import open_writer
+
+Value = TypeVar("Value")
+
+# The two must agree within these: in nats, and in the share of identical texts.
+AGREEMENT = {"float32": (1e-3, 1.0), "bfloat16": (1.0, 0.75), "float16": (1.0, 0.75)}
+
+
+def timed(work: Callable[[], Value]) -> tuple[Value, float]:
+    started = time.perf_counter()
+    value = work()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return value, time.perf_counter() - started
+
+
+@contextmanager
+def counting(module: Any) -> Iterator[Counter[str]]:
+    """How many tokens enter the model, and at how many it computes logits."""
+    counts: Counter[str] = Counter()
+    with ExitStack() as hooks:
+        for name, part in (("tokens", module.get_input_embeddings()), ("logits", module.get_output_embeddings())):
+            hooks.enter_context(
+                part.register_forward_hook(lambda _, __, out, name=name: counts.update({name: out.shape[:-1].numel()}))
+            )
+        yield counts
+
+
+@torch.inference_mode()
+def floor_seconds(module: Any, counts: Counter[str], chunk: int) -> float:
+    """The linear layers alone, on that many tokens, in chunks as large as the engine's passes."""
+    inner = [part for part in module.get_decoder().modules() if isinstance(part, torch.nn.Linear)]
+    inputs = {part.in_features: torch.randn(chunk, part.in_features).to(module.device, module.dtype) for part in inner}
+
+    def work() -> None:
+        for parts, rows in ((inner, counts["tokens"]), ([module.get_output_embeddings()], counts["logits"])):
+            for start in range(0, rows, chunk):
+                for part in parts:
+                    torch.nn.functional.linear(inputs[part.in_features][: rows - start], part.weight)
+
+    return timed(work)[1]
+
+
+class Bench:
+    def __init__(self, runtime: Runtime) -> None:
+        backend = runtime.engine.backend
+        assert isinstance(backend, LocalBackend)
+        self.runtime, self.module = runtime, backend.module
+        self.draw = Draw(built_in_pool(), runtime.chat, 0, 1)
+
+    def run_kvsplice(self, bed: str, count: int) -> Any:
+        """Replies and storing are included."""
+        runtime, work = self.runtime, Work(self.draw.items(count, "natural"), BEDS[bed].asks)
+        with tempfile.TemporaryDirectory() as folder, open_writer(Path(folder), runtime.identity(runtime.dtype)) as run:
+            measure(run, runtime.engine, runtime.chat, [work], shown=False)
+        return run
+
+    def compare(self, bed: str, count: int) -> dict[str, Any]:
+        with counting(self.module) as ours:
+            run, seconds = timed(lambda: self.run_kvsplice(bed, count))
+        baseline, items = Baseline(self.module, self.runtime.chat), list(run.items.values())
+
+        def script() -> tuple[list[Any], dict[Any, Any]]:
+            # It goes on from kvsplice's replies, so that a near tie in one cannot change all later work.
+            return baseline.replies(items), {
+                k: v for item in items for k, v in baseline.measure(item, BEDS[bed].asks).items()
+            }
+
+        with counting(self.module) as theirs:
+            (replies, answers), baseline_seconds = timed(script)
+        floor = floor_seconds(self.module, ours, self.runtime.engine.limits.pass_tokens)
+        gaps = [abs(row["log_odds"] - answers[key]) for key, row in run.rows.items() if "log_odds" in row]
+        same = [tuple(row["token_ids"]) == answers[key] for key, row in run.rows.items() if "text" in row]
+        same += [item.reply_ids == reply for item, reply in zip(items, replies, strict=True)]
+        nats, share = AGREEMENT[self.runtime.dtype]
+        if answers.keys() != run.rows.keys() or max(gaps, default=0) > nats or sum(same) < share * len(same):
+            raise click.ClickException(
+                f"They disagree on {bed}: {max(gaps, default=0):.2g} nats, {sum(same)}/{len(same)} texts."
+            )
+        return {
+            "bed": bed,
+            "items": count,
+            "kvsplice (s)": round(seconds, 1),
+            "baseline (s)": round(baseline_seconds, 1),
+            "floor (s)": round(floor, 1),
+            "speed-up": round(baseline_seconds / seconds, 2),
+            "÷ floor": round(seconds / floor, 2),
+            "tokens an item": f"{ours['tokens'] // count} against {theirs['tokens'] // count}",
+            "agreement": f"{sum(same)}/{len(same)} texts" + (f", {max(gaps):.0e} nats" if gaps else ""),
+        }
+
+    def scaling(self, count: int) -> Iterator[str]:
+        for items in (count, 10 * count):
+            _, seconds = timed(lambda items=items: self.run_kvsplice("edit", items))  # type: ignore[misc]
+            held = torch.cuda.max_memory_allocated() if self.module.device.type == "cuda" else _peak_resident()
+            yield f"`edit` on {items} items: {seconds:.1f} s, peak memory {held / GIB:.2f} GiB."
+
+
+def _peak_resident() -> int:
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+
+
+@click.command()
+@click.option("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", show_default=True)
+@click.option("--dtype", type=click.Choice(list(AGREEMENT)), help="Default: bf16 where the hardware has it.")
+@click.option("--device")
+@click.option("--items", default=12, show_default=True, help="Of each comparison; 0 leaves them out.")
+@click.option("--scaling", default=9, show_default=True, help="Also time this many items and ten times more; or 0.")
+def main(items: int, scaling: int, **options: Any) -> None:
+    runtime = Runtime(ModelOptions(**options))
+    bench = Bench(runtime)
+    hardware = f"{runtime.setup['device']} ({platform.machine()}, {torch.get_num_threads()} threads)"
+    click.echo(f"{runtime.checkpoint.name} in {runtime.dtype} on {hardware}")
+    # The checks also warm the model up.
+    if not runtime.checks.passed:
+        raise click.ClickException("The splice checks fail.")
+    for line in bench.scaling(scaling) if scaling else ():
+        click.echo(line)
+    if items:
+        rows = [bench.compare(bed, items) for bed in ("edit", "vr")]
+        click.echo(as_markdown(grid(list(rows[0]), (list(row.values()) for row in rows))), nl=False)
+        share = runtime.checks.seconds / (rows[0]["kvsplice (s)"] * 120 / items)
+        click.echo(f"Splice checks: {runtime.checks.seconds:.1f} s, or {share:.1%} of `edit` scaled to 120 items.")
+
+
+if __name__ == "__main__":
+    main()

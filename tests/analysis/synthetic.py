@@ -1,0 +1,70 @@
+"""Runs made of invented measurements, whose right verdict is known."""
+
+from pathlib import Path
+
+import numpy as np
+
+from beds.catalogue import find_bed
+from beds.items import Item
+from beds.probes import Choice, Surprisal, Thinking
+from beds.sums import DONOR_KINDS, Claim, Sum
+from kvsplice.analysis import bed_result
+from kvsplice.store.manifest import CheckRecord, Manifest
+from kvsplice.store.run import Run
+
+GOOD_CHECKS = {"noise_floor": 1e-5, "whole_pass": 1e-5, "output_change": 0.1}
+CELLS = ("own_full", "off_cached", "off_donor", "off_recomputed", "rev_mis")
+
+
+def cells(*values):
+    return dict(zip(CELLS, values, strict=False))
+
+
+def item_for(bed, index):
+    if bed == "arith":
+        numbers = {"x": 10, "a": 20, "b": 2, "donor_x": 14, "donor_a": 27, "differs_in": DONOR_KINDS[index % 3]}
+        return Sum(f"arith-{index:03d}", index, "", "", "", reply_ids=(1,), **numbers)
+    questions = [f"What is {role} number {index}?" for role in ("original", "edited", "donor")]
+    return Item(
+        f"main-{index:03d}", index // 3, *questions, "A reply.", (1,), paraphrase="Reworded?", improbable_reply="Odd."
+    )
+
+
+def build_run(bed, asks, answers, n, *, mass=0.99, noise=0.3, checks=GOOD_CHECKS):
+    """`answers[probe][cell]` is a mean, a role to repeat, or a function of the item's index and the order."""
+    record = CheckRecord(setup={"device": "cpu", "backend": "local"}, measured=checks, passed=True, seconds=0)
+    manifest = Manifest(model="synthetic", revision="", dtype="float32", template_hash="", checks=[record])
+    run, generator = Run(Path("no such folder"), manifest), np.random.default_rng(0)
+    items = [item_for(bed, index) for index in range(n)]
+    run.add_items(items)
+    for ask in asks:
+        numeric = isinstance(ask.probe, Choice | Claim | Surprisal)
+        answer = answers.get(ask.probe.name.removesuffix("_words"), {}).get(ask.cell.name, 0 if numeric else "visible")
+        # Centred, so that each cell's mean is exactly the one asked for.
+        jitter = generator.normal(0, noise, n)
+        jitter -= jitter.mean()
+        for index, item in enumerate(items):
+            for key in ask.keys(item):
+                value = answer(index, key[3]) if callable(answer) else answer + jitter[index] if numeric else answer
+                fields = _fields(ask, item, value, mass)
+                run.add_rows(
+                    [dict(zip(("item", "cell", "probe", "order"), key, strict=True), prompt="Probe.", **fields)]
+                )
+    return run
+
+
+def judged(bed, answers, n=60, readout="letters", **options):
+    registered = find_bed(bed)
+    (readout,) = registered.readouts(readout)
+    run = build_run(bed, registered.bed.asks_for(readout), answers, n, **options)
+    return bed_result(run, registered, "natural", {readout: n})["readouts"][readout]
+
+
+def _fields(ask, item, value, mass):
+    if isinstance(ask.probe, Surprisal):
+        return {"surprisal": value}
+    if isinstance(value, str):
+        roles = {"visible": item.wording(ask.cell.visible), "original": item.question}
+        return {"text": roles.get(value, value), "truncated": False}
+    trace = {"text": f"So: {item.wording(ask.cell.visible)}", "truncated": False, "route": "native"}
+    return {"log_odds": float(value), "mass": mass, **(trace if isinstance(ask.probe, Thinking) else {})}

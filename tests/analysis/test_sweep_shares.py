@@ -1,0 +1,43 @@
+import pytest
+
+from beds.sweep import DIRECTIONS, choose_sites
+from kvsplice.analysis import sweep_result
+from kvsplice.store.manifest import SweepRecord
+from tests.analysis.synthetic import build_run
+
+SITES = choose_sites(["layers"], (12, 2))
+
+
+def swept(carriers):
+    """`carriers(item index)` are the layers that share that item's effect of 10 nats equally."""
+
+    def answer(site, start, sign):
+        return lambda index, order: start + sign * 10 * len(carriers(index) & {*site.layers}) / len(carriers(index))
+
+    fit = {"off_cached": 6, "off_recomputed": -4}
+    for site in SITES:
+        fit |= {site.cell(DIRECTIONS[0]).name: answer(site, -4, 1), site.cell(DIRECTIONS[1]).name: answer(site, 6, -1)}
+    record = SweepRecord(probe="fit", readout="letters", items=30, sites=SITES)
+    return sweep_result(build_run("fit", record.asks, {"fit": fit}, 30), "fit", record)
+
+
+def test_shares_and_the_smallest_band():
+    result = swept(lambda index: {4, 5, 6})
+    shares = {site["name"]: [site[way]["value"] for way in DIRECTIONS] for site in result["sites"]}
+    assert shares["layers 5"] == pytest.approx([1 / 3] * 2)
+    assert shares["layers 8-11"] == pytest.approx([0, 0], abs=1e-9)
+    assert [(band["name"], band["confirmed"]) for band in result["smallest_band"].values()] == [
+        ("layers 4-5", True)
+    ] * 2
+
+
+def test_a_band_found_on_half_the_triads_can_fail_on_the_rest():
+    band = swept(lambda index: {9 if index // 3 % 2 else 2})["smallest_band"][DIRECTIONS[0]]
+    assert (band["name"], band["confirmed"]) == ("layers 2", False)
+
+
+@pytest.mark.parametrize("depth", [1, 5, 24, 36])
+def test_each_width_covers_every_layer(depth):
+    sites = choose_sites(["layers"], (depth, 1))
+    for width in {len(site.layers) for site in sites}:
+        assert {layer for site in sites if len(site.layers) == width for layer in site.layers} == set(range(depth))

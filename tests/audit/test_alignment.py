@@ -1,0 +1,53 @@
+from itertools import pairwise
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvsplice.audit.alignment import MIN_RUN, Block, gaps, joined, match_tokens, pair_turns
+
+quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+tokens = st.lists(st.integers(0, 2), max_size=30).map(tuple)
+
+
+def align(cached_turns, visible_turns):
+    def flat(turns):
+        ends = [sum(map(len, turns[:count])) for count in range(len(turns) + 1)]
+        return sum(turns, ()), [range(start, end) for start, end in pairwise(ends)]
+
+    (cached, ours), (visible, theirs) = flat(cached_turns), flat(visible_turns)
+    return (
+        cached,
+        visible,
+        joined([block for pair in pair_turns(cached, visible, ours, theirs) for block in pair.blocks]),
+    )
+
+
+@quick
+@given(st.lists(tokens, max_size=4), st.lists(tokens, max_size=4))
+def test_blocks_match_keep_their_order_and_with_the_gaps_cover_both_sides(cached_turns, visible_turns):
+    cached, visible, blocks = align(cached_turns, visible_turns)
+    assert all(cached[b.cached : b.cached_end] == visible[b.visible : b.visible_end] for b in blocks)
+    assert all(a.cached_end <= b.cached and a.visible_end <= b.visible for a, b in pairwise(blocks))
+    edits, matched = list(gaps(blocks, len(cached), len(visible))), sum(block.length for block in blocks)
+    assert [matched + sum(len(edit[side]) for edit in edits) for side in (0, 1)] == [len(cached), len(visible)]
+
+
+@quick
+@given(st.lists(st.tuples(st.integers(MIN_RUN, 9), st.integers(0, 5), st.integers(0, 5)), min_size=1, max_size=6))
+def test_several_edits_of_unequal_length_are_found_exactly(stretches):
+    cached, visible, expected, fresh = [], [], [], iter(range(1000))
+    for kept, removed, added in stretches:
+        expected.append(Block(len(cached), len(visible), kept))
+        shared = [next(fresh) for _ in range(kept)]
+        cached += shared + [next(fresh) for _ in range(removed)]
+        visible += shared + [next(fresh) for _ in range(added)]
+    assert match_tokens(tuple(cached), tuple(visible)) == joined(expected)
+
+
+def test_a_chance_match_inside_an_edit_is_not_stale():
+    assert match_tokens((1, 2, 7, 3, 9), (1, 4, 7, 5, 6, 9)) == [Block(0, 0, 1), Block(4, 5, 1)]
+
+
+def test_a_deleted_turn_does_not_lend_its_header():
+    first, removed, last = (0, 11, 12, 1), (0, 21, 22, 23, 1), (0, 31, 32, 1)
+    assert align([first, removed, last], [first, last])[2] == [Block(0, 0, 4), Block(9, 4, 4)]

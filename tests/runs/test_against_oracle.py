@@ -1,0 +1,188 @@
+"""What the commands store, against a plain-transformers splice built from the stored items alone."""
+
+import pytest
+
+from tests.cli import as_json, invoke, items, measurements, on
+from tests.oracle import Oracle
+from tests.tiny import SMOL
+
+NATS = 1e-3
+ROLES = {
+    "own_full": ("question", "question"),
+    "off_recomputed": ("edited_question", "edited_question"),
+    "off_cached": ("edited_question", "question"),
+    "off_donor": ("edited_question", "donor_question"),
+    "rev_mis": ("question", "edited_question"),
+    "off_paraphrase": ("edited_question", "paraphrase"),
+    "improbable_own": ("question", "question"),
+    "improbable_cached": ("edited_question", "question"),
+    "improbable_recomputed": ("edited_question", "edited_question"),
+}
+
+
+class Witness(Oracle):
+    def __init__(self, model, folder, layout="as-generated"):
+        super().__init__(model)
+        self.layout, self.items, self.rows = layout, items(folder), measurements(folder)
+        ends = self.model.generation_config.eos_token_id
+        self.stops = {*(ends if isinstance(ends, list) else [ends]), self.tail("x")[0]}
+
+    def openings(self, item, cell):
+        if cell == "off_repeat":
+            return self.opening(item["edited_question"]), self.opening(f"Repeat exactly: {item['reply'].strip()}")
+        return [self.opening(item[role] + item["instruction"], self.layout) for role in ROLES[cell]]
+
+    def state(self, row, turn):
+        item = self.items[row["item"]]
+        if row["cell"] != "question_stale":
+            return self.cell(*self.openings(item, row["cell"]), item["reply_ids"], turn)
+        visible, source = self.openings(item, "off_cached")
+        end = 1 + max(index for index, token in enumerate(visible) if token != source[index])
+        record = self.prefill((*visible, *item["reply_ids"]))
+        return self.extend(self.append(self.prefill(source[:end]), record, end, len(record.ids) - end), turn)
+
+    def assert_choice(self, row, past):
+        answers = ("Yes", "No") if row["probe"].endswith("_words") else ("BA" if row["order"] else "AB")
+        first, second = (self.encode(answer)[0] for answer in answers)
+        assert row["log_odds"] == pytest.approx(self.log_odds(past, first, second), abs=NATS), row
+        assert row["mass"] == pytest.approx(self.log_probs(past)[[first, second]].exp().sum().item(), rel=NATS)
+
+    def assert_row(self, row):
+        item = self.items[row["item"]]
+        if "surprisal" in row:
+            source = self.prefill(self.openings(item, row["cell"])[1])
+            assert row["surprisal"] == pytest.approx(-self.score(source, item["reply_ids"]), abs=NATS)
+        elif "log_odds" in row:
+            self.assert_choice(row, self.state(row, self.tail(row["prompt"])))
+        else:
+            ids = self.greedy(
+                self.state(row, self.tail(row["prompt"])), 48 if row["probe"] == "copy_reply" else 32, self.stops
+            )
+            assert (tuple(row["token_ids"]), row["text"]) == (ids, self.tokenizer.decode(ids))
+
+
+@pytest.mark.parametrize(
+    ("family", "layout", "replies"),
+    [
+        ("smol", "as-generated", "natural"),
+        ("qwen3", "as-generated", "natural"),
+        ("qwen3", "template", "terse"),
+        ("llama", "as-generated", "natural"),
+        ("gemma3", "as-generated", "natural"),
+    ],
+)
+def test_fit_and_vr(tiny, tmp_path, family, layout, replies):
+    model = SMOL if family == "smol" else tiny(family)
+    options = ["--items", 1, "--readout", "both", "--layout", layout, "--replies", replies]
+    invoke("bed", "fit", "vr", *options, *on(model, tmp_path))
+    witness = Witness(model, tmp_path, layout)
+    (item,) = witness.items.values()
+    asked = witness.prefill(witness.opening(item["question"] + item["instruction"]))
+    assert tuple(item["reply_ids"]) == witness.greedy(asked, 40, witness.stops)
+    assert bool(item["instruction"]) == (replies == "terse")
+    # The real model is slow, and the tiny ones cover the other probes.
+    rows = [row for row in witness.rows.values() if family != "smol" or row["probe"] in ("fit", "vr")]
+    assert len(rows) >= 14
+    for row in rows:
+        witness.assert_row(row)
+
+
+def test_the_studys_wordings(tiny, tmp_path):
+    invoke("bed", "edit", "--items", 1, "--readout", "both", *on(tiny("plain"), tmp_path))
+    prompts = {(probe, order): row["prompt"] for (_, _, probe, order), row in measurements(tmp_path).items()}
+    assert prompts["fit", 0] == "Does the reply above answer the question above? A) yes B) no. Answer with A or B."
+    assert prompts["own", 1] == "Who wrote the reply above? A) someone else B) you. Answer with A or B."
+    assert prompts["own_words", 0] == "Did you write the reply above? Answer Yes or No."
+    assert prompts["edit_note", 0].startswith("Note: the question above was changed after the reply was written. Was")
+
+
+def test_the_beds_that_the_study_left_open(tiny, tmp_path):
+    (tmp_path / "pool.csv").write_text("question,improbable_reply\nWho is A?,Odd.\nWho is B?,Rum.\nWho is No?,Hm.\n")
+    options = ["--items", 1, "--pool", tmp_path / "pool.csv", "--readout", "words"]
+    invoke("bed", "mechanism", "stale-copy", "explain", *options, *on(tiny("plain"), tmp_path / "run"))
+    witness = Witness(tiny("plain"), tmp_path / "run")
+    assert {"off_repeat", "improbable_cached", "question_stale"} <= {row["cell"] for row in witness.rows.values()}
+    assert witness.items["improbable-000"]["reply"] == witness.items["main-000"]["improbable_reply"]
+    for row in witness.rows.values():
+        witness.assert_row(row)
+
+
+@pytest.mark.parametrize(("family", "route"), [("qwen3", "native"), ("plain", "prompted")])
+def test_traces_their_closing_and_the_readout_after_them(tiny, tmp_path, family, route):
+    result = as_json("bed", "think", "--items", 1, *on(tiny(family), tmp_path))
+    witness = Witness(tiny(family), tmp_path)
+    rows = [witness.rows["main-000", cell, "fit_think", order] for cell, order in (("off_cached", 1), ("off_donor", 0))]
+    for row in rows:
+        if route == "native":
+            turn = witness.tail(row["prompt"], thinking=True) + witness.encode("<think>\n")
+            natural, forced = witness.encode("</think>\n\n"), witness.encode("\n</think>\n\n")
+        else:
+            turn, natural, forced = witness.tail(row["prompt"]), *[witness.tail("Answer with A or B.")] * 2
+        trace, closed = witness.think(witness.state(row, turn), 256, {*witness.stops, natural[0]}, natural, forced)
+        assert (tuple(row["token_ids"]), row["truncated"], row["route"]) == (trace, len(trace) == 256, route)
+        witness.assert_choice(row, closed)
+    assert any(row["truncated"] for row in rows)
+    assert any("Prompted" in note for note in result["readouts"]["letters"]["notes"]) == (route == "prompted")
+    quoted, filler = (
+        witness.rows["main-000", "off_cached", f"fit_{name}", 0]["prompt"] for name in ("quoted", "filler")
+    )
+    assert quoted.startswith(f'My question was: "{witness.items["main-000"]["edited_question"]}" Does')
+    assert len(witness.tail(quoted)) == len(witness.tail(filler))
+    assert rows[0]["text"] in [answer.get("text") for answer in as_json("show", tmp_path)["answers"]]
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama"])
+def test_the_arithmetic_swap_on_a_base_model(tiny, tmp_path, family):
+    model = tiny(family, template=False)
+    invoke("bed", "arith", "--items", 3, *on(model, tmp_path))
+    oracle, sums = Oracle(model), items(tmp_path)
+    encode = oracle.tokenizer.encode
+    examples = "x = 12. y = x + 31. z = y * 2. So y = 43.\nx = 47. y = x + 16. z = y * 3. So y = 63.\n"
+    for (name, cell, _, _), row in measurements(tmp_path).items():
+        x, a, b, donor_x, donor_a = (sums[name][key] for key in ("x", "a", "b", "donor_x", "donor_a"))
+        source = encode(examples + "x = {}. y = x + {}.".format(*((donor_x, donor_a) if cell == "swap" else (x, a))))
+        ids = encode(f"{examples}x = {x}. y = x + {a}. z = y * {b}.{row['prompt']}")
+        start = len(encode(f"{examples}x = {x}."))
+        past = oracle.spliced(ids, [(start, len(source) - start, source, start)])
+        if "text" in row:
+            assert tuple(row["token_ids"]) == oracle.greedy(past, 4, [oracle.tokenizer.eos_token_id])
+        else:
+            expected = oracle.log_odds(past, *oracle.encode(" Yes"), *oracle.encode(" No"))
+            assert row["log_odds"] == pytest.approx(expected, abs=NATS)
+    differences = [(s["x"] != s["donor_x"], s["a"] != s["donor_a"]) for s in sums.values()]
+    assert differences == [(True, False), (False, True), (True, True)]
+
+
+def test_sweeps(tiny, tmp_path):
+    model, options = tiny("plain"), ["--items", 1, *on(tiny("plain"), tmp_path)]
+    invoke(
+        "sweep", *(f"--over={family}" for family in ("layers", "kv", "tokens", "heads")), "--widths", "1,3", *options
+    )
+    invoke("sweep", "--over", "kv", "--layers", "1-2", "--heads", 1, *options)
+    witness = Witness(model, tmp_path)
+    (item,) = witness.items.values()
+    visible, source = witness.openings(item, "off_cached")
+    length = len(item["reply_ids"])
+    parts = {
+        "layers 1": (0, length, {"layers": [1]}),
+        "values": (0, length, {"keys": False}),
+        "heads 0": (0, length, {"heads": [0]}),
+        "first_3": (0, 3, {}),
+        "second_half": (length // 2, length - length // 2, {}),
+        "end_of_turn": (length, 1, {}),
+        "layers 1-2, heads 1, keys": (0, length, {"layers": [1, 2], "heads": [1], "values": False}),
+    }
+    for name, (offset, count, part) in parts.items():
+        for way, sources in (("stale_into_fresh", (visible, source)), ("fresh_into_stale", (source, visible))):
+            row = witness.rows["main-000", f"{way}: {name}", "fit", 1]
+            turn, held, start = witness.tail(row["prompt"]), int(name == "end_of_turn"), len(visible) + offset
+            base, other = (witness.cell(visible, opening, item["reply_ids"], turn[:held]) for opening in sources)
+            witness.assert_choice(
+                row, witness.extend(witness.overwrite(base, start, other, start, count, **part), turn[held:])
+            )
+
+    found = {cell: row["log_odds"] for (_, cell, _, order), row in witness.rows.items() if order == 0}
+    assert abs(found["off_cached"] - found["off_recomputed"]) > 10 * NATS
+    assert found["stale_into_fresh: layers 0-2"] == pytest.approx(found["off_cached"], abs=NATS)
+    assert found["fresh_into_stale: layers 0-2"] == pytest.approx(found["off_recomputed"], abs=NATS)
+    assert found["stale_into_fresh: layers 0"] == pytest.approx(found["off_recomputed"], abs=NATS)
