@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test test-ndif lint benchmark
+
+run: .venv/requirements.installed
+	$(BIN)/python cli.py bed vr --items 60 $(ARGS)
+
+test: .venv/requirements-dev.installed
+	$(BIN)/python -m pytest $(ARGS)
+
+# The tests run without a network, so their one real model is fetched first.
+test-ndif: .venv/requirements-dev.installed
+	tests/ndif/install.sh
+	$(BIN)/python -c "import transformers as t; from tests.tiny import SMOL; \
+		t.AutoTokenizer.from_pretrained(SMOL); t.AutoModelForCausalLM.from_pretrained(SMOL)"
+	tests/ndif/isolated.sh $(BIN)/python -m pytest tests/ndif $(ARGS)
+
+lint: .venv/requirements-dev.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmark: .venv/requirements.installed
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+.venv/%.installed: %.txt requirements.txt | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -r $<
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv

@@ -1,0 +1,83 @@
+"""The Python API, and the docs' examples as they are printed."""
+
+import os
+import re
+import subprocess
+import sys
+
+import nbclient
+import nbformat
+import pytest
+
+import kvsplice
+from tests.cli import ROOT, as_json, on
+from tests.oracle import Oracle
+
+PAGE = (ROOT / "docs" / "custom-beds.md").read_text()
+
+
+@pytest.fixture(scope="module")
+def model(tiny):
+    return kvsplice.load(tiny("plain"), dtype="float32")
+
+
+@pytest.fixture
+def examples(tiny, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
+    blocks = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+    return [block.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", str(tiny("plain"))) for block in blocks]
+
+
+def test_the_examples_run_in_a_script_and_alike_in_a_kernel(examples, tmp_path):
+    assert len(examples[0].splitlines()) < 10
+    for name in ("script", "kernel"):
+        (tmp_path / name).mkdir()
+    (tmp_path / "first.py").write_text("".join(examples))
+    printed = subprocess.run([sys.executable, "../first.py"], cwd=tmp_path / "script", capture_output=True, check=True)
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(block) for block in examples])
+    nbclient.execute(notebook, cwd=tmp_path / "kernel", kernel_name="python3", timeout=600)
+    shown = "".join(out["text"] for cell in notebook.cells for out in cell.outputs if out.get("name") == "stdout")
+    answers = [re.findall(r"Answer\(log_odds=(.*?),", text) for text in (printed.stdout.decode(), shown)]
+    assert len(set(answers[0])) == 2
+    assert list(map(float, answers[0])) == pytest.approx(list(map(float, answers[1])), abs=1e-3)
+    assert "off_cached" in shown
+
+
+def test_the_example_bed_runs(tiny, tmp_path):
+    (tmp_path / "recall.toml").write_text(re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1])
+    result = as_json("bed", tmp_path / "recall.toml", *on(tiny("plain"), tmp_path / "run"))
+    assert (result["verdict"], result["n"], result["exploratory"]) == ("INCONCLUSIVE", 30, False)
+
+
+def test_a_splice_of_unequal_lengths_matches_the_oracle(tiny, model):
+    stale, oracle = (
+        model.splice("Who wrote this?", "What is the capital of the largest one?", reply="Yes."),
+        Oracle(tiny("plain")),
+    )
+    visible, source = oracle.opening("What is the capital of the largest one?"), oracle.opening("Who wrote this?")
+
+    def past(opening, probe):
+        return oracle.cell(visible, opening, oracle.encode("Yes."), oracle.tail(probe))
+
+    for state, opening in ((stale, source), (stale.recomputed(), visible)):
+        first = oracle.log_odds(
+            past(opening, "Which? A) up B) down. Answer with A or B."), *oracle.encode("A"), *oracle.encode("B")
+        )
+        second = oracle.log_odds(
+            past(opening, "Which? A) down B) up. Answer with A or B."), *oracle.encode("B"), *oracle.encode("A")
+        )
+        assert state.choose("Which?", ("up", "down")).log_odds == pytest.approx((first + second) / 2, abs=1e-3)
+    assert stale.ask("Why?", max_tokens=5) == oracle.tokenizer.decode(oracle.greedy(past(source, "Why?"), 5))
+
+
+def test_mistakes_raise_the_public_error(model, tmp_path):
+    for mistake in (
+        lambda: model.splice("A?", "B?").choose("Which?", ("up", "down"), readout="words"),
+        lambda: model.splice("A?", "B?").ask("Why?", max_tokens=0),
+        lambda: kvsplice.run_bed("fat", model),
+        lambda: kvsplice.run_bed("fit", "a/name"),
+        lambda: kvsplice.run_bed("fit", model, items=0),
+        lambda: kvsplice.load_run(tmp_path),
+    ):
+        with pytest.raises(kvsplice.KvspliceError):
+            mistake()

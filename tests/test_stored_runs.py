@@ -1,0 +1,54 @@
+"""Committed run folders open whole, and what is said about them follows from their measurements."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+import kvsplice
+from kvsplice.audit.summary import stored_summary
+from kvsplice.grids import as_markdown, audit_grids, sweep_grid
+from kvsplice.store.run import Run
+from tests.cli import ROOT, as_json, invoke, lines
+
+REFERENCE = ROOT / "results" / "smollm2-1.7b"
+
+
+def assert_holds(stored, recomputed, path=()):
+    """Every stored field keeps its value; a later release may add others."""
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(value, recomputed[key], (*path, key))
+    elif isinstance(stored, list):
+        for index, pair in enumerate(zip(stored, recomputed, strict=True)):
+            assert_holds(*pair, (*path, index))
+    else:
+        assert recomputed == (pytest.approx(stored, abs=1e-9) if isinstance(stored, float) else stored), path
+
+
+@pytest.mark.parametrize("folder", [*sorted((ROOT / "tests" / "formats").iterdir()), REFERENCE], ids=lambda p: p.name)
+def test_the_stored_results_follow_from_the_measurements(folder, tmp_path):
+    stored = {path.stem: json.loads(path.read_text()) for path in folder.glob("verdicts/*.json")}
+    stored |= {f"sweep:{path.stem}": json.loads(path.read_text()) for path in folder.glob("sweeps/*.json")}
+    recomputed = as_json("verdict", shutil.copytree(folder, tmp_path / "run"))
+    assert stored.keys() == recomputed.keys()
+    assert_holds(stored, recomputed)
+    assert len(kvsplice.load_run(folder)) == len(lines(folder / "measurements.jsonl"))
+    assert stored_summary(Run.read(folder))["n"] == len(lines(folder / "audit_cases.jsonl"))
+
+
+def test_the_docs_tables_follow_from_the_reference_run():
+    findings, audit = ((ROOT / "docs" / f"{page}.md").read_text() for page in ("findings", "audit"))
+    assert invoke("verdict", REFERENCE, "--markdown").stdout in findings
+    assert invoke("table", REFERENCE, "--format", "markdown").stdout in findings
+    assert as_markdown(sweep_grid(json.loads((REFERENCE / "sweeps" / "fit_words.json").read_text()))) in findings
+    assert as_markdown(audit_grids(stored_summary(Run.read(REFERENCE)))[0]) in audit
+
+
+def test_the_docs_links_lead_somewhere():
+    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+        for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+            assert (page.parent / target).exists(), (page.name, target)
+            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
