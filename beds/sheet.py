@@ -50,7 +50,7 @@ class Sheet:
         return np.array(table, dtype=float).reshape(len(self.items), orders)
 
     def log_odds(self, probe: Probe, cell: Cell) -> Values:
-        return self.field("log_odds", probe, cell).mean(axis=1)
+        return np.asarray(self.field("log_odds", probe, cell).mean(axis=1))
 
     def probability(self, probe: Probe, cell: Cell) -> Values:
         """The mean of the orders' probabilities, which is not the sigmoid of their mean log-odds."""

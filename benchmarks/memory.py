@@ -34,7 +34,7 @@ def working_peak(work: Callable[[], object], device: str) -> int:
         return torch.cuda.max_memory_allocated(device) - before
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
-    events: list[Any] = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
+    events: list[Any] = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     return int(max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))))
 
 

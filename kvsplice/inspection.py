@@ -102,7 +102,7 @@ def _chat(run: Run, model: str | None) -> Chat:
 
 
 def _tokens(chat: Chat, state: State, cell: Cell) -> list[dict[str, Any]]:
-    holders = {}
+    holders: dict[int, tuple[bool, str]] = {}
     for span in state.spans:
         end = span.start + span.length
         stale = bool(span.source.spans) or span.source.ids[:end] != state.ids[:end]

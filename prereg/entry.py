@@ -66,7 +66,7 @@ class Document(Section):
 class Settings(Section):
     """What a run must use for its result to be the registered one. `readout` is the primary one."""
 
-    items: int = Field(120, ge=1, le=MAX_ITEMS)
+    items: int = Field(default=120, ge=1, le=MAX_ITEMS)
     readout: Literal["letters", "words", "text"] = "letters"
     seed: int = 0
     item_sets: list[int] = [1, 2]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +19,7 @@ class Records:
 
     def __init__(self, folder: Path, *, stored: bool = False) -> None:
         self._folder = folder if stored else None
-        self._files = {
-            name: dict(read_lines(folder / name, lambda row, name=name: _keyed(name, row))) for name in _KEYS
-        }  # type: ignore[misc]
+        self._files = {name: dict(read_lines(folder / name, partial(_keyed, name))) for name in _KEYS}
         self.cases, self.answers, self.probes = (self._files[name] for name in (CASES, ANSWERS, PROBES))
 
     def add(self, name: str, rows: list[Row]) -> None:

@@ -119,7 +119,7 @@ class Audit:
         served = self._served(transcript, self._unanswered(case, records))
         probes = list(self._probe_queries(case, records))
         asked = (query for state, _ in served.values() for query in self._queries(case, transcript, state))
-        queries = list(dict.fromkeys([*asked, *(query for _, query in probes)]))
+        queries: list[Query] = list(dict.fromkeys([*asked, *(query for _, query in probes)]))
         return (queries, partial(self._store, case, transcript, served, probes, records)), queries
 
     def _queries(self, case: Case, transcript: Transcript, state: State) -> tuple[Generate, Divergence, Score]:

@@ -38,9 +38,9 @@ class Contents:
         beds = [registered_bed(self.run, record).bed for record in self.run.manifest.beds.values()]
         cells = {ask.cell.name: ask.cell for bed in beds for ask in bed.asks}
         grouped: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
-        for (item, cell, probe, _), row in self.run.rows.items():
-            if cell in cells and item in self.run.items:
-                grouped[item, cell][probe].append(row)
+        for (name, cell, probe, _), row in self.run.rows.items():
+            if cell in cells and name in self.run.items:
+                grouped[name, cell][probe].append(row)
         for (name, cell), probes in grouped.items():
             item = self.run.items[name]
             yield {
