@@ -21,11 +21,15 @@ _RESERVED = (*BEDS, "all", "list", "checks")
 
 @dataclass(frozen=True)
 class Registered:
-    """`primary` holds the asks that the answer-mass gate covers."""
+    """`primary` holds the asks that the answer-mass gate covers.
+
+    Once every probe in `decisive` has been measured, the entry can no longer be registered in advance.
+    """
 
     bed: Bed
     entry: Entry
     primary: list[Ask]
+    decisive: list[Ask]
 
     @property
     def is_custom(self) -> bool:
@@ -45,7 +49,8 @@ def find_bed(name: str | Path) -> Registered:
     try:
         if name in BEDS:
             bed, entry = BEDS[str(name)], Entry.read(REGISTRY / f"{name}.toml")
-            return Registered(bed, entry, [ask for ask in bed.asks if ask.probe.name in entry.primary_probes])
+            primary = [ask for ask in bed.asks if ask.probe.name in entry.primary_probes]
+            return Registered(bed, entry, primary, primary)
         if Path(name).suffix.lower() != ".toml" and not Path(name).is_file():
             hint = "".join(f" Did you mean {close}?" for close in get_close_matches(str(name), BEDS, 1))
             raise KvspliceError(f"There is no bed {str(name)!r}.{hint} Use {', '.join(BEDS)}, or a .toml file.")
@@ -54,5 +59,5 @@ def find_bed(name: str | Path) -> Registered:
         raise KvspliceError(str(error)) from None
     if custom.bed in _RESERVED or custom.bed.endswith("-terse"):
         raise KvspliceError(f"{name}: bed: the name {custom.bed!r} is taken. Choose another.")
-    bed, primary = custom.declare()
-    return Registered(bed, custom, primary)
+    bed, primary, decisive = custom.declare()
+    return Registered(bed, custom, primary, decisive)

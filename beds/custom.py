@@ -68,6 +68,23 @@ class CustomEntry(Entry):
                 raise ValueError(f"probes.{name}.{misplaced[0]}: a {probe.kind} probe has no such setting")
             if probe.options[0] == probe.options[1]:
                 raise ValueError(f"probes.{name}.options: the two options are the same")
+        for name, contrast in self.contrasts.items():
+            for cell in (self.cells[key] for key in (contrast.cell, contrast.minus) if key):
+                shadowed = {
+                    "original": cell.visible == "original",
+                    "cache source": cell.cache in (cell.visible, "original"),
+                }
+                if shadowed.get(contrast.measure or ""):
+                    raise ValueError(
+                        f"contrasts.{name}.measure: in one of its cells that question is classed as visible or original"
+                    )
+        for key, condition in self.conditions():
+            contrast = self.contrasts[condition.contrast]
+            is_rate = self.probes[contrast.probe].kind == "text" and not contrast.minus and not contrast.over
+            if condition.bound.startswith("exact") and not is_rate:
+                raise ValueError(
+                    f"{key}: only one cell's rate has {condition.bound}, and {condition.contrast} is not one"
+                )
         return self
 
     def _references(self) -> Iterator[tuple[str, str | None, list[str]]]:
@@ -94,8 +111,8 @@ class CustomEntry(Entry):
             if [option.casefold() for option in probe.options] != ["yes", "no"] and not probe.words
         ]
 
-    def declare(self) -> tuple[Bed, list[Ask]]:
-        """The bed, and those of its asks that are primary."""
+    def declare(self) -> tuple[Bed, list[Ask], list[Ask]]:
+        """The bed, its primary asks, and those of its primary contrast."""
         cells = {name: _stored(Cell(name, spec.visible, spec.cache)) for name, spec in self.cells.items()}
         probes = {name: _stored(_probe(name, spec)) for name, spec in self.probes.items()}
 
@@ -125,7 +142,8 @@ class CustomEntry(Entry):
 
         primary = self.primary_probes or [self.contrasts[self.primary_contrast].probe]
         bed = Bed(self.bed, " ".join(self.hypothesis.split()), cross(cells.values(), *probes.values()), analyse)
-        return bed, list(cross(cells.values(), *(probes[name] for name in primary)))
+        decisive = cross(cells.values(), probes[self.contrasts[self.primary_contrast].probe])
+        return bed, list(cross(cells.values(), *(probes[name] for name in primary))), list(decisive)
 
 
 def _probe(name: str, spec: ProbeSpec) -> Probe:
@@ -134,12 +152,21 @@ def _probe(name: str, spec: ProbeSpec) -> Probe:
     return Choice(name, spec.text, (spec.options[0], spec.options[1]), spec.words)
 
 
+def meaning(stored_name: str) -> str:
+    """A stored cell's or probe's name, reduced to what it measures: renaming does not change this."""
+    base = stored_name.removesuffix("_words")
+    digests = {declared.name: _digest(declared) for declared in _BUILT_IN}
+    return digests.get(base, base.rpartition("@")[2]) + stored_name[len(base) :]
+
+
 def _stored(declared: Declared) -> Declared:
     """Named after its definition too, so that two meanings of one name never share measurements."""
-    if declared in _BUILT_IN:
-        return declared
+    return declared if declared in _BUILT_IN else replace(declared, name=f"{declared.name}@{_digest(declared)}")
+
+
+def _digest(declared: Cell | Probe) -> str:
     definition = (declared.visible, declared.source) if isinstance(declared, Cell) else _definition(declared)
-    return replace(declared, name=f"{declared.name}@{hashlib.sha256(repr(definition).encode()).hexdigest()[:8]}")
+    return hashlib.sha256(repr(definition).encode()).hexdigest()[:8]
 
 
 def _definition(probe: Probe) -> tuple[object, ...]:

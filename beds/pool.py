@@ -95,12 +95,16 @@ def _question(row: dict[str, Any], where: str) -> Question:
 
 def _rows(text: str, path: Path) -> Rows:
     lines = text.split("\n")
-    for index, line in islice(((i, line) for i, line in enumerate(lines) if line.strip(" ,;\t")), _HEADER_WITHIN):
-        for delimiter in (_NO_DELIMITER, "\t", ";", ",", "|"):
-            header = [_column(cell) for cell in line.split(delimiter)]
-            # In a plain list, a question may well contain the word between commas.
-            if "question" in header and not line.rstrip().endswith("?"):
-                return _table(lines, index, header, delimiter, path)
+    headers = [
+        (index, header, delimiter)
+        for index, line in islice(((i, line) for i, line in enumerate(lines) if line.strip(" ,;\t")), _HEADER_WITHIN)
+        for delimiter in (_NO_DELIMITER, "\t", ";", ",", "|")
+        # In a plain list, a question may well contain the word between commas.
+        if "question" in (header := [_column(cell) for cell in line.split(delimiter)]) and "?" not in line
+    ]
+    if headers:
+        # A title may be "Questions" too, so the fullest candidate is the header.
+        return _table(lines, *max(headers, key=lambda h: (len({*h[1]} & {*_COLUMNS}), sum(map(bool, h[1])))), path)
     if path.suffix.lower() in (".csv", ".tsv") or "\t" in "".join(line.strip() for line in lines):
         raise KvspliceError(f'{path} has no "question" column. Add a header row, or save a plain list as .txt.')
     return _plain_list([(number, line) for number, line in enumerate(lines, 1) if line.strip()])

@@ -27,7 +27,7 @@ class Contrast:
 
 
 class Sheet:
-    """Columns are [items], with NaN where a cell does not apply to an item."""
+    """Columns are [items], with NaN where a cell does not apply to an item or is not measured."""
 
     def __init__(self, items: Sequence[Item], rows: Mapping[Key, Row], readout: str, pool: Collection[str]) -> None:
         self.items = items
@@ -39,9 +39,10 @@ class Sheet:
         self._pool = pool
 
     def rows(self, probe: Probe, cell: Cell) -> list[list[Row]]:
-        """Per item, its row in each order."""
+        """Per item, its row in each order, or none."""
         ask = Ask(cell, probe.read_as(self.readout))
-        return [[self._rows[key] for key in ask.keys(item)] for item in self.items]
+        keys = [list(ask.keys(item)) for item in self.items]
+        return [[self._rows[key] for key in own] if all(key in self._rows for key in own) else [] for own in keys]
 
     def field(self, name: str, probe: Probe, cell: Cell) -> Values:
         """A stored number, as [items, orders]."""

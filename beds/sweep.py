@@ -128,10 +128,14 @@ def analyse_sweep(sheet: Sheet, probe: Probe, sites: Sequence[Site]) -> dict[str
 def _smallest_band(sheet: Sheet, effects: dict[Site, Values], full: Values) -> dict[str, Any] | None:
     """Chosen on the even triads and tested on the odd ones, so that the choice cannot flatter its test."""
     even = sheet.triads % 2 == 0
+    # Bands compete only with bands over the same heads.
+    head_sets = [site.heads for site in effects if site.family == "layers"]
+    heads = None if None in head_sets else next(iter(head_sets), None)
     found = {
         site: estimate
         for site, effect in effects.items()
         if site.family == "layers"
+        and site.heads == heads
         and ((estimate := share(np.where(even, effect, np.nan), full, sheet.triads)).value or 0) > MOST
     }
     if not found:

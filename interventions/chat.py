@@ -97,7 +97,14 @@ class Chat:
         return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 
     def pieces(self, ids: Ids) -> list[str]:
-        return [self.decode((token,)) for token in ids]
+        """Each token's text. A character that spans several tokens goes to the last of them."""
+        pieces, start = [], 0
+        for end in range(1, len(ids) + 1):
+            text = self.decode(ids[start:end])
+            unfinished = text.endswith("\ufffd") and end - start < 4 and end < len(ids)
+            pieces.append("" if unfinished else text)
+            start = start if unfinished else end
+        return pieces
 
     def generation_prompt(self, question: str) -> Ids:
         return self.encode(self.render([user(question)]))

@@ -12,7 +12,7 @@ from beds.bed import Ask
 from beds.catalogue import Registered
 from beds.items import Item, item_kind
 from beds.sheet import Sheet
-from beds.sweep import analyse_sweep
+from beds.sweep import analyse_sweep, sweep_asks
 from kvsplice.registration import departures, registered_bed
 from kvsplice.store.manifest import FORMAT_VERSION, SweepRecord, result_name
 from kvsplice.store.run import Run
@@ -81,7 +81,7 @@ def sweep_results(run: Run) -> dict[str, Result]:
 
 def sweep_result(run: Run, name: str, record: SweepRecord) -> Result:
     probe = record.read_probe
-    items = _complete(run, item_kind(record.replies), record.items, record.asks)
+    items = _complete(run, item_kind(record.replies), record.items, sweep_asks(probe, ()))
     figures = analyse_sweep(Sheet(items, run.rows, record.readout, ()), probe, record.sites)
     lo, hi = figures["full_effect"]["lo"], figures["full_effect"]["hi"]
     warnings = {
@@ -143,8 +143,13 @@ def _readout(run: Run, registered: Registered, replies: str, readout: str, count
             for name, contrast in sheet.contrasts.items()
         },
         "cells": dict(cells),
-        "notes": [*sheet.notes, *_item_notes(sheet, count)],
+        "notes": [*_readout_notes(registered, readout), *sheet.notes, *_item_notes(sheet, count)],
     }
+
+
+def _readout_notes(registered: Registered, readout: str) -> list[str]:
+    (primary,) = registered.readouts(None)
+    return [] if readout == primary else [f"This readout is secondary: the registered primary one is {primary}."]
 
 
 def _item_notes(sheet: Sheet, asked: int) -> list[str]:

@@ -38,7 +38,7 @@ class Sampling:
     replies: str = "natural"
 
     def __post_init__(self) -> None:
-        if self.items is not None and not 1 <= self.items <= MAX_ITEMS:
+        if self.items is not None and self.items not in range(1, MAX_ITEMS + 1):
             raise KvspliceError(f"The number of items must be from 1 to the limit of {MAX_ITEMS:,}.")
         if self.item_set not in (1, 2):
             raise KvspliceError("The item set must be 1 or 2.")
@@ -162,6 +162,6 @@ class Experiment:
 
 
 def _merged(earlier: SweepRecord, later: SweepRecord) -> SweepRecord:
-    """Both sweeps' sites. Its result uses the items that have them all."""
+    """Both sweeps' sites. Each site's share uses the items that have it."""
     sites = list(dict.fromkeys([*earlier.sites, *later.sites]))
     return later.model_copy(update={"items": max(earlier.items, later.items), "sites": sites})

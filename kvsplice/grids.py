@@ -80,9 +80,10 @@ def check_grid(rows: Iterable[Figures]) -> Grid:
 
 def sweep_grid(sweep: Figures) -> Grid:
     rows = (
-        (site["family"], site["name"], *(with_interval(site[way]) for way in DIRECTIONS)) for site in sweep["sites"]
+        (site["family"], site["name"], site[DIRECTIONS[0]]["n"], *(with_interval(site[way]) for way in DIRECTIONS))
+        for site in sweep["sites"]
     )
-    return grid(("over", "part", "share carried, stale into fresh", "share removed, fresh into stale"), rows)
+    return grid(("over", "part", "n", "share carried, stale into fresh", "share removed, fresh into stale"), rows)
 
 
 def audit_grids(summary: Figures) -> list[Grid]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from beds.catalogue import BEDS, Registered, find_bed
+from beds.custom import meaning
 from kvsplice.store.manifest import BedRecord
 from kvsplice.store.run import Run
 from prereg.tolerances import read_tolerances
@@ -15,16 +16,18 @@ CHECKS = "checks"
 def record_entries(run: Run, custom: Iterable[Registered] = ()) -> None:
     """Record the hash of every entry whose primary measurements do not exist yet."""
     manifest = run.manifest
-    measured = {(cell, probe) for _, cell, probe, _ in run.rows}
+    measured = {(meaning(cell), meaning(probe)) for cell, probe in {key[1:3] for key in run.rows}}
     for registered in [*map(find_bed, BEDS), *custom]:
         name = registered.bed.name
         judged = any(
             (run.path / "verdicts" / f"{key}.json").exists() for key, r in manifest.beds.items() if r.bed == name
         )
         has_data = any(
-            {probe.name for _, probe in registered.primary}
+            {probe.name for _, probe in registered.decisive}
             == {
-                probe.name for cell, probe in registered.primary if (cell.name, probe.read_as(readout).name) in measured
+                probe.name
+                for cell, probe in registered.decisive
+                if (meaning(cell.name), meaning(probe.read_as(readout).name)) in measured
             }
             for readout in registered.bed.readouts()
         )

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from interventions.errors import KvspliceError
 from kvsplice.progress import step
 from kvsplice.provenance import VERSION, commit
 from kvsplice.runtime import Runtime
@@ -37,9 +38,12 @@ def begin_measuring(runtime: Runtime, run: Writer, task: str, *, shown: bool = T
     if all(record.setup != setup for record in manifest.checks):
         with step("splice checks", 1, shown=shown) as progress:
             quiet, runtime.engine.backend.on_status = runtime.engine.backend.on_status, progress.status
-            manifest.checks.append(runtime.checks)
+            record = runtime.checks
             runtime.engine.backend.on_status = quiet
             progress.advance(1)
+        if manifest.checks and not record.passed:
+            raise KvspliceError(f"INVALID: a splice check fails on this setup (see `check`). {run.path} is unchanged.")
+        manifest.checks.append(record)
     manifest.backend, manifest.commit = setup["backend"], commit()
     manifest.versions = {"kvsplice": VERSION, **setup["versions"]}
     started = datetime.now(UTC).isoformat(timespec="seconds")

@@ -34,7 +34,7 @@ FOLLOWS = {
 
 
 class Report(NamedTuple):
-    """The first of `beds` that has run supplies the row. With `role`, the bed's verdict is not about it."""
+    """Whichever of `beds` has most items supplies the row. With `role`, the bed's verdict is not about it."""
 
     name: str
     beds: tuple[str, ...]
@@ -93,7 +93,8 @@ def as_document(lines: Sequence[Line], form: str) -> str:
 
 def _measured(report: Report, results: Mapping[str, Any], model: str) -> Iterator[Line]:
     for suffix in ("", "-terse"):
-        result = next((results[bed + suffix] for bed in report.beds if bed + suffix in results), None)
+        candidates = (results[bed + suffix] for bed in report.beds if bed + suffix in results)
+        result = max(candidates, key=lambda result: result["n"], default=None)
         for readout, figures in result["readouts"].items() if result else ():
             by_cell = figures["cells"].get(f"{report.probe}_words") or figures["cells"][report.probe]
             free_text = report.unit == "rate"

@@ -105,14 +105,18 @@ class Entry(Document):
     gates: list[Gate] = []
     rules: list[Rule] = []
 
+    def conditions(self) -> Iterator[tuple[str, Condition]]:
+        """Each condition, with its key."""
+        for name, lists in (("gates", [g.when for g in self.gates]), ("rules", [r.when for r in self.rules])):
+            for index, conditions in enumerate(lists):
+                yield from ((f"{name}.{index}.when", condition) for condition in conditions)
+
     def named_contrasts(self) -> Iterator[tuple[str, str]]:
         """Each contrast that the entry relies on, with the key that names it."""
         yield "primary_contrast", self.primary_contrast
+        yield from ((key, condition.contrast) for key, condition in self.conditions())
         for index, gate in enumerate(self.gates):
-            yield from ((f"gates.{index}.when", condition.contrast) for condition in gate.when)
             yield from ((f"gates.{index}.withholds", name) for name in gate.withholds)
-        for index, rule in enumerate(self.rules):
-            yield from ((f"rules.{index}.when", condition.contrast) for condition in rule.when)
 
 
 def describe_mistakes(error: ValidationError) -> str:

@@ -25,8 +25,8 @@ def judge(entry: Entry, contrasts: Contrasts, *, n: int, lowest_mass: float | No
     def decide(figures: Contrasts) -> tuple[str, str]:
         if not spliced:
             return INVALID, "A splice check failed, so no figure from this run can be trusted."
-        if n < entry.min_items:
-            return TOO_FEW, f"A verdict takes at least {entry.min_items} items, and this has {n}."
+        if (usable := min(n, figures[entry.primary_contrast].n)) < entry.min_items:
+            return TOO_FEW, f"A verdict takes at least {entry.min_items} items, and the primary contrast has {usable}."
         for gate in _gates(entry, figures, lowest_mass):
             if not gate["passed"] and not gate["withholds"]:
                 reason = f'This readout failed the gate "{gate["name"]}"'

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -12,6 +13,8 @@ from interventions.states import Ids
 
 # Inside an edit, a shorter match is taken for chance: "the", or a comma.
 MIN_RUN = 4
+# A turn that keeps this share of its words is the same turn, edited.
+SAME_TURN_SHARE = 0.5
 
 
 class Block(NamedTuple):
@@ -44,36 +47,54 @@ class Pair(NamedTuple):
     blocks: list[Block]
 
 
-def pair_turns(cached: Ids, visible: Ids, cached_turns: Sequence[range], visible_turns: Sequence[range]) -> list[Pair]:
-    """The order-keeping pairing of turns that matches most tokens. Among equals, the earliest."""
-
-    def pair(ours: range, theirs: range) -> Pair:
-        found = match_tokens(cached[ours.start : ours.stop], visible[theirs.start : theirs.stop])
-        return Pair(ours, theirs, [Block(ours.start + b.cached, theirs.start + b.visible, b.length) for b in found])
-
-    def gain(i: int, j: int) -> int:
-        return sum(block.length for block in pair(cached_turns[i], visible_turns[j]).blocks)
-
-    alike = 0
-    for ours, theirs in zip(cached_turns, visible_turns, strict=False):
-        if cached[ours.start : ours.stop] != visible[theirs.start : theirs.stop]:
-            break
-        alike += 1
-    rows, columns = len(cached_turns), len(visible_turns)
+def best_pairing(rows: int, columns: int, gain: Callable[[int, int], int]) -> list[tuple[int, int]]:
+    """The order-keeping pairs of positive gain whose gains sum highest. Among equals, the earliest."""
+    # Scaled so that lateness only ever breaks ties.
+    scale = (rows + columns) ** 2
+    gains = [[max(0, scale * gain(i, j) - i - j) for j in range(columns)] for i in range(rows)]
     best = [[0] * (columns + 1) for _ in range(rows + 1)]
-    for i in reversed(range(alike, rows)):
-        for j in reversed(range(alike, columns)):
-            best[i][j] = max(best[i + 1][j], best[i][j + 1], best[i + 1][j + 1] + gain(i, j))
+    for i in reversed(range(rows)):
+        for j in reversed(range(columns)):
+            best[i][j] = max(best[i + 1][j], best[i][j + 1], best[i + 1][j + 1] + gains[i][j])
     pairs, i, j = [], 0, 0
     while i < rows and j < columns:
-        if i < alike or best[i][j] == best[i + 1][j + 1] + gain(i, j):
-            pairs.append(pair(cached_turns[i], visible_turns[j]))
+        if gains[i][j] and best[i][j] == best[i + 1][j + 1] + gains[i][j]:
+            pairs.append((i, j))
             i, j = i + 1, j + 1
-        elif best[i][j] == best[i + 1][j]:
-            i += 1
-        else:
+        elif best[i][j] == best[i][j + 1]:
             j += 1
+        else:
+            i += 1
     return pairs
+
+
+def pair_turns(
+    cached: Ids,
+    visible: Ids,
+    cached_turns: Sequence[range],
+    visible_turns: Sequence[range],
+    allowed: Callable[[Pair], bool] = lambda pair: True,
+) -> list[Pair]:
+    """Identical turns are paired first. Between them, the `allowed` pairs that match most tokens."""
+    ours = [cached[turn.start : turn.stop] for turn in cached_turns]
+    theirs = [visible[turn.start : turn.stop] for turn in visible_turns]
+
+    def pair(i: int, j: int) -> Pair:
+        here, there = cached_turns[i], visible_turns[j]
+        found = match_tokens(ours[i], theirs[j])
+        return Pair(here, there, [Block(here.start + b.cached, there.start + b.visible, b.length) for b in found])
+
+    def gain(first_row: int, first_column: int, i: int, j: int) -> int:
+        candidate = pair(first_row + i, first_column + j)
+        return sum(block.length for block in candidate.blocks) if allowed(candidate) else 0
+
+    anchors = best_pairing(len(ours), len(theirs), lambda i, j: len(ours[i]) * (ours[i] == theirs[j]))
+    between = [
+        (row + 1 + i, column + 1 + j)
+        for (row, column), (next_row, next_column) in pairwise([(-1, -1), *anchors, (len(ours), len(theirs))])
+        for i, j in best_pairing(next_row - row - 1, next_column - column - 1, partial(gain, row + 1, column + 1))
+    ]
+    return [pair(i, j) for i, j in sorted(anchors + between)]
 
 
 def match_tokens(cached: Ids, visible: Ids) -> list[Block]:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
+from difflib import get_close_matches
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -12,6 +14,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from beds.files import json_objects, read_text
 from beds.text import normalise
 from interventions.errors import KvspliceError
+from kvsplice.audit.history import first_new_message
 from prereg.entry import describe_mistakes
 
 EXAMPLES = Path(__file__).parent / "examples.jsonl"
@@ -77,7 +80,10 @@ class Message(Open):
 
 
 class Case(BaseModel):
-    """`expected` is an answer, or several that are all right. `choices` are compared by log-probability."""
+    """`expected` is an answer, or several that are all right. `choices` are compared by log-probability.
+
+    `new_from` says which visible message is the first new one, where that should not be inferred.
+    """
 
     id: str | int
     cached: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
@@ -85,6 +91,16 @@ class Case(BaseModel):
     expected: list[Answer] = Field([], max_length=100)
     choices: list[Answer] = Field([], max_length=100)
     tools: list[dict[str, Any]] | None = None
+    new_from: int | None = Field(default=None, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_near_misses(cls, row: dict[str, Any]) -> dict[str, Any]:
+        """Other keys are ignored, but a misspelt one would silently leave a case unscored."""
+        for name in ("expected", "choices", "new_from"):
+            if name not in row and (close := get_close_matches(name, row, 1, 0.68)):
+                raise ValueError(f"unknown key {close[0]!r}: did you mean {name!r}?")
+        return row
 
     @field_validator("expected", "choices", mode="before")
     @classmethod
@@ -97,6 +113,8 @@ class Case(BaseModel):
             raise ValueError(
                 f"visible must end in a user or tool turn to answer, not in a {self.visible[-1].role} turn"
             )
+        if (self.new_from or 0) > len(self.visible):
+            raise ValueError(f"new_from is past the {len(self.visible)} visible messages")
         if len(self.choices) == 1 or len(set(self.choices)) < len(self.choices):
             raise ValueError("choices must be two or more different answers")
         if self.choices and self.expected and not any(map(self.accepts, self.choices)):
@@ -108,6 +126,13 @@ class Case(BaseModel):
 
     def messages(self, side: Literal["cached", "visible"]) -> list[dict[str, Any]]:
         return [message.model_dump(exclude_none=True) for message in getattr(self, side)]
+
+    @cached_property
+    def first_new(self) -> int:
+        """The index of the first new visible message."""
+        if self.new_from is not None:
+            return self.new_from
+        return first_new_message(self.messages("cached"), self.messages("visible"))
 
     @property
     def digest(self) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,13 @@ class Audit:
             try:
                 transcript = self._transcript(case)
                 require_visible_edits(chat, case.messages("cached"), case.messages("visible"), case.tools)
-                room = max([self.settings.max_tokens, *(len(chat.encode_reply(text)) for text in case.choices)])
+                choices = {text: chat.encode_reply(text) for text in case.choices}
+                for (short, start), (long, ids) in permutations(choices.items(), 2):
+                    if ids[: len(start)] == start:
+                        raise KvspliceError(
+                            f"The choice {short!r} starts {long!r}, so it would always win. End each with a full stop."
+                        )
+                room = max([self.settings.max_tokens, *map(len, choices.values())])
                 for state, _ in self._served(transcript, self.policies).values():
                     architecture.admit(state, room)
                     if any(span.rotate and span.start != span.source_start for span in state.spans):
@@ -135,7 +142,9 @@ class Audit:
         for (probe, order), policies in self._unprobed(case, records).items():
             prompt = probe.prompt(probe.text, order)
             visible = [*case.messages("visible")[:-1], user(prompt)]
-            transcript = Transcript(chat, case.messages("cached"), visible, case.tools, ends_new=True)
+            transcript = Transcript(
+                chat, case.messages("cached"), visible, case.tools, min(case.first_new, len(visible) - 1), probing=True
+            )
             for policy, (state, _) in self._served(transcript, policies).items():
                 row = {"case": case.id, "policy": policy, "probe": probe.name, "order": order, "prompt": prompt}
                 yield row, Score(state, probe.continuations(chat, order))
@@ -178,6 +187,7 @@ class Audit:
             "case": case.id,
             "digest": case.digest,
             "expected": case.expected,
+            "new_from": case.first_new,
             "differences": transcript.differences(),
             "tool_calls_ignored": ignores_tool_calls(chat, case.messages("visible"), case.tools),
             "visible_tokens": chat.pieces(transcript.visible),
@@ -185,7 +195,9 @@ class Audit:
         }
 
     def _transcript(self, case: Case) -> Transcript:
-        return Transcript(self.runtime.chat, case.messages("cached"), case.messages("visible"), case.tools)
+        return Transcript(
+            self.runtime.chat, case.messages("cached"), case.messages("visible"), case.tools, case.first_new
+        )
 
     def _served(self, transcript: Transcript, policies: Sequence[str]) -> dict[str, Served]:
         return {policy: serve(policy, transcript, rotate=self.settings.moved_keys == "rotate") for policy in policies}

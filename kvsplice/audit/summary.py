@@ -12,7 +12,7 @@ from scipy.special import expit
 
 from beds.bed import Row
 from kvsplice.analysis import check_summary
-from kvsplice.audit.policies import RECOMPUTE, window_of
+from kvsplice.audit.policies import KEEP_ALL, RECOMPUTE, window_of
 from kvsplice.audit.records import Records
 from kvsplice.store.manifest import FORMAT_VERSION
 from kvsplice.store.run import Run
@@ -99,7 +99,7 @@ def _probes(records: Records, cases: set[str], policies: Sequence[str]) -> list[
 
 def stale_runs(records: Records, case: str, policy: str) -> list[tuple[str, bool]]:
     """The state's text in stretches, each with whether it is stale."""
-    tokens = records.cases[(case,)]["keep_all_tokens" if policy == "keep-all" else "visible_tokens"]
+    tokens = records.cases[(case,)]["keep_all_tokens" if policy == KEEP_ALL else "visible_tokens"]
     cuts = [0, *(position for span in records.answers[case, policy]["stale"] for position in span), len(tokens)]
     stretches = [("".join(tokens[cuts[i] : cuts[i + 1]]), i % 2 == 1) for i in range(len(cuts) - 1)]
     return [stretch for stretch in stretches if stretch[0]]

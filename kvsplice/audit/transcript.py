@@ -11,45 +11,41 @@ from rapidfuzz.distance import Prefix
 from interventions.chat import SLOT, Chat, Message, assistant, user
 from interventions.errors import KvspliceError
 from interventions.states import Ids
-from kvsplice.audit.alignment import Block, Pair, gaps, joined, pair_turns
+from kvsplice.audit.alignment import SAME_TURN_SHARE, Block, Pair, gaps, joined, pair_turns
 from kvsplice.audit.cases import MAX_TOKENS
 
-_SAME_TURN_SHARE = 0.5
 _MAX_CHARACTERS = 32 * MAX_TOKENS
 
 
 class Transcript:
-    """With `ends_new`, the last visible turn is never matched with a cached one."""
+    """Visible messages from `new_from` on are new. With `probing`, the last is never matched with a cached one."""
 
     def __init__(
-        self, chat: Chat, cached: list[Message], visible: list[Message], tools: Any = None, *, ends_new: bool = False
+        self,
+        chat: Chat,
+        cached: list[Message],
+        visible: list[Message],
+        tools: Any,
+        new_from: int,
+        *,
+        probing: bool = False,
     ) -> None:
-        self._chat, self._tools = chat, tools
+        self._chat, self._tools, self._probing = chat, tools, probing
         self._cached_messages, self._visible_messages = cached, visible
-        grown = len(visible) > len(cached) and visible[-1] != cached[-1]
-        self._ends_new = ends_new or grown or cached[-1]["role"] == "assistant"
         self._as_rendered = self._encode(cached, prompt=False)
         self.cached = self._as_history if chat.layout == "template" else self._as_rendered
         self.visible = self._encode(visible, prompt=True)
         # The generation prompt is always fresh. Where a template has none, the last token is.
         self._body = min(_shared(self._encode(visible, prompt=False), self.visible), len(self.visible) - 1)
+        self._new_start, self._reopened = self._start_of(new_from)
+        self.cached = self.cached[: len(self.cached) - len(self._reopened)]
+        self.new_turns = self.visible[self._new_start :]
         self.identical = min(_shared(self.cached, self.visible), len(self.visible) - 1)
 
     @cached_property
     def downstream(self) -> list[Block]:
         """The unchanged tokens after the first difference. An edit directly precedes each block."""
         return self._blocks(self.cached, self._pairs)[1:]
-
-    @cached_property
-    def new_turns(self) -> Ids:
-        """The visible tokens after the last turn that the cache holds, edited or not."""
-        held = next((pair for pair in reversed(self._pairs) if self._is_same_turn(pair)), None)
-        if held is None:
-            # The cache already starts with whatever opens every conversation, such as a BOS.
-            return self.visible[_shared(self.visible, self._chat.encode_document("")) :]
-        # Where a template closes only replies, a last cached user turn is half of a visible turn.
-        closed = any(self.cached[index] in self._chat.stops for index in held.cached)
-        return self.visible[min(held.visible.stop if closed else held.blocks[-1].visible_end, self._body) :]
 
     @cached_property
     def replies(self) -> list[range]:
@@ -70,6 +66,8 @@ class Transcript:
     def differences(self) -> list[dict[str, Any]]:
         """The user's edits, and apart from them what the template changed by itself. New turns are neither."""
         edits = self._gaps(self.cached, self._pairs)
+        if self._reopened:
+            return self._described("template", [(self._reopened, ())]) + self._described("user", edits)
         if self._as_history != self.cached:
             after_template = self._gaps(self._as_history, self._pair(self._as_history))
             if _size(after_template) < _size(edits):
@@ -96,9 +94,45 @@ class Transcript:
             return self._as_rendered
         return ids[: self._turns(ids)[: len(turns)][-1].stop]
 
+    def _start_of(self, message: int) -> tuple[int, Ids]:
+        """Where a visible message starts, and the cached closing tokens that it takes the place of.
+
+        Some templates put several messages in one turn: parallel tool results, or a question and its reply.
+        """
+        messages, turns = self._visible_messages, self._turns(self.visible[: self._body])
+        if message == len(messages):
+            return self._body, ()
+        including = self._encode(messages[: message + 1], prompt=False)
+        if message == 0:
+            # The cache already starts with what opens every conversation: a default system turn, or a BOS.
+            has_default_turn = len(self._turns(including)) > 1
+            return turns[0].stop if has_default_turn else _shared(self.visible, self._chat.encode_document("")), ()
+        before = self._encode(messages[:message], prompt=False)
+        earlier = self._turns(before)
+        if not earlier:
+            return 0, ()
+        turn = turns[min(len(earlier), len(turns)) - 1]
+        if len(self._turns(including)) > len(earlier):
+            # A space after the end-of-turn token may belong to the next message.
+            return turn.stop - (before[-1] != self.visible[turn.stop - 1]), ()
+        last = before[earlier[-1].start :]
+        alike = _shared(last, self.visible[turn.start : turn.stop])
+        closing = last[alike:]
+        return turn.start + alike, closing if self.cached[len(self.cached) - len(closing) :] == closing else ()
+
     def _pair(self, cached: Ids) -> list[Pair]:
-        turns = self._turns(self.visible[: self._body])
-        return pair_turns(cached, self.visible, self._turns(cached), turns[:-1] if self._ends_new else turns)
+        markup = set(self._chat.probe_turn(""))
+
+        def allowed(pair: Pair) -> bool:
+            """A new turn lends nothing from an old one just because their headers match."""
+            if pair.visible.start < self._new_start:
+                return True
+            kept = sum(token not in markup for b in pair.blocks for token in cached[b.cached : b.cached_end])
+            own = sum(self.visible[index] not in markup for index in pair.visible)
+            return kept >= SAME_TURN_SHARE * own
+
+        turns = self._turns(self.visible[: self._body], self._new_start)
+        return pair_turns(cached, self.visible, self._turns(cached), turns[:-1] if self._probing else turns, allowed)
 
     def _blocks(self, cached: Ids, pairs: list[Pair]) -> list[Block]:
         """The identical start, even if it is empty, then the later matches."""
@@ -117,20 +151,11 @@ class Transcript:
     def _described(self, cause: str, changes: list[tuple[Ids, Ids]]) -> list[dict[str, Any]]:
         return [{"cause": cause, "cached": self._chat.decode(a), "visible": self._chat.decode(b)} for a, b in changes]
 
-    def _is_same_turn(self, pair: Pair) -> bool:
-        """Whether half of the shorter turn's own words survive. Headers match in any two turns."""
-        markup = set(self._chat.probe_turn(""))
-        matched = [index for block in pair.blocks for index in range(block.cached, block.cached_end)]
-        kept = sum(self.cached[index] not in markup for index in matched)
-        ours = sum(self.cached[index] not in markup for index in pair.cached)
-        theirs = sum(self.visible[index] not in markup for index in pair.visible)
-        return bool(matched) and kept >= _SAME_TURN_SHARE * min(ours, theirs)
-
-    def _turns(self, ids: Ids) -> list[range]:
+    def _turns(self, ids: Ids, also_at: int = 0) -> list[range]:
         """Cut after each end-of-turn token and the line break that follows it."""
         ends = [index + 1 for index, token in enumerate(ids) if token in self._chat.stops]
         ends = [end + (end < len(ids) and not self._chat.decode(ids[end : end + 1]).strip()) for end in ends]
-        return [range(start, end) for start, end in pairwise(sorted({0, *ends, len(ids)}))]
+        return [range(start, end) for start, end in pairwise(sorted({0, also_at, *ends, len(ids)}))]
 
     def _encode(self, messages: list[Message], *, prompt: bool) -> Ids:
         text = self._chat.render(messages, prompt=prompt, tools=self._tools)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import Any
 
 from interventions.chat import Chat, Message
 from interventions.errors import KvspliceError
-
-_THOUGHTS = re.compile(r"\A.*</think>", re.DOTALL)
+from kvsplice.audit.history import substance
 
 
 def require_visible_edits(chat: Chat, cached: list[Message], visible: list[Message], tools: Any) -> None:
@@ -52,14 +50,7 @@ def _changes(cached: list[Message], visible: list[Message]) -> Iterator[tuple[st
         for index, new in zip(range(start, end), visible[new_start:new_end], strict=False):
             old = cached[index]
             for field in ("content", "tool_calls") if old["role"] == new["role"] else ():
-                if _substance(old, field) != _substance(new, field):
+                if substance(old, field) != substance(new, field):
                     edited = {key: value for key, value in {**old, field: new.get(field)}.items() if value is not None}
                     yield f"cached.{index}.{field}", True, [*cached[:index], edited, *cached[index + 1 :]]
         yield f"cached.{start}", tag != "replace", [*cached[:start], *visible[new_start:new_end], *cached[end:]]
-
-
-def _substance(message: Message, field: str) -> object:
-    """Call ids, outer spaces and old reasoning are not part of what was said."""
-    if field == "tool_calls":
-        return [call["function"] for call in message.get(field, [])]
-    return (_THOUGHTS.sub("", message[field]) if message["role"] == "assistant" else message[field]).strip()

@@ -19,7 +19,7 @@ from kvsplice.terminal.output import say
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-PATH = click.Path(path_type=Path)
+PATH, FILE = click.Path(path_type=Path), click.Path(path_type=Path, dir_okay=False)
 
 
 def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:

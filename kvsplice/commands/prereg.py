@@ -73,7 +73,7 @@ def verify(run: Path, as_json: bool) -> None:
 
 
 @prereg.command()
-@click.argument("file", type=shared.PATH, default="my_bed.toml")
+@click.argument("file", type=shared.FILE, default="my_bed.toml")
 def new(file: Path) -> None:
     """Write a starter FILE.toml for a custom bed."""
     file = file if file.suffix else file.with_name(f"{file.name}.toml")

@@ -85,7 +85,7 @@ def table(run: Path, form: str, as_json: bool) -> None:
 
 @click.command()
 @shared.run_argument
-@click.option("--out", type=shared.PATH, metavar="FILE", help="Default: standard output.")
+@click.option("--out", type=shared.FILE, help="Default: standard output.")
 def export(run: Path, out: Path | None) -> None:
     """Write RUN as CSV: a row per item, cell, probe and order."""
     if out and out.suffix.lower() in (".json", ".jsonl"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import json
 import os
 from collections import deque
@@ -15,10 +16,14 @@ from filelock import FileLock, Timeout
 from interventions.errors import KvspliceError
 from kvsplice.store.run import is_torn
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """The system frees the lock when its process dies, so a killed run leaves none behind."""
+    if folder.is_file():
+        raise KvspliceError(f"{folder} is a file, and --out takes a folder.")
     with explained(folder):
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / ".lock")
@@ -37,11 +42,12 @@ def explained(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise KvspliceError(f"Cannot write {path}: {error.strerror}. Finished work is kept; rerun to resume.") from None
+        advice = " Finished work is kept: make room, and rerun to resume." if error.errno in _NO_ROOM else ""
+        raise KvspliceError(f"Cannot write {path}: {error.strerror}.{advice}") from None
 
 
 def replace_file(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.partial")
+    draft = path.parent / f".{path.name}.partial"
     with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:

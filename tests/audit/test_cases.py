@@ -24,6 +24,8 @@ OTHER = {**GOOD, "id": "two"}
         ({**OTHER, "cached": [{"role": "bot", "content": "x"}]}, "cached.0.role"),
         ({**OTHER, "cached": [{"role": "user", "text": "x"}]}, "needs content"),
         ({**OTHER, "cached": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ({**OTHER, "choices": [1, 10]}, "'1' starts '10'"),
+        ({**OTHER, "expected_answer": "a"}, "did you mean 'expected'"),
         ({**OTHER, "choices": ["a", "b"], "expected": "c"}, "not among the choices"),
         ({**OTHER, "visible": chat("A " * 5000)}, "context holds 4,096"),
         ({**OTHER, "visible": chat("A " * 600_000)}, "limit of 32,768 tokens"),

@@ -47,6 +47,25 @@ def test_thresholds_come_from_the_file_and_a_change_is_exploratory(tiny, starter
     assert "has changed" in invoke("prereg", "verify", tmp_path / "run", code=1).stdout
 
 
+def test_renaming_does_not_hide_that_the_data_exist(tiny, starter, tmp_path):
+    options = ["--items", 3, *on(tiny("plain"), tmp_path / "run")]
+    invoke("bed", "fit", *options)
+    edited(edited(starter, '"fit"', '"mine"'), "[probes.fit]", '[probes.unused]\ntext = "Is it?"\n[probes.mine]')
+    edited(starter, "[settings]", 'primary_probes = ["mine", "unused"]\n[settings]')
+    assert "added after" in as_json("bed", starter, *options)["departures"][0]
+
+
+def test_too_few_counts_the_items_in_the_primary_contrast(tiny, starter, tmp_path):
+    edited(edited(starter, 'cache = "donor"', 'cache = "paraphrase"'), "[settings]", "min_items = 9\n[settings]")
+    result = as_json("bed", starter, "--items", 9, *on(tiny("plain"), tmp_path / "run"))
+    assert (result["n"], result["verdict"]) == (9, "TOO-FEW-ITEMS")
+
+
+def test_a_class_that_a_cell_can_never_give_is_refused(starter):
+    edited(starter, 'options = ["yes", "no"]', 'kind = "text"')
+    assert "contrasts.D.measure" in refusal("bed", edited(starter, '"probability" }', '"cache source" }'))
+
+
 def test_templated_free_text(tiny, starter, tmp_path):
     probe = '[probes.echo]\nkind = "text"\nmax_tokens = 2\ntext = "{visible}|{original}|{donor}|{reply}"\n[contrasts]\n'
     edited(starter, "[contrasts]\n", probe + 'E = { probe = "echo", cell = "off_cached", measure = "original" }\n')
@@ -68,6 +87,7 @@ def test_templated_free_text(tiny, starter, tmp_path):
         ('T = { probe = "fit"', 'T = { probe = "fat"', "contrasts.T.probe"),
         ("lo(T) >= 1", "lo(X) >= 1", "gates.0.when"),
         ("lo(D) > 0", "__import__('os')", "rules.0.when.0"),
+        ("lo(D) > 0", "exact_lo(D) > 0", "rules.0.when: only one cell's rate"),
         ("items = 60", "items = 100000", "settings.items"),
         ('"my_bed"', '"fit"', "bed: the name 'fit' is taken"),
         ('"my_bed"', '"../up"', "bed: "),

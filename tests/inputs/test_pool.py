@@ -33,6 +33,8 @@ def read(tmp_path, text, name="pool.csv"):
         + "WHERE is évora roughly?,x,y\n".replace("évora", "évora,").replace("WHERE", '"WHERE').replace("?", '?"'),
         CLEAN.replace("É", "E\u0301").replace(" is ", "\u00a0is\n"),
         CLEAN + CLEAN,
+        "Questions\n" + CLEAN,
+        "Questions,,\n" + CLEAN,
         '{"Question": "Where is Évora, roughly?", "topic": "places", "answer": "Portugal", "id": [1]}\n\n'
         '{"question": "日本の首都は?", "topic": "capitals", "answer": 7, "paraphrase": null}',
     ],

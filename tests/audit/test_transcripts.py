@@ -1,0 +1,103 @@
+"""Which messages count as new, and which tokens as unchanged, in conversations as they really change."""
+
+import pytest
+
+from interventions.chat import Chat
+from interventions.checkpoint import open_checkpoint
+from kvsplice.audit.cases import Case
+from kvsplice.audit.policies import serve
+from kvsplice.audit.transcript import Transcript
+from tests.audit.conversations import case, chat
+
+
+def call(*cities):
+    calls = [{"id": city, "function": {"name": "weather", "arguments": {"city": city}}} for city in cities]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def result(city, text="mild"):
+    return {"role": "tool", "tool_call_id": city, "content": f"{city} is {text}" if text == "mild" else text}
+
+
+def trip(*cities):
+    return [*chat("How warm is it?"), *(message for city in cities for message in (call(city), result(city)))]
+
+
+@pytest.fixture(scope="module")
+def qwen(tiny):
+    return Chat(open_checkpoint(str(tiny("qwen3"))))
+
+
+def aligned(model, cached, visible, **fields):
+    parsed = Case.model_validate(case(cached, visible, **fields))
+    return Transcript(model, parsed.messages("cached"), parsed.messages("visible"), None, parsed.first_new)
+
+
+def stale(model, transcript, policy="keep-downstream"):
+    state, spans = serve(policy, transcript)
+    return [model.decode(state.ids[start:end]) for start, end in spans]
+
+
+@pytest.mark.parametrize(
+    ("cached", "visible", "first_new"),
+    [
+        (chat("Q one?", "R."), chat("Something else?", "R.", "Probe?"), 2),
+        (chat("Where?", "Paris"), chat("Where?", "Rome", "Sure?"), 2),
+        (chat("My code is red.", "Your code is red."), chat("My code is blue.", "Your code is blue.", "Well?"), 2),
+        (chat("Book the red room.", "Done. What else?"), chat("My word is walrus.", "Noted. What else?", "Well?"), 0),
+        (chat("I like tea.", "OK.", "2+2?", "OK.", "3+3?"), chat("2+2?", "OK.", "3+3?", "OK.", "4+4?"), 3),
+        (chat("A.", "OK."), chat("B.", "OK.", "C.", "OK.", "D."), 2),
+        (chat("A.", "Yes.", "B.", "OK."), chat("A.", "Yes.", "C.", "No.", "D.", "OK.", "E."), 2),
+        (chat("Why?", "So."), chat("Why?"), 0),
+        (chat("It opens at 9, so when?"), chat("It opens at 11, so when?"), 1),
+        (chat("It opens at 9, so when?"), chat("Name a fruit."), 0),
+        (trip("Oslo", "Rome"), trip("Rome", "Lima"), 3),
+        (trip("Oslo", "Rome"), trip("Oslo", "Lima"), 3),
+        (trip("Oslo"), [*trip("Oslo")[:2], result("Oslo", "cancelled")], 3),
+    ],
+)
+def test_keep_all_encodes_exactly_the_new_messages(qwen, cached, visible, first_new):
+    assert Case.model_validate(case(cached, visible)).first_new == first_new
+    transcript = aligned(qwen, cached, visible)
+    turns = qwen.decode(transcript.visible).split("<|im_start|>")[1:]
+    assert qwen.decode(transcript.new_turns) == "".join(f"<|im_start|>{turn}" for turn in turns[first_new:])
+
+
+def test_a_case_may_say_what_is_new(qwen):
+    transcript = aligned(qwen, chat("Where?", "Paris"), chat("Where?", "Rome", "Sure?"), new_from=1)
+    assert qwen.decode(transcript.new_turns).startswith("<|im_start|>assistant\nRome")
+
+
+def test_editing_the_last_question_and_regenerating_keeps_its_rest_stale(qwen):
+    rest = " o'clock, and I must be there on time. When should I leave?"
+    transcript = aligned(qwen, chat(f"It opens at nine{rest}", "At eight."), chat(f"It opens at ten{rest}"))
+    assert stale(qwen, transcript) == [f"{rest}<|im_end|>\n"]
+    assert {"cause": "user", "cached": " nine", "visible": " ten"} in transcript.differences()
+
+
+def test_a_truncated_loop_takes_its_cache_from_the_identical_turns(qwen):
+    transcript = aligned(qwen, trip("Oslo", "Rome"), trip("Rome", "Lima"))
+    (text,) = stale(qwen, transcript)
+    assert ("Rome is mild" in text, "Lima" in text, len(transcript.differences())) == (True, False, 1)
+
+
+def test_a_second_parallel_result_is_no_edit(qwen):
+    cached = [*chat("How warm is it?"), call("Oslo", "Rome"), result("Oslo")]
+    transcript = aligned(qwen, cached, [*cached, result("Rome")])
+    assert [difference["cause"] for difference in transcript.differences()] == ["template"]
+    assert serve("keep-all", transcript) == serve("recompute", transcript)
+    edited = aligned(qwen, cached, [*chat("How cold is it?"), *cached[1:], result("Rome")])
+    assert stale(qwen, edited)[0].endswith("Oslo is mild\n</tool_response>")
+
+
+@pytest.mark.parametrize("family", ["mistral", "gemma3", "llama"])
+@pytest.mark.parametrize("held", [1, 2, 3])
+def test_keep_all_is_the_old_conversation_continued(tiny, family, held):
+    model = Chat(open_checkpoint(str(tiny(family))))
+    old, new = (chat(f"My code is {code}, so keep it.", "Noted.", "Sure?", "Yes.", "Well?") for code in ("red", "blue"))
+    assert serve("keep-all", aligned(model, old[:held], new)).state.ids == model.encode(model.render(old))
+
+
+def test_characters_that_span_tokens_are_shown_whole(tiny):
+    model = Chat(open_checkpoint(str(tiny("plain"))))
+    assert "".join(model.pieces(model.encode("a 🦙 鬱."))) == "a 🦙 鬱."
