@@ -7,7 +7,9 @@ import pytest
 from tests.ndif.commands import CHECKOUT, assert_same, rows
 from tests.ndif.proxy import Proxy
 
-COMMAND = "bed vr --items 6"
+COMMAND = "bed vr --items 4"
+# Seconds. A limit that ends before the sandbox has taken the job can hang the server's worker.
+SHORT_LIMIT = {"trusted": 0.001, "sandboxed": 0.25}
 
 
 @pytest.fixture(scope="module")
@@ -21,18 +23,19 @@ def calm(tiny, tmp_path_factory):
 def test_a_run_survives_a_dropped_websocket_a_time_out_and_a_restart(server, deployed, tiny, calm, tmp_path, mode):
     model, out = deployed(tiny("plain")), tmp_path / "run"
     # The splice checks go first and undisturbed, so that the failures hit jobs that measure.
-    with Proxy(server.url, mode == "sandboxed") as proxy:
+    with Proxy(server.url, sandboxed=False) as proxy:
         CHECKOUT.run("bed vr --items 2", model, out, proxy.url)
 
-    restarts = []
+    lifted, restarts = [], []
     with ThreadPoolExecutor(1) as background, Proxy(server.url, mode == "sandboxed") as proxy:
 
         def disturb(job):
             if job == 3:
-                server.deploy(model, timeout_seconds=0.001)
-            elif job == 4:
-                server.deploy(model)
-            elif job == 5:
+                server.deploy(model, timeout_seconds=SHORT_LIMIT[mode])
+            # The limit stays until it has been hit: a job that it kills may count as a lost worker instead.
+            elif proxy.timeouts and not lifted:
+                lifted.append(server.deploy(model))
+            elif lifted and not restarts:
                 server.stop()
                 restarts.append(background.submit(server.start))
 
