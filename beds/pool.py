@@ -86,8 +86,10 @@ def _question(row: dict[str, Any], where: str) -> Question:
         values[column] = text = " ".join(unicodedata.normalize("NFC", str(value)).split())
         if len(text) > MAX_CHARACTERS:
             raise KvspliceError(f"{where}: the {column} is longer than the limit of {MAX_CHARACTERS:,} characters.")
-        if re.search("[\ud800-\udfff\ufdd0-\ufdef]", text):
-            raise KvspliceError(f"{where}: the {column} holds a lone surrogate or a Unicode noncharacter.")
+        if re.search("[\x00-\x1f\ud800-\udfff\ufdd0-\ufdef]", text):
+            raise KvspliceError(
+                f"{where}: the {column} holds a control character, a lone surrogate or a Unicode noncharacter."
+            )
     if not normalise(values.get("question", "")):
         raise KvspliceError(f"{where}: this row has no question.")
     return Question(**values)

@@ -11,7 +11,7 @@ UNDEFINED = "undefined"
 def number(value: float | None, unit: str = "nats") -> str:
     if value is None:
         return UNDEFINED
-    digits = 3 if unit in ("probability", "rate", "kl") else 2
+    digits = {"probability": 3, "rate": 3, "kl": 3, "tenths": 1}.get(unit, 2)
     return f"{round(value, digits) + 0.0:.{digits}f}"
 
 

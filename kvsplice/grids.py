@@ -52,14 +52,15 @@ def readout_grids(figures: Figures, primary: str) -> list[Grid]:
     coarse = ((cell, *f["study_classes"].values()) for probe, cell, f in cells if probe == "vr" and "classes" in f)
     surprisals = ((cell, with_interval(f["surprisal"])) for _, cell, f in cells if "surprisal" in f)
     gates = (("pass" if gate["passed"] else "FAIL", gate["name"], conditions(gate)) for gate in figures["gates"])
+    given = [name for name in CLASSES if any(f["classes"][name] for _, _, f in cells if "classes" in f)]
     grids = [
         grid(
             ("probe", "cell", "n", "p", "log-odds", "mass", "both A", "both B", "consistent", "tied", "cut short"),
             ((probe, cell, *_choice(f)) for probe, cell, f in cells if "log_odds" in f),
         ),
         grid(
-            ("probe", "cell", "visible rate", "", *CLASSES, "near matches among other"),
-            ((probe, cell, *_free_text(f)) for probe, cell, f in cells if "classes" in f),
+            ("probe", "cell", "visible rate", "", *given, "near matches in other"),
+            ((probe, cell, *_free_text(f, given)) for probe, cell, f in cells if "classes" in f),
         ),
         grid(("vr, in the study's classes", "visible", "other question", "other"), coarse),
         grid(("cell", "the reply's surprisal in its source pass (nats)"), surprisals),
@@ -119,11 +120,11 @@ def _choice(f: Figures) -> list[object]:
     return [f["n"], *figures, *counts, f"{f['truncated']:.0%}" if "truncated" in f else ""]
 
 
-def _free_text(f: Figures) -> list[object]:
+def _free_text(f: Figures, classes: Sequence[str]) -> list[object]:
     near = ", ".join(f"{count} {name}" for name, count in f.get("fuzzy", {}).items() if count)
     at_bound = f["visible"]["count"] in (0, f["n"])
     exact = f"exact {interval(f['visible'], 'rate', 'exact_')}" if at_bound else ""
-    return [with_interval(f["visible"], "rate"), exact, *f["classes"].values(), near]
+    return [with_interval(f["visible"], "rate"), exact, *(f["classes"][name] for name in classes), near]
 
 
 def _contrast(c: Figures, primary: bool) -> list[object]:

@@ -70,7 +70,7 @@ def as_grid(lines: Sequence[Line]) -> Grid:
     rows = []
     for line in lines:
         cells = ["" if line[cell] is None else number(line[cell], "probability") for cell in CELLS]
-        contrast = "" if line["value"] is None else with_interval(line, line["unit"])
+        contrast = "" if line["value"] is None else with_interval(line, "tenths" if _in_tenths(line) else line["unit"])
         unit = " nats" if contrast and line["unit"] == "nats" else ""
         verdict = line["verdict"] + (" (exploratory)" if line["exploratory"] else "")
         rows.append(
@@ -89,6 +89,11 @@ def as_document(lines: Sequence[Line], form: str) -> str:
     if form == "latex":
         return f"% {CAPTION}\n{tabulate(as_grid(lines).rows, HEADER, 'latex_booktabs', disable_numparse=True)}\n"
     return f"{as_markdown(as_grid(lines))}\n{CAPTION}\n"
+
+
+def _in_tenths(line: Line) -> bool:
+    """A published figure gets no digit that the study does not give."""
+    return line["source"] == SOURCE and all(round(line[key], 1) == line[key] != 0 for key in ("value", "lo", "hi"))
 
 
 def _measured(report: Report, results: Mapping[str, Any], model: str) -> Iterator[Line]:

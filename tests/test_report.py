@@ -58,7 +58,7 @@ def test_every_figure_is_also_a_png_and_a_pdf(page):
     names = {path.stem for path in figures.glob("*.png")}
     assert names == {path.stem for path in figures.glob("*.pdf")}
     assert len(names) == page.read_text().count("data:image/png")
-    assert all(any(name.endswith(end) for name in names) for end in ("comparison", "fallback", "-map", "audit", "-fit"))
+    assert all(any(name.endswith(end) for name in names) for end in ("comparison", "fallback", "audit", "-fit"))
 
 
 def test_the_page_stands_alone_and_text_stays_text(browser):

@@ -42,7 +42,8 @@ def test_the_docs_tables_follow_from_the_reference_run():
     findings, audit = ((ROOT / "docs" / f"{page}.md").read_text() for page in ("findings", "audit"))
     assert invoke("verdict", REFERENCE, "--markdown").stdout in findings
     assert invoke("table", REFERENCE, "--format", "markdown").stdout in findings
-    assert as_markdown(sweep_grid(json.loads((REFERENCE / "sweeps" / "fit_words.json").read_text()))) in findings
+    for sweep in REFERENCE.glob("sweeps/*.json"):
+        assert as_markdown(sweep_grid(json.loads(sweep.read_text()))) in findings
     assert as_markdown(audit_grids(stored_summary(Run.read(REFERENCE)))[0]) in audit
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import io
+import sys
 from typing import Any
 
 import click
@@ -39,3 +41,6 @@ class Commands(click.Group):
 @click.version_option(VERSION, prog_name="kvsplice")
 def main() -> None:
     """What a model's answers read when its K/V cache and its visible transcript disagree."""
+    # A terminal's narrow encoding must not cost the result of a long run.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -69,7 +69,7 @@ def bed_plots(contents: Contents) -> Iterator[Plot]:
         probes = list(dict.fromkeys(ask.probe for ask in registered.primary if isinstance(ask.probe, Choice)))
         if probes:
             yield _per_item(contents, registered, result, probes[:_MOST_PROBES])
-        yield from _answers(contents, result)
+        yield from _answers(contents, registered, result)
         if registered.bed.draw:
             yield _rates(contents, result)
     yield from _fallback(contents)
@@ -128,7 +128,7 @@ def _strips(axes: Axes, sheet: Sheet, registered: Registered, probe: Probe, figu
     axes.set_xlabel(f'log-odds of "{first}" (nats)')
 
 
-def _answers(contents: Contents, result: Result) -> Iterator[Plot]:
+def _answers(contents: Contents, registered: Registered, result: Result) -> Iterator[Plot]:
     figures = result["readouts"][result["primary_readout"]]
     counts = {
         probe: {cell: list(f["classes"].values()) for cell, f in cells.items() if "classes" in f}
@@ -140,7 +140,7 @@ def _answers(contents: Contents, result: Result) -> Iterator[Plot]:
     figure, grid = panels(f"{result['name']} on {contents.label}: free-text answers", len(counts), 1, 8, 2)
     for axes, (probe, cells) in zip(grid[:, 0], counts.items(), strict=True):
         _stacked(axes, cells, _CLASS_COLOURS)
-        if result["primary_readout"] == "text":
+        if probe in {ask.probe.name for ask in registered.primary}:
             title_with_verdict(axes, probe, figures)
         else:
             axes.set_title(f"{probe} (descriptive)")

@@ -1,7 +1,11 @@
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 
 from beds.sweep import DIRECTIONS, choose_sites
 from kvsplice.analysis import sweep_result
+from kvsplice.report.sweep_plots import sweep_plots
 from kvsplice.store.manifest import SweepRecord
 from tests.analysis.synthetic import build_run
 
@@ -29,6 +33,15 @@ def test_shares_and_the_smallest_band():
     assert [(band["name"], band["confirmed"]) for band in result["smallest_band"].values()] == [
         ("layers 4-5", True)
     ] * 2
+
+
+def test_the_heat_map_draws_each_band_over_its_layers():
+    run = SimpleNamespace(label="synthetic", sweeps={"fit": swept(lambda index: {5})})
+    plots = {plot.name: plot.figure for plot in sweep_plots(run)}
+    drawn = plots["sweep-fit-map"].axes[0].images[0].get_array().filled(np.nan)
+    for site, row in zip(SITES, drawn, strict=True):
+        expected = [float(5 in site.layers) if layer in site.layers else np.nan for layer in range(12)]
+        assert row == pytest.approx(expected, abs=1e-9, nan_ok=True)
 
 
 def test_a_band_found_on_half_the_triads_can_fail_on_the_rest():

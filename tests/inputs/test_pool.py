@@ -70,6 +70,7 @@ def test_only_the_question_is_required(tmp_path, name, text):
         ('{"question": "Why?"}\n{"question": \n', "line 2: not valid JSON"),
         ('{"question": ["Why?"]}', "must be text"),
         ('{"question": "\\ud800?"}', "surrogate"),
+        ("question\n\x1b[32mWhy?", "control character"),
         ("question\n" + "x" * 2001, "limit of 2,000"),
         ("question\n" + "x\n" * (MAX_QUESTIONS + 1), "limit of 20,000"),
         (b"x" * (MAX_BYTES + 1), "limit of 10 MB"),

@@ -128,7 +128,8 @@ def test_a_dry_run_bounds_the_work_and_touches_nothing(tiny, tmp_path, monkeypat
     assert as_json(*command, "--dry-run")["jobs"] == 0
 
 
-def test_reading_a_run_never_imports_torch(tmp_path):
+def test_reading_a_run_never_imports_torch_and_works_in_ascii(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     run = str(shutil.copytree(ROOT / "tests" / "formats" / "1", tmp_path / "run"))
     commands = [
         ["--help"],
