@@ -13,13 +13,14 @@ from kvsplice.store.run import Run
 from tests.cli import ROOT, as_json, invoke, lines
 
 REFERENCE = ROOT / "results" / "smollm2-1.7b"
+PROSE = {"meaning", "notes", "label", "caveat", "summary", "warnings", "method"}
 
 
 def assert_holds(stored, recomputed, path=()):
-    """Every stored field keeps its value; a later release may add others."""
+    """Every stored field keeps its value. A later release may add others, and reword its prose."""
     if isinstance(stored, dict):
-        for key, value in stored.items():
-            assert_holds(value, recomputed[key], (*path, key))
+        for key in stored.keys() - PROSE:
+            assert_holds(stored[key], recomputed[key], (*path, key))
     elif isinstance(stored, list):
         for index, pair in enumerate(zip(stored, recomputed, strict=True)):
             assert_holds(*pair, (*path, index))
