@@ -1,4 +1,4 @@
-"""Each policy against a plain-transformers splice whose spans are written out by hand."""
+"""Each policy against a plain-transformers splice whose spans are spelled out token by token."""
 
 import pytest
 
