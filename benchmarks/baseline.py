@@ -8,7 +8,8 @@ one batched `generate` for the free text. Logits are computed at the last positi
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import takewhile
+from dataclasses import dataclass
+from itertools import takewhile, zip_longest
 from typing import Any
 
 import nnsight
@@ -23,6 +24,22 @@ from interventions.states import Ids
 ROLES = ("original", "edited", "donor")
 
 
+@dataclass(frozen=True)
+class Text:
+    """Greedy `ids`, with the `logits` [steps, vocab] that they were chosen from."""
+
+    ids: Ids
+    logits: torch.Tensor
+    stops: Ids
+
+    def margin_over(self, other: Ids) -> float | None:
+        """By how many nats this text's token led `other`'s where the two part; None if they never do."""
+        for ours, theirs, logits in zip_longest(self.ids, other, self.logits):
+            if ours != theirs:
+                return float(logits.max() - logits[list(self.stops) if theirs is None else [theirs]].max())
+        return None
+
+
 class Baseline:
     def __init__(self, module: Any, chat: Chat) -> None:
         self.model = nnsight.NNsight(module)
@@ -30,15 +47,16 @@ class Baseline:
         attention = [layer.self_attn for layer in self.model.model.layers]
         self.projections = [projection for block in attention for projection in (block.k_proj, block.v_proj)]
         self.greedy = {"do_sample": False, "eos_token_id": list(chat.stops), "pad_token_id": chat.stops[0]}
+        self.greedy |= {"output_logits": True, "return_dict_in_generate": True}
 
     @torch.inference_mode()
-    def replies(self, items: Sequence[Item]) -> list[Ids]:
+    def replies(self, items: Sequence[Item]) -> list[Text]:
         batch, _ = self._padded([self.chat.generation_prompt(item.question) for item in items])
-        return self._new_ids(self.module.generate(**batch, max_new_tokens=REPLY_TOKENS, **self.greedy), batch)
+        return self._texts(self.module.generate(**batch, max_new_tokens=REPLY_TOKENS, **self.greedy), batch)
 
     @torch.inference_mode()
     def measure(self, item: Item, asks: Sequence[Ask]) -> dict[Key, Any]:
-        """Log-odds or token ids, under kvsplice's keys."""
+        """Log-odds or texts, under kvsplice's keys."""
         chat, answers = self.chat, {}
         openings = {role: chat.opening(item.wording(role)) for role in ROLES}
         start = len(openings["original"])
@@ -64,7 +82,7 @@ class Baseline:
                 answers[key] = (row[first] - row[second]).item()
         if chosen := [(ask, key) for ask, key in keyed if isinstance(ask.probe, FreeText)]:
             texts = self._generate(*prepared(chosen, [ask.probe.text for ask, _ in chosen]), sources)
-            answers |= {key: ids for (_, key), ids in zip(chosen, texts, strict=True)}
+            answers |= {key: text for (_, key), text in zip(chosen, texts, strict=True)}
         return answers
 
     def _capture(self, rows: list[Ids], start: int) -> list[torch.Tensor]:
@@ -84,14 +102,14 @@ class Baseline:
             logits.append(self.model.output.logits[:, -1])
         return logits[0]
 
-    def _generate(self, batch: dict[str, Any], span: Any, sources: list[torch.Tensor]) -> list[Ids]:
+    def _generate(self, batch: dict[str, Any], span: Any, sources: list[torch.Tensor]) -> list[Text]:
         rows, columns, roles = span
         generated = []
         with self.model.trace(**batch, fn="generate", max_new_tokens=32, **self.greedy) as tracer:
             for projection, source in zip(self.projections, sources, strict=True):
                 projection.output[rows, columns] = source[roles]
             generated.append(tracer.result)
-        return self._new_ids(generated[0], batch)
+        return self._texts(generated[0], batch)
 
     def _padded(self, rows: list[Ids]) -> tuple[dict[str, Any], torch.Tensor]:
         """A left-padded batch, and each row's padding."""
@@ -100,6 +118,9 @@ class Baseline:
         ids = torch.tensor([(0,) * (width - len(row)) + row for row in rows], device=device)
         return {"input_ids": ids, "attention_mask": (torch.arange(width, device=device) >= pads[:, None]).long()}, pads
 
-    def _new_ids(self, sequences: torch.Tensor, batch: dict[str, Any]) -> list[Ids]:
-        new = sequences[:, batch["input_ids"].shape[1] :].tolist()
-        return [tuple(takewhile(lambda token: token not in self.chat.stops, row)) for row in new]
+    def _texts(self, generated: Any, batch: dict[str, Any]) -> list[Text]:
+        new, stops = generated.sequences[:, batch["input_ids"].shape[1] :].tolist(), self.chat.stops
+        return [
+            Text(tuple(takewhile(lambda token: token not in stops, row)), logits, stops)
+            for row, logits in zip(new, torch.stack(generated.logits, dim=1), strict=True)
+        ]

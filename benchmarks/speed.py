@@ -15,10 +15,11 @@ import click
 import psutil
 import torch
 
+from beds.bed import Key
 from beds.catalogue import BEDS
 from beds.items import Draw
 from beds.pool import built_in_pool
-from benchmarks.baseline import Baseline
+from benchmarks.baseline import Baseline, Text
 from interventions.limits import GIB
 from interventions.local import LocalBackend
 from kvsplice.grids import as_markdown, grid
@@ -28,8 +29,8 @@ from kvsplice.store.writer import open_writer
 
 Value = TypeVar("Value")
 
-# The two must agree within these: in nats, and in the share of identical texts.
-AGREEMENT = {"float32": (1e-3, 1.0), "bfloat16": (1.0, 0.75), "float16": (1.0, 0.75)}
+# In nats. Rounding can tip a near tie, so two texts may part, but only where their tokens lay this close.
+AGREEMENT = {"float32": 1e-3, "bfloat16": 1.0, "float16": 1.0}
 
 
 def timed(work: Callable[[], Value]) -> tuple[Value, float]:
@@ -86,23 +87,22 @@ class Bench:
             run, seconds = timed(lambda: self.run_kvsplice(bed, count))
         baseline, items = Baseline(self.module, self.runtime.chat), list(run.items.values())
 
-        def script() -> tuple[list[Any], dict[Any, Any]]:
-            # It goes on from kvsplice's replies, so that a near tie in one cannot change all later work.
-            return baseline.replies(items), {
-                k: v for item in items for k, v in baseline.measure(item, BEDS[bed].asks).items()
-            }
+        def script() -> tuple[list[float | None], dict[Key, float | None]]:
+            """The gaps of replies and of measurements. Going on from kvsplice's replies keeps later work the same."""
+            replies = zip(baseline.replies(items), items, strict=True)
+            answers = (pair for item in items for pair in baseline.measure(item, BEDS[bed].asks).items())
+            return (
+                [reply.margin_over(item.reply_ids) for reply, item in replies],
+                {key: _gap(answer, run.rows[key]) for key, answer in answers},
+            )
 
         with counting(self.module) as theirs:
             (replies, answers), baseline_seconds = timed(script)
         floor = floor_seconds(self.module, ours, self.runtime.engine.limits.pass_tokens)
-        gaps = [abs(row["log_odds"] - answers[key]) for key, row in run.rows.items() if "log_odds" in row]
-        same = [tuple(row["token_ids"]) == answers[key] for key, row in run.rows.items() if "text" in row]
-        same += [item.reply_ids == reply for item, reply in zip(items, replies, strict=True)]
-        nats, share = AGREEMENT[self.runtime.dtype]
-        if answers.keys() != run.rows.keys() or max(gaps, default=0) > nats or sum(same) < share * len(same):
-            raise click.ClickException(
-                f"They disagree on {bed}: {max(gaps, default=0):.2g} nats, {sum(same)}/{len(same)} texts."
-            )
+        texts = replies + [gap for key, gap in answers.items() if "text" in run.rows[key]]
+        largest = max(gap or 0.0 for gap in (*replies, *answers.values()))
+        if answers.keys() != run.rows.keys() or largest > AGREEMENT[self.runtime.dtype]:
+            raise click.ClickException(f"They disagree on {bed}, by up to {largest:.2g} nats.")
         return {
             "bed": bed,
             "items": count,
@@ -112,7 +112,7 @@ class Bench:
             "speed-up": round(baseline_seconds / seconds, 2),
             "÷ floor": round(seconds / floor, 2),
             "tokens an item": f"{ours['tokens'] // count} against {theirs['tokens'] // count}",
-            "agreement": f"{sum(same)}/{len(same)} texts" + (f", {max(gaps):.0e} nats" if gaps else ""),
+            "agreement": f"{texts.count(None)}/{len(texts)} texts, {largest:.2g} nats",
         }
 
     def scaling(self, count: int) -> Iterator[str]:
@@ -120,6 +120,10 @@ class Bench:
             _, seconds = timed(lambda items=items: self.run_kvsplice("edit", items))  # type: ignore[misc]
             held = torch.cuda.max_memory_allocated() if self.module.device.type == "cuda" else _peak_resident()
             yield f"`edit` on {items} items: {seconds:.1f} s, peak memory {held / GIB:.2f} GiB."
+
+
+def _gap(answer: Text | float, row: dict[str, Any]) -> float | None:
+    return answer.margin_over(tuple(row["token_ids"])) if isinstance(answer, Text) else abs(answer - row["log_odds"])
 
 
 def _peak_resident() -> int:
@@ -132,7 +136,7 @@ def _peak_resident() -> int:
 @click.option("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", show_default=True)
 @click.option("--dtype", type=click.Choice(list(AGREEMENT)), help="Default: bf16 where the hardware has it.")
 @click.option("--device")
-@click.option("--items", default=12, show_default=True, help="Of each comparison; 0 leaves them out.")
+@click.option("--items", default=24, show_default=True, help="Of each comparison; 0 leaves them out.")
 @click.option("--scaling", default=9, show_default=True, help="Also time this many items and ten times more; or 0.")
 def main(items: int, scaling: int, **options: Any) -> None:
     runtime = Runtime(ModelOptions(**options))

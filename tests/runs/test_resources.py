@@ -43,5 +43,6 @@ def test_the_baseline_agrees_and_would_notice_if_it_did_not(tiny, monkeypatch):
     bench = Bench(Runtime(ModelOptions(str(tiny("plain")), dtype="float32", device="cpu")))
     assert [bench.compare(bed, 2)["agreement"].split(" ")[0] for bed in ("edit", "vr")] == ["2/2", "18/18"]
     monkeypatch.setattr(splice, "overwrite", lambda run, step: None)
-    with pytest.raises(click.ClickException, match="disagree"):
-        bench.compare("edit", 1)
+    for bed in ("edit", "vr"):
+        with pytest.raises(click.ClickException, match="disagree"):
+            bench.compare(bed, 2)
