@@ -8,6 +8,8 @@ import pytest
 from selenium import webdriver
 from selenium.webdriver.support.select import Select
 
+from beds.catalogue import BEDS
+from kvsplice.report.contents import gather
 from tests.cli import ROOT, invoke, lines, write_lines
 
 HOSTILE = "</script><script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'> $x^$ {{ 7 * 7 }}"
@@ -59,6 +61,11 @@ def test_every_figure_is_also_a_png_and_a_pdf(page):
     assert names == {path.stem for path in figures.glob("*.pdf")}
     assert len(names) == page.read_text().count("data:image/png")
     assert all(any(name.endswith(end) for name in names) for end in ("comparison", "fallback", "audit", "-fit"))
+
+
+def test_beds_are_shown_in_the_catalogues_order_however_they_were_run():
+    (contents,) = gather([REFERENCE])
+    assert list(contents.beds) == list(BEDS) != list(contents.run.manifest.beds)
 
 
 def test_the_page_stands_alone_and_text_stays_text(browser):

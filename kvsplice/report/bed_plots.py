@@ -42,7 +42,7 @@ _ROLES = {
 }
 _FALLBACK = {"A in both orders": ORANGE, "B in both orders": PURPLE, "consistent": BLUE, "tied": PALE}
 _CLASS_COLOURS = dict(zip(CLASSES, (BLUE, ORANGE, PURPLE, RED, GREEN, SKY, PALE), strict=True))
-_MOST_PROBES = 3
+_MOST_PROBES = 6
 
 
 def cell_diagram() -> Plot:

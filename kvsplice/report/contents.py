@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import expit
 
 from beds.bed import Row
+from beds.catalogue import BEDS
 from interventions.errors import KvspliceError
 from kvsplice.analysis import Result, bed_results, check_summary, sweep_results
 from kvsplice.audit.policies import KEEP_DOWNSTREAM
@@ -67,11 +68,17 @@ def gather(folders: list[Path]) -> list[Contents]:
     gathered = []
     for index, (run, model) in enumerate(zip(runs, models, strict=True), 1):
         label = model if models.count(model) == 1 else f"{model} ({index}: {run.path.name})"
-        contents = Contents(run, label, bed_results(run), sweep_results(run), stored_summary(run), check_summary(run))
+        beds = _in_catalogue_order(bed_results(run))
+        contents = Contents(run, label, beds, sweep_results(run), stored_summary(run), check_summary(run))
         if not (contents.beds or contents.sweeps or contents.audit):
             raise KvspliceError(f"Nothing has been measured in {run.path}.")
         gathered.append(contents)
     return gathered
+
+
+def _in_catalogue_order(results: dict[str, Result]) -> dict[str, Result]:
+    """So that a report does not depend on the order in which its beds were run. Other beds come last."""
+    return {name: results[name] for name in BEDS if name in results} | results
 
 
 def _answer(rows: list[Row]) -> str:
