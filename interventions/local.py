@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Callable
+from contextlib import nullcontext
 from importlib.metadata import version
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM
 
 from interventions import splice
 from interventions.checkpoint import Checkpoint
+from interventions.cpu_kernels import WidenedProducts, has_native
 from interventions.errors import JobTooLarge, KvspliceError, first_line
 from interventions.limits import GIB, sized_for, weight_bytes
 from interventions.plan import Job, Output
@@ -36,7 +38,7 @@ def resolve_device(device: str | None) -> str:
 
 def default_dtype(device: str) -> str:
     """bf16 wherever the hardware computes in it; emulated, it is slower than float32."""
-    native = device != "cpu" or torch.cpu._is_avx512_bf16_supported()
+    native = device != "cpu" or has_native("bfloat16")
     return "bfloat16" if native else "float32"
 
 
@@ -56,6 +58,7 @@ class LocalBackend:
         self.module = module
         self.model = nnsight.NNsight(module)
         self.device = device
+        self._widened = device == "cpu" and not has_native(dtype)
         self.limits = sized_for(dtype, spare_bytes, accelerator=device != "cpu")
         self.on_status: Callable[[str], None] = lambda status: None
         self.on_progress: Callable[[float], None] = lambda share: None
@@ -89,8 +92,9 @@ class LocalBackend:
         return cls(module.eval().requires_grad_(False), dtype, device, spare)
 
     def execute(self, job: Job) -> Output:
+        kernels = WidenedProducts() if self._widened else nullcontext()
         try:
-            with torch.inference_mode(), self._reporting_progress(job):
+            with torch.inference_mode(), kernels, self._reporting_progress(job):
                 return splice.execute(self.model, job)
         except RuntimeError as error:
             if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
@@ -118,5 +122,6 @@ class LocalBackend:
         return {
             "backend": "local",
             "device": torch.cuda.get_device_name(self.device) if on_one_gpu else self.device,
+            "kernels": "widened to float32" if self._widened else "default",
             "versions": {name: version(name) for name in ("torch", "transformers", "nnsight")},
         }
