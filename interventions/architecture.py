@@ -11,8 +11,8 @@ from interventions.states import Ids, State
 # Each of these is tested against a plain-transformers splice. Others may attend, cache or rotate
 # in ways that a packed mask would silently get wrong.
 SUPPORTED = (
-    "gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "gpt_neox", "llama", "mistral", "mixtral",
-    "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
+    "gemma", "gemma2", "gemma3", "gemma3_text", "gpt2", "gpt_neox", "granite", "llama", "mistral",
+    "mixtral", "olmo2", "phi3", "qwen2", "qwen3", "qwen3_moe", "smollm3",
 )  # fmt: skip
 _ONE_WINDOW_FOR_ALL_LAYERS = ("mistral", "mixtral", "phi3", "qwen3_moe")
 _LENGTH_DEPENDENT_ROPE = ("dynamic", "longrope")

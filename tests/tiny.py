@@ -48,6 +48,7 @@ _LLAMA_ROPE = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 64,
 }
+_GRANITE_SCALES = {"attention_multiplier": 0.2, "residual_multiplier": 0.5, "logits_scaling": 2.0}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 
 # Per family: model type, vocabulary, template file under shared/chat-templates, and config.
@@ -64,6 +65,7 @@ _FAMILIES = {
     "gemma2": ("gemma2", "chatml", None, {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
     "gpt2": ("gpt2", "chatml", None, {**_SHAPE, "n_inner": 64}),
     "gpt_neox": ("gpt_neox", "chatml", None, {**_SHAPE, "rotary_pct": 0.5}),
+    "granite": ("granite", "chatml", None, {**_GROUPED, **_GRANITE_SCALES}),
     "mixtral": ("mixtral", "chatml", None, {**_WINDOWED, "num_local_experts": 4}),
     "olmo2": ("olmo2", "chatml", None, _GROUPED),
     "phi3": ("phi3", "chatml", None, _WINDOWED),
