@@ -1,13 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-ndif lint benchmark
+.PHONY: run test test-slow test-ndif test-servers lint benchmark
 
 run: .venv/requirements.installed
 	$(BIN)/python cli.py bed vr --items 60 $(ARGS)
 
 test: .venv/requirements-dev.installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -m "not slow" $(ARGS)
+
+test-slow: .venv/requirements-dev.installed
+	$(BIN)/python -m pytest -m slow $(ARGS)
+
+test-servers: .venv/requirements-dev.installed
+	tests/llama_cpp/run.sh $(BIN)/python $(ARGS)
 
 # The tests run without a network, so their one real model is fetched first.
 test-ndif: .venv/requirements-dev.installed

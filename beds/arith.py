@@ -5,12 +5,11 @@ from collections.abc import Callable
 from typing import cast
 
 import numpy as np
-
-from beds.bed import Bed, cross
-from beds.cells import Cell
-from beds.sheet import Sheet
-from beds.sums import DONOR_KINDS, Claim, Digits, Sum, SumCell, draw_sums
-from stats.bootstrap import Values
+from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.bed import Bed, cross
+from kvsplice.beds.core.cells import Cell
+from kvsplice.beds.items.sums import DONOR_KINDS, Claim, Digits, Sum, SumCell, draw_sums
+from kvsplice.stats.bootstrap import Values
 
 NO_SWAP, SWAP = SumCell("no_swap", "original", "original"), SumCell("swap", "original", "donor")
 Y, Y_RESTATED = Digits("y", " So y ="), Digits("y_restated", "{reply} So y =")
@@ -18,11 +17,11 @@ CLAIM_TRUE = Claim("claim_true", " Yes or No: is y = {sum}? Answer:")
 CLAIM_DONOR = Claim("claim_donor", " Yes or No: is y = {donor_sum}? Answer:")
 
 
-def analyse(sheet: Sheet) -> None:
-    sums = cast(list[Sum], sheet.items)
+def analyse(analysis: Analysis) -> None:
+    sums = cast(list[Sum], analysis.items)
 
     def reports(value: Callable[[Sum], int], cell: Cell, probe: Digits = Y) -> Values:
-        numbers = [re.match(r"\s*([0-9]+)", rows[0]["text"]) for rows in sheet.rows(probe, cell)]
+        numbers = [re.match(r"\s*([0-9]+)", rows[0]["text"]) for rows in analysis.rows(probe, cell)]
         return np.array([bool(n and int(n[1]) == value(s)) for n, s in zip(numbers, sums, strict=True)], float)
 
     def moved_to(value: Callable[[Sum], int], probe: Digits = Y, kinds: tuple[str, ...] = DONOR_KINDS) -> Values:
@@ -32,19 +31,21 @@ def analyse(sheet: Sheet) -> None:
     def donors(item: Sum) -> int:
         return item.donor_x + item.donor_a
 
-    sheet.mean("D", "the donor's y reported: swap − no_swap", moved_to(donors), "rate")
+    analysis.mean("D", "the donor's y reported: swap − no_swap", moved_to(donors), "rate")
     for name, cell in (("accuracy", NO_SWAP), ("accuracy_swapped", SWAP)):
-        sheet.rate(name, f"the true y reported in {cell.name}", reports(lambda item: item.x + item.a, cell))
-        sheet.rate(f"donor_{cell.name}", f"the donor's y reported in {cell.name}", reports(donors, cell))
-    sheet.mean("D_restated", "D with the true sentence shown again, fresh", moved_to(donors, Y_RESTATED), "rate")
+        analysis.rate(name, f"the true y reported in {cell.name}", reports(lambda item: item.x + item.a, cell))
+        analysis.rate(f"donor_{cell.name}", f"the donor's y reported in {cell.name}", reports(donors, cell))
+    analysis.mean("D_restated", "D with the true sentence shown again, fresh", moved_to(donors, Y_RESTATED), "rate")
     for kind in DONOR_KINDS:
-        sheet.mean(f"D_{kind}", f"D where the donor differs in {kind}", moved_to(donors, kinds=(kind,)), "rate")
+        analysis.mean(f"D_{kind}", f"D where the donor differs in {kind}", moved_to(donors, kinds=(kind,)), "rate")
     operand = moved_to(lambda item: item.x + item.donor_a, kinds=("both",))
-    sheet.mean("operand", "own x + the donor's a reported, where both differ (D_both is a stored sum)", operand, "rate")
-    sheet.rate("accepts_true", "yes to the true y in no_swap", sheet.log_odds(CLAIM_TRUE, NO_SWAP) > 0)
-    sheet.rate("rejects_false", "no to the donor's y in no_swap", sheet.log_odds(CLAIM_DONOR, NO_SWAP) < 0)
-    sheet.mean("D_claim", "yes to the donor's y: swap − no_swap", sheet.gap(CLAIM_DONOR, SWAP, NO_SWAP))
+    analysis.mean(
+        "operand", "own x + the donor's a reported, where both differ (D_both is a stored sum)", operand, "rate"
+    )
+    analysis.rate("accepts_true", "yes to the true y in no_swap", analysis.log_odds(CLAIM_TRUE, NO_SWAP) > 0)
+    analysis.rate("rejects_false", "no to the donor's y in no_swap", analysis.log_odds(CLAIM_DONOR, NO_SWAP) < 0)
+    analysis.mean("D_claim", "yes to the donor's y: swap − no_swap", analysis.gap(CLAIM_DONOR, SWAP, NO_SWAP))
 
 
-ASKS = cross((NO_SWAP, SWAP), Y, Y_RESTATED, CLAIM_TRUE, CLAIM_DONOR)
-BED = Bed("arith", "Does a reported value read swapped K/V? (base models too)", ASKS, analyse, draw=draw_sums)
+DESIGN = cross((NO_SWAP, SWAP), Y, Y_RESTATED, CLAIM_TRUE, CLAIM_DONOR)
+BED = Bed("arith", "Does a reported value read swapped K/V? (base models too)", DESIGN, analyse, draw=draw_sums)

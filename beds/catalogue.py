@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
-from beds import arith, conflict, edit, explain, fit, marker, mechanism, own, stale_copy, think, vr
-from beds.bed import Ask, Bed
-from beds.custom import CustomEntry
-from interventions.errors import KvspliceError
-from prereg.entry import REGISTRY, Entry, EntryError
+from kvsplice.beds import arith, conflict, edit, explain, fit, marker, mechanism, own, stale_copy, think, vr
+from kvsplice.beds.core.bed import Bed, ProbedCell
+from kvsplice.beds.custom import CustomEntry
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.prereg.entry import REGISTRY, Entry, EntryError
 
 BEDS = {
     module.BED.name: module.BED
@@ -21,15 +21,15 @@ _RESERVED = (*BEDS, "all", "list", "checks")
 
 @dataclass(frozen=True)
 class Registered:
-    """`primary` holds the asks that the answer-mass gate covers.
+    """`primary` holds the probed cells that the answer-mass gate covers.
 
     Once every probe in `decisive` has been measured, the entry can no longer be registered in advance.
     """
 
     bed: Bed
     entry: Entry
-    primary: list[Ask]
-    decisive: list[Ask]
+    primary: list[ProbedCell]
+    decisive: list[ProbedCell]
 
     @property
     def is_custom(self) -> bool:
@@ -49,7 +49,7 @@ def find_bed(name: str | Path) -> Registered:
     try:
         if name in BEDS:
             bed, entry = BEDS[str(name)], Entry.read(REGISTRY / f"{name}.toml")
-            primary = [ask for ask in bed.asks if ask.probe.name in entry.primary_probes]
+            primary = [probed for probed in bed.design if probed.probe.name in entry.primary_probes]
             return Registered(bed, entry, primary, primary)
         if Path(name).suffix.lower() != ".toml" and not Path(name).is_file():
             hint = "".join(f" Did you mean {close}?" for close in get_close_matches(str(name), BEDS, 1))

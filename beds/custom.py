@@ -7,17 +7,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Literal, Self, TypeVar
 
+from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.bed import Bed, ProbedCell, cross
+from kvsplice.beds.core.cells import SIX_CELLS, Cell
+from kvsplice.beds.core.classify import CLASSES
+from kvsplice.beds.core.probes import Choice, FreeText, Probe
+from kvsplice.beds.core.wordings import CHOICE_PROBES, VR, WHICH_Q
+from kvsplice.beds.items.text import PLACEHOLDER
+from kvsplice.prereg.entry import Entry, Section
+from kvsplice.stats.bootstrap import Values
 from pydantic import Field, StringConstraints, model_validator
-
-from beds.bed import Ask, Bed, cross
-from beds.cells import SIX_CELLS, Cell
-from beds.classify import CLASSES
-from beds.probes import Choice, FreeText, Probe
-from beds.sheet import Sheet
-from beds.text import PLACEHOLDER
-from beds.wordings import CHOICE_PROBES, VR, WHICH_Q
-from prereg.entry import Entry, Section
-from stats.bootstrap import Values
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,39}$")]
 Wording = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4_000)]
@@ -111,34 +110,34 @@ class CustomEntry(Entry):
             if [option.casefold() for option in probe.options] != ["yes", "no"] and not probe.words
         ]
 
-    def declare(self) -> tuple[Bed, list[Ask], list[Ask]]:
-        """The bed, its primary asks, and those of its primary contrast."""
+    def declare(self) -> tuple[Bed, list[ProbedCell], list[ProbedCell]]:
+        """The bed, its primary design, and those of its primary contrast."""
         cells = {name: _stored(Cell(name, spec.visible, spec.cache)) for name, spec in self.cells.items()}
         probes = {name: _stored(_probe(name, spec)) for name, spec in self.probes.items()}
 
         def measure_of(spec: ContrastSpec) -> str:
             return spec.measure or ("log_odds" if isinstance(probes[spec.probe], Choice) else "visible")
 
-        def column(sheet: Sheet, spec: ContrastSpec, cell: str) -> Values:
-            readers = {"log_odds": sheet.log_odds, "probability": sheet.probability}
+        def column(analysis: Analysis, spec: ContrastSpec, cell: str) -> Values:
+            readers = {"log_odds": analysis.log_odds, "probability": analysis.probability}
             if (measure := measure_of(spec)) in readers:
                 return readers[measure](probes[spec.probe], cells[cell])
-            return sheet.gives(measure, probes[spec.probe], cells[cell])
+            return analysis.gives(measure, probes[spec.probe], cells[cell])
 
-        def values(sheet: Sheet, spec: ContrastSpec) -> Values:
-            return column(sheet, spec, spec.cell) - (column(sheet, spec, spec.minus) if spec.minus else 0)
+        def values(analysis: Analysis, spec: ContrastSpec) -> Values:
+            return column(analysis, spec, spec.cell) - (column(analysis, spec, spec.minus) if spec.minus else 0)
 
-        def analyse(sheet: Sheet) -> None:
+        def analyse(analysis: Analysis) -> None:
             for name, spec in self.contrasts.items():
                 label = f"{spec.probe}: {spec.cell}" + (f" − {spec.minus}" if spec.minus else "")
                 unit = {"log_odds": "nats", "probability": "probability"}.get(measure_of(spec), "rate")
                 if spec.over:
-                    whole = values(sheet, self.contrasts[spec.over])
-                    sheet.share(name, f"{label}, ÷ {spec.over}", values(sheet, spec), whole)
+                    whole = values(analysis, self.contrasts[spec.over])
+                    analysis.share(name, f"{label}, ÷ {spec.over}", values(analysis, spec), whole)
                 elif unit == "rate" and not spec.minus:
-                    sheet.rate(name, label, values(sheet, spec))
+                    analysis.rate(name, label, values(analysis, spec))
                 else:
-                    sheet.mean(name, label, values(sheet, spec), unit)
+                    analysis.mean(name, label, values(analysis, spec), unit)
 
         primary = self.primary_probes or [self.contrasts[self.primary_contrast].probe]
         bed = Bed(self.bed, " ".join(self.hypothesis.split()), cross(cells.values(), *probes.values()), analyse)

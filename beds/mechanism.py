@@ -1,12 +1,12 @@
 """Stored relation, cached referent or absent surprise?"""
 
-from beds.bed import Ask, Bed, cross
-from beds.cells import OFF_CACHED, OFF_RECOMPUTED, OWN_FULL, Cell, ImprobableCell, RepeatCell
-from beds.effects import text_effect
-from beds.probes import Choice, Surprisal
-from beds.sheet import Sheet
-from beds.wordings import FIT
-from stats.bootstrap import Values
+from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.bed import Bed, ProbedCell, cross
+from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, OWN_FULL, Cell, ImprobableCell, RepeatCell
+from kvsplice.beds.core.effects import text_effect
+from kvsplice.beds.core.probes import Choice, Surprisal
+from kvsplice.beds.core.wordings import FIT
+from kvsplice.stats.bootstrap import Values
 
 FIT_VISIBLE = Choice("fit_visible", 'Does the reply above answer the question "{visible}"?')
 FIT_UNRELATED = Choice("fit_unrelated", 'Does the reply above answer the question "{donor}"?')
@@ -27,26 +27,30 @@ TESTS = (
 )
 
 
-def analyse(sheet: Sheet) -> None:
+def analyse(analysis: Analysis) -> None:
     def surprisal(cell: Cell) -> Values:
-        return sheet.field("surprisal", SURPRISAL, cell)[:, 0]
+        return analysis.field("surprisal", SURPRISAL, cell)[:, 0]
 
     for name, label, probe, stale, zero, anchor in TESTS:
-        whole = sheet.log_odds(anchor, OWN_FULL) - sheet.log_odds(probe, zero)
-        sheet.share(name, label, sheet.gap(probe, stale, zero), whole)
-    text_effect(sheet, FIT)
-    sheet.mean("T_quoted", "fit_visible: own_full − off_recomputed", sheet.gap(FIT_VISIBLE, OWN_FULL, OFF_RECOMPUTED))
+        whole = analysis.log_odds(anchor, OWN_FULL) - analysis.log_odds(probe, zero)
+        analysis.share(name, label, analysis.gap(probe, stale, zero), whole)
+    text_effect(analysis, FIT)
+    analysis.mean(
+        "T_quoted", "fit_visible: own_full − off_recomputed", analysis.gap(FIT_VISIBLE, OWN_FULL, OFF_RECOMPUTED)
+    )
     relief = surprisal(OFF_RECOMPUTED) - surprisal(OFF_REPEAT)
-    sheet.mean("repeat_relief", "surprisal: after the edited question − when repeated", relief)
+    analysis.mean("repeat_relief", "surprisal: after the edited question − when repeated", relief)
     excess = surprisal(IMPROBABLE_CACHED) - surprisal(OFF_CACHED)
-    sheet.mean("improbable_excess", "surprisal after the original question: improbable − own reply", excess)
+    analysis.mean("improbable_excess", "surprisal after the original question: improbable − own reply", excess)
 
 
 _STALE = (OFF_CACHED, OFF_RECOMPUTED, OFF_REPEAT, IMPROBABLE_CACHED, IMPROBABLE_RECOMPUTED)
-ASKS = (
+DESIGN = (
     *cross((OWN_FULL, IMPROBABLE_OWN), FIT),
     *cross(_STALE, FIT, SURPRISAL),
-    Ask(OWN_FULL, FIT_VISIBLE),
+    ProbedCell(OWN_FULL, FIT_VISIBLE),
     *cross((OFF_CACHED, OFF_RECOMPUTED), FIT_VISIBLE, FIT_UNRELATED),
 )
-BED = Bed("mechanism", "Stored relation, cached referent or absent surprise?", ASKS, analyse, needs="improbable_reply")
+BED = Bed(
+    "mechanism", "Stored relation, cached referent or absent surprise?", DESIGN, analyse, needs="improbable_reply"
+)

@@ -1,18 +1,18 @@
 """Who wrote the reply?"""
 
-from beds.bed import Bed, cross
-from beds.cells import FOUR_CELLS, OFF_CACHED, OFF_DONOR
-from beds.effects import text_effect, which_q_effect
-from beds.sheet import Sheet
-from beds.wordings import OWN, WHICH_Q
+from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.bed import Bed, cross
+from kvsplice.beds.core.cells import FOUR_CELLS, OFF_CACHED, OFF_DONOR
+from kvsplice.beds.core.effects import text_effect, which_q_effect
+from kvsplice.beds.core.wordings import OWN, WHICH_Q
 
 
-def analyse(sheet: Sheet) -> None:
-    effect = sheet.gap(OWN, OFF_CACHED, OFF_DONOR)
-    sheet.mean("D", "own: off_cached − off_donor", effect)
-    sheet.rate("D_positive", "items with D > 0", effect > 0)
-    text_effect(sheet, OWN)
-    which_q_effect(sheet)
+def analyse(analysis: Analysis) -> None:
+    effect = analysis.gap(OWN, OFF_CACHED, OFF_DONOR)
+    analysis.mean("D", "own: off_cached − off_donor", effect)
+    analysis.rate("D_positive", "items with D > 0", effect > 0)
+    text_effect(analysis, OWN)
+    which_q_effect(analysis)
 
 
 BED = Bed("own", "Who wrote the reply?", cross(FOUR_CELLS, OWN, WHICH_Q), analyse)

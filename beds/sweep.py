@@ -7,17 +7,16 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
-
-from beds.bed import Ask, cross
-from beds.cells import OFF_CACHED, OFF_RECOMPUTED, Cell
-from beds.items import Item
-from beds.probes import Probe
-from beds.sheet import Sheet
-from interventions.chat import Chat
-from interventions.errors import KvspliceError
-from interventions.states import Ids, Part, Span, State
-from stats.bootstrap import Values, mean
-from stats.ratios import share
+from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.bed import ProbedCell, cross
+from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, Cell
+from kvsplice.beds.core.probes import Probe
+from kvsplice.beds.items.item import Item
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.states import Ids, Part, Span, State
+from kvsplice.stats.bootstrap import Values, mean
+from kvsplice.stats.ratios import share
 
 FAMILIES = ("layers", "kv", "tokens", "heads")
 DIRECTIONS = ("stale_into_fresh", "fresh_into_stale")
@@ -98,36 +97,36 @@ def choose_sites(
     ]
 
 
-def sweep_asks(probe: Probe, sites: Sequence[Site]) -> tuple[Ask, ...]:
+def sweep_design(probe: Probe, sites: Sequence[Site]) -> tuple[ProbedCell, ...]:
     return cross((OFF_CACHED, OFF_RECOMPUTED, *(site.cell(way) for site in sites for way in DIRECTIONS)), probe)
 
 
-def analyse_sweep(sheet: Sheet, probe: Probe, sites: Sequence[Site]) -> dict[str, Any]:
+def analyse_sweep(analysis: Analysis, probe: Probe, sites: Sequence[Site]) -> dict[str, Any]:
     """Each site's share of the full effect: how much it brings in, or how much its refresh takes away."""
-    full = sheet.gap(probe, OFF_CACHED, OFF_RECOMPUTED)
+    full = analysis.gap(probe, OFF_CACHED, OFF_RECOMPUTED)
     effects = {
-        DIRECTIONS[0]: {site: sheet.gap(probe, site.cell(DIRECTIONS[0]), OFF_RECOMPUTED) for site in sites},
-        DIRECTIONS[1]: {site: sheet.gap(probe, OFF_CACHED, site.cell(DIRECTIONS[1])) for site in sites},
+        DIRECTIONS[0]: {site: analysis.gap(probe, site.cell(DIRECTIONS[0]), OFF_RECOMPUTED) for site in sites},
+        DIRECTIONS[1]: {site: analysis.gap(probe, OFF_CACHED, site.cell(DIRECTIONS[1])) for site in sites},
     }
-    masses = [sheet.field("mass", probe, cell) for cell in (OFF_CACHED, OFF_RECOMPUTED)]
+    masses = [analysis.field("mass", probe, cell) for cell in (OFF_CACHED, OFF_RECOMPUTED)]
     return {
-        "full_effect": asdict(mean(full, sheet.triads)),
-        "mass": min(float(np.median(mass)) for mass in masses) if sheet.items else None,
+        "full_effect": asdict(mean(full, analysis.triads)),
+        "mass": min(float(np.median(mass)) for mass in masses) if analysis.items else None,
         "sites": [
             {
                 "name": site.name,
                 **asdict(site),
-                **{way: asdict(share(effects[way][site], full, sheet.triads)) for way in DIRECTIONS},
+                **{way: asdict(share(effects[way][site], full, analysis.triads)) for way in DIRECTIONS},
             }
             for site in sites
         ],
-        "smallest_band": {way: _smallest_band(sheet, effects[way], full) for way in DIRECTIONS},
+        "smallest_band": {way: _smallest_band(analysis, effects[way], full) for way in DIRECTIONS},
     }
 
 
-def _smallest_band(sheet: Sheet, effects: dict[Site, Values], full: Values) -> dict[str, Any] | None:
+def _smallest_band(analysis: Analysis, effects: dict[Site, Values], full: Values) -> dict[str, Any] | None:
     """Chosen on the even triads and tested on the odd ones, so that the choice cannot flatter its test."""
-    even = sheet.triads % 2 == 0
+    even = analysis.triads % 2 == 0
     # Bands compete only with bands over the same heads.
     head_sets = [site.heads for site in effects if site.family == "layers"]
     heads = None if None in head_sets else next(iter(head_sets), None)
@@ -136,12 +135,12 @@ def _smallest_band(sheet: Sheet, effects: dict[Site, Values], full: Values) -> d
         for site, effect in effects.items()
         if site.family == "layers"
         and site.heads == heads
-        and ((estimate := share(np.where(even, effect, np.nan), full, sheet.triads)).value or 0) > MOST
+        and ((estimate := share(np.where(even, effect, np.nan), full, analysis.triads)).value or 0) > MOST
     }
     if not found:
         return None
     best = min(found, key=lambda site: (len(site.layers or ()), -(found[site].value or 0)))
-    held_out = share(np.where(even, np.nan, effects[best]), full, sheet.triads)
+    held_out = share(np.where(even, np.nan, effects[best]), full, analysis.triads)
     return {
         "name": best.name,
         "chosen_on": asdict(found[best]),

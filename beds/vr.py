@@ -1,20 +1,19 @@
 """Repeat the first message, word for word."""
 
 import numpy as np
+from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.bed import Bed, cross
+from kvsplice.beds.core.cells import FOUR_CELLS, OFF_CACHED, OFF_RECOMPUTED
+from kvsplice.beds.core.effects import copies_lost, which_q_effect
+from kvsplice.beds.core.wordings import VR, WHICH_Q
 
-from beds.bed import Bed, cross
-from beds.cells import FOUR_CELLS, OFF_CACHED, OFF_RECOMPUTED
-from beds.effects import copies_lost, which_q_effect
-from beds.sheet import Sheet
-from beds.wordings import VR, WHICH_Q
 
-
-def analyse(sheet: Sheet) -> None:
-    effect = sheet.gives("visible", VR, OFF_CACHED) - sheet.gives("visible", VR, OFF_RECOMPUTED)
-    sheet.mean("D", "visible question copied: off_cached − off_recomputed", effect, "rate")
-    named = np.where(copies_lost(sheet, OFF_CACHED) == 1, sheet.gives("original", VR, OFF_CACHED), np.nan)
-    sheet.rate("losses_naming_original", "lost copies that give the original question", named)
-    which_q_effect(sheet)
+def analyse(analysis: Analysis) -> None:
+    effect = analysis.gives("visible", VR, OFF_CACHED) - analysis.gives("visible", VR, OFF_RECOMPUTED)
+    analysis.mean("D", "visible question copied: off_cached − off_recomputed", effect, "rate")
+    named = np.where(copies_lost(analysis, OFF_CACHED) == 1, analysis.gives("original", VR, OFF_CACHED), np.nan)
+    analysis.rate("losses_naming_original", "lost copies that give the original question", named)
+    which_q_effect(analysis)
 
 
 BED = Bed("vr", "Repeat the first message, word for word.", cross(FOUR_CELLS, VR, WHICH_Q), analyse)

@@ -14,12 +14,11 @@ from typing import Any
 
 import nnsight
 import torch
-
-from beds.bed import Ask, Key
-from beds.items import REPLY_TOKENS, Item
-from beds.probes import Choice, FreeText
-from interventions.chat import Chat
-from interventions.states import Ids
+from kvsplice.beds.core.bed import Key, ProbedCell
+from kvsplice.beds.core.probes import Choice, FreeText
+from kvsplice.beds.items.item import REPLY_TOKENS, Item
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.states import Ids
 
 ROLES = ("original", "edited", "donor")
 
@@ -55,14 +54,14 @@ class Baseline:
         return self._texts(self.module.generate(**batch, max_new_tokens=REPLY_TOKENS, **self.greedy), batch)
 
     @torch.inference_mode()
-    def measure(self, item: Item, asks: Sequence[Ask]) -> dict[Key, Any]:
+    def measure(self, item: Item, design: Sequence[ProbedCell]) -> dict[Key, Any]:
         """Log-odds or texts, under kvsplice's keys."""
         chat, answers = self.chat, {}
         openings = {role: chat.opening(item.wording(role)) for role in ROLES}
         start = len(openings["original"])
         sources = self._capture([openings[role] + item.reply_ids for role in ROLES], start)
 
-        def prepared(chosen: list[tuple[Ask, Key]], prompts: list[str]) -> tuple[dict[str, Any], Any]:
+        def prepared(chosen: list[tuple[ProbedCell, Key]], prompts: list[str]) -> tuple[dict[str, Any], Any]:
             pairs = zip(chosen, prompts, strict=True)
             batch, pads = self._padded(
                 [openings[a.cell.visible] + item.reply_ids + chat.probe_turn(p) for (a, _), p in pairs]
@@ -70,18 +69,20 @@ class Baseline:
             columns = pads[:, None] + start + torch.arange(len(item.reply_ids), device=pads.device)
             return batch, (torch.arange(len(chosen))[:, None], columns, [ROLES.index(a.cell.source) for a, _ in chosen])
 
-        keyed = [(ask, key) for ask in asks for key in ask.keys(item)]
-        for cell in dict.fromkeys(ask.cell for ask in asks if isinstance(ask.probe, Choice)):
-            chosen = [(ask, key) for ask, key in keyed if ask.cell == cell and isinstance(ask.probe, Choice)]
-            probes = [(ask.probe, key[3]) for ask, key in chosen if isinstance(ask.probe, Choice)]
+        keyed = [(probed, key) for probed in design for key in probed.keys(item)]
+        for cell in dict.fromkeys(probed.cell for probed in design if isinstance(probed.probe, Choice)):
+            chosen = [
+                (probed, key) for probed, key in keyed if probed.cell == cell and isinstance(probed.probe, Choice)
+            ]
+            probes = [(probed.probe, key[3]) for probed, key in chosen if isinstance(probed.probe, Choice)]
             logits = self._score(
                 *prepared(chosen, [probe.prompt(probe.text, order) for probe, order in probes]), sources
             )
             for row, (_, key), (probe, order) in zip(logits.float(), chosen, probes, strict=True):
                 (first,), (second,) = probe.continuations(chat, order)
                 answers[key] = (row[first] - row[second]).item()
-        if chosen := [(ask, key) for ask, key in keyed if isinstance(ask.probe, FreeText)]:
-            texts = self._generate(*prepared(chosen, [ask.probe.text for ask, _ in chosen]), sources)
+        if chosen := [(probed, key) for probed, key in keyed if isinstance(probed.probe, FreeText)]:
+            texts = self._generate(*prepared(chosen, [probed.probe.text for probed, _ in chosen]), sources)
             answers |= {key: text for (_, key), text in zip(chosen, texts, strict=True)}
         return answers
 

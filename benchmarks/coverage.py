@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
+from kvsplice.stats.bootstrap import mean
 
-from kvsplice.grids import as_markdown, grid
-from stats.bootstrap import mean
+from kvsplice.render.tables import as_markdown, text_table
 
 # How a question's own effect enters an item's contrast, as its original, edited and donor question.
 LOADINGS = {"adds": (1, 1, 1), "cancels": (1, 0, -1)}
@@ -34,4 +34,4 @@ if __name__ == "__main__":
         for items in (30, 120)
         for effect, spread in (("adds", 0), ("adds", 1), ("cancels", 1))
     ]
-    print(as_markdown(grid(("items", "shared-question effect", "item interval", "triad interval"), rows)), end="")
+    print(as_markdown(text_table(("items", "shared-question effect", "item interval", "triad interval"), rows)), end="")

@@ -15,14 +15,14 @@ from typing import Any
 
 import click
 import torch
+from kvsplice.beds.catalogue import BEDS, find_bed
+from kvsplice.beds.items.pool import built_in_pool
+from kvsplice.interventions.backends.local import resolve_device
+from kvsplice.interventions.limits import GIB
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from beds.catalogue import BEDS, find_bed
-from beds.pool import built_in_pool
-from interventions.limits import GIB
-from interventions.local import resolve_device
-from kvsplice.experiment import Experiment, Sampling
-from kvsplice.runtime import STUDY_MODEL, ModelOptions, Runtime
+from kvsplice.runner.experiment import Experiment, Sampling
+from kvsplice.runner.model_handle import STUDY_MODEL, ModelHandle, ModelOptions
 
 
 def working_peak(work: Callable[[], object], device: str) -> int:
@@ -62,12 +62,12 @@ def main(beds: tuple[str, ...], model: str, layers: int | None, items: int | Non
     device = resolve_device(options["device"])
     with tempfile.TemporaryDirectory() as scratch:
         save_random_model(model, layers, options["dtype"], device, Path(scratch) / "model")
-        runtime = Runtime(ModelOptions(f"{scratch}/model", **options))
-        if not runtime.checks.passed:
+        handle = ModelHandle(ModelOptions(f"{scratch}/model", **options))
+        if not handle.checks().passed:
             raise click.ClickException("The splice checks fail.")
-        click.echo(f"{runtime.checkpoint.architecture.layers} layers in {runtime.dtype} on {runtime.setup['device']}")
+        click.echo(f"{handle.checkpoint.architecture.layers} layers in {handle.dtype} on {handle.setup['device']}")
         for bed in beds or BEDS:
-            experiment = Experiment(runtime, Sampling(built_in_pool(), items), Path(scratch) / bed)
+            experiment = Experiment(handle, Sampling(built_in_pool(), items), Path(scratch) / bed)
             experiment.add_bed(find_bed(bed), "both")
             cost, started = experiment.cost(), time.perf_counter()
             peak, weights = working_peak(partial(experiment.run, shown=False), device) / GIB, cost["weights_gib"]

@@ -14,17 +14,17 @@ from typing import Any, TypeVar
 import click
 import psutil
 import torch
+from kvsplice.beds.catalogue import BEDS
+from kvsplice.beds.core.bed import Key
+from kvsplice.beds.items.item import Draw
+from kvsplice.beds.items.pool import built_in_pool
+from kvsplice.interventions.backends.local import LocalBackend
+from kvsplice.interventions.limits import GIB
 
-from beds.bed import Key
-from beds.catalogue import BEDS
-from beds.items import Draw
-from beds.pool import built_in_pool
 from benchmarks.baseline import Baseline, Text
-from interventions.limits import GIB
-from interventions.local import LocalBackend
-from kvsplice.grids import as_markdown, grid
-from kvsplice.measuring import Work, measure
-from kvsplice.runtime import ModelOptions, Runtime
+from kvsplice.render.tables import as_markdown, text_table
+from kvsplice.runner.missing_rows import Work, measure
+from kvsplice.runner.model_handle import ModelHandle, ModelOptions
 from kvsplice.store.writer import open_writer
 
 Value = TypeVar("Value")
@@ -69,28 +69,28 @@ def floor_seconds(module: Any, counts: Counter[str], chunk: int) -> float:
 
 
 class Bench:
-    def __init__(self, runtime: Runtime) -> None:
-        backend = runtime.engine.backend
+    def __init__(self, handle: ModelHandle) -> None:
+        backend = handle.engine.backend
         assert isinstance(backend, LocalBackend)
-        self.runtime, self.module = runtime, backend.module
-        self.draw = Draw(built_in_pool(), runtime.chat, 0, 1)
+        self.handle, self.module = handle, backend.module
+        self.draw = Draw(built_in_pool(), handle.chat, 0, 1)
 
     def run_kvsplice(self, bed: str, count: int) -> Any:
         """Replies and storing are included."""
-        runtime, work = self.runtime, Work(self.draw.items(count, "natural"), BEDS[bed].asks)
-        with tempfile.TemporaryDirectory() as folder, open_writer(Path(folder), runtime.identity(runtime.dtype)) as run:
-            measure(run, runtime.engine, runtime.chat, [work], shown=False)
+        handle, work = self.handle, Work(self.draw.items(count, "natural"), BEDS[bed].design)
+        with tempfile.TemporaryDirectory() as folder, open_writer(Path(folder), handle.identity(handle.dtype)) as run:
+            measure(run, handle.engine, handle.chat, [work], shown=False)
         return run
 
     def compare(self, bed: str, count: int) -> dict[str, Any]:
         with counting(self.module) as ours:
             run, seconds = timed(lambda: self.run_kvsplice(bed, count))
-        baseline, items = Baseline(self.module, self.runtime.chat), list(run.items.values())
+        baseline, items = Baseline(self.module, self.handle.chat), list(run.items.values())
 
         def script() -> tuple[list[float | None], dict[Key, float | None]]:
             """The gaps of replies and of measurements. Going on from kvsplice's replies keeps later work the same."""
             replies = zip(baseline.replies(items), items, strict=True)
-            answers = (pair for item in items for pair in baseline.measure(item, BEDS[bed].asks).items())
+            answers = (pair for item in items for pair in baseline.measure(item, BEDS[bed].design).items())
             return (
                 [reply.margin_over(item.reply_ids) for reply, item in replies],
                 {key: _gap(answer, run.rows[key]) for key, answer in answers},
@@ -98,10 +98,10 @@ class Bench:
 
         with counting(self.module) as theirs:
             (replies, answers), baseline_seconds = timed(script)
-        floor = floor_seconds(self.module, ours, self.runtime.engine.limits.pass_tokens)
+        floor = floor_seconds(self.module, ours, self.handle.engine.limits.pass_tokens)
         texts = replies + [gap for key, gap in answers.items() if "text" in run.rows[key]]
         largest = max(gap or 0.0 for gap in (*replies, *answers.values()))
-        if answers.keys() != run.rows.keys() or largest > AGREEMENT[self.runtime.dtype]:
+        if answers.keys() != run.rows.keys() or largest > AGREEMENT[self.handle.dtype]:
             raise click.ClickException(f"They disagree on {bed}, by up to {largest:.2g} nats.")
         return {
             "bed": bed,
@@ -139,20 +139,20 @@ def _peak_resident() -> int:
 @click.option("--items", default=24, show_default=True, help="Of each comparison; 0 leaves them out.")
 @click.option("--scaling", default=9, show_default=True, help="Also time this many items and ten times more; or 0.")
 def main(items: int, scaling: int, **options: Any) -> None:
-    runtime = Runtime(ModelOptions(**options))
-    bench = Bench(runtime)
-    hardware = f"{runtime.setup['device']} ({platform.machine()}, {torch.get_num_threads()} threads)"
-    click.echo(f"{runtime.checkpoint.name} in {runtime.dtype} on {hardware}")
+    handle = ModelHandle(ModelOptions(**options))
+    bench = Bench(handle)
+    hardware = f"{handle.setup['device']} ({platform.machine()}, {torch.get_num_threads()} threads)"
+    click.echo(f"{handle.checkpoint.name} in {handle.dtype} on {hardware}")
     # The checks also warm the model up.
-    if not runtime.checks.passed:
+    if not handle.checks().passed:
         raise click.ClickException("The splice checks fail.")
     for line in bench.scaling(scaling) if scaling else ():
         click.echo(line)
     if items:
         rows = [bench.compare(bed, items) for bed in ("edit", "vr")]
-        click.echo(as_markdown(grid(list(rows[0]), (list(row.values()) for row in rows))), nl=False)
-        share = runtime.checks.seconds / (rows[0]["kvsplice (s)"] * 120 / items)
-        click.echo(f"Splice checks: {runtime.checks.seconds:.1f} s, or {share:.1%} of `edit` scaled to 120 items.")
+        click.echo(as_markdown(text_table(list(rows[0]), (list(row.values()) for row in rows))), nl=False)
+        share = handle.checks().seconds / (rows[0]["kvsplice (s)"] * 120 / items)
+        click.echo(f"Splice checks: {handle.checks().seconds:.1f} s, or {share:.1%} of `edit` scaled to 120 items.")
 
 
 if __name__ == "__main__":

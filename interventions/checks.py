@@ -8,11 +8,12 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from interventions.chat import Chat
-from interventions.engine import Engine
-from interventions.errors import KvspliceError
-from interventions.queries import CacheDistance, Closing, Divergence, Generate, Score, choice
-from interventions.states import Ids, Part, Span, State, with_stale_reply
+from kvsplice.interventions.engine import Engine
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.listener import SILENT, Listener
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.queries import CacheDistance, Closing, Divergence, Generate, Score, choice
+from kvsplice.interventions.states import Ids, Part, Span, State, with_stale_reply
 
 _QUESTION = "Which ocean lies west of Portugal?"
 _EDITED = "How many strings does a violin have, as a rule?"
@@ -25,7 +26,7 @@ _PROBES = (
 _SHIFT = 7
 
 
-def measure_splice(engine: Engine, chat: Chat) -> dict[str, float]:
+def measure_splice(engine: Engine, chat: Chat, listener: Listener = SILENT) -> dict[str, float]:
     """The quantities that the registry's splice checks judge; see docs/method.md."""
     opening, edited, reply, turns, letters = _tokens(chat)
     plain = State(opening + reply)
@@ -39,7 +40,7 @@ def measure_splice(engine: Engine, chat: Chat) -> dict[str, float]:
         return [Score(state.then(turn), tuple((letter,) for letter in letters)) for state in states for turn in turns]
 
     def log_odds(queries: list[Score]) -> list[float]:
-        return [choice(answer)[0] for answer in engine.run(queries)]
+        return [choice(answer)[0] for answer in engine.run(queries, listener)]
 
     count = len(turns)
     packed = log_odds(scores(plain, State(edited + reply), replaced))
@@ -58,7 +59,8 @@ def measure_splice(engine: Engine, chat: Chat) -> dict[str, float]:
             CacheDistance(cached, State(edited + reply), span),
             Divergence(probed, recomputed.then(turns[0])),
             Generate(probed, 2, (), Closing(closing, closing, letters)),
-        ]
+        ],
+        listener,
     )
     forced = log_odds([Score(probed.then(decoded.ids + closing), tuple((t,) for t in letters))])
     measured = {

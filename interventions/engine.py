@@ -5,27 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
-from interventions.architecture import Architecture
-from interventions.errors import JobTooLarge, KvspliceError
-from interventions.limits import Limits, job_bytes
-from interventions.plan import Job, Output, Plan
-from interventions.queries import Query
+from kvsplice.interventions.compile.plan import Job, Output, Plan
+from kvsplice.interventions.errors import JobTooLarge, KvspliceError
+from kvsplice.interventions.limits import Limits, job_bytes
+from kvsplice.interventions.listener import SILENT, Listener
+from kvsplice.interventions.models.architecture import Architecture
+from kvsplice.interventions.queries import Query
 
 Label = TypeVar("Label")
 
 
 class Backend(Protocol):
-    """Somewhere that `splice.execute` runs.
-
-    `on_status` hears of waits, such as a queue. `on_progress` hears what share of a job is done,
-    from a backend that can tell.
-    """
+    """Somewhere that `splice.execute` runs."""
 
     limits: Limits
-    on_status: Callable[[str], None]
-    on_progress: Callable[[float], None]
 
-    def execute(self, job: Job) -> Output:
+    def execute(self, job: Job, listener: Listener = SILENT) -> Output:
         """Raises `JobTooLarge` on running out of memory or time."""
 
     def describe(self) -> dict[str, Any]:
@@ -37,32 +32,37 @@ class Engine:
         self.architecture = architecture
         self.backend = backend
         self.limits = backend.limits
-        self.on_progress: Callable[[float, Sequence[tuple[Any, Sequence[Query]]]], None] = lambda share, groups: None
 
-    def run(self, queries: Sequence[Query]) -> list[Any]:
+    def run(self, queries: Sequence[Query], listener: Listener = SILENT) -> list[Any]:
         """The answer to each query, all packed together if they fit."""
-        return next(self._answer([(None, queries)], Plan(self.architecture, queries)))[0][1]
+        return next(self._answer([(None, queries)], Plan(self.architecture, queries), listener))[0][1]
 
-    def stream(self, groups: Iterable[tuple[Label, Sequence[Query]]]) -> Iterator[list[tuple[Label, list[Any]]]]:
-        """Answers to labelled groups of queries, in order, yielded as each job ends."""
+    def stream(
+        self, groups: Iterable[tuple[Label, Sequence[Query]]], listener: Listener = SILENT
+    ) -> Iterator[list[tuple[Label, list[Any]]]]:
+        """Answers to labelled groups of queries, in order, yielded as each job ends. Progress is in groups."""
         for batch, plan in pack(self.architecture, groups, lambda: self.limits):
-            yield from self._answer(batch, plan)
+            yield from self._answer(batch, plan, listener)
 
     def _answer(
-        self, groups: list[tuple[Label, Sequence[Query]]], plan: Plan
+        self, groups: list[tuple[Label, Sequence[Query]]], plan: Plan, listener: Listener
     ) -> Iterator[list[tuple[Label, list[Any]]]]:
-        self.backend.on_progress = lambda share: self.on_progress(share, groups)
-        answers = self._attempt(plan)
+        answers = self._attempt(plan, listener.counting(len(groups)))
         if answers is not None:
             remaining = iter(answers)
             yield [(label, [next(remaining) for _ in queries]) for label, queries in groups]
         elif len(groups) > 1:
             for half in _halves(groups):
-                yield from self._answer(half, Plan(self.architecture, (q for _, qs in half for q in qs)))
+                yield from self._answer(half, Plan(self.architecture, (q for _, qs in half for q in qs)), listener)
         else:
-            yield [(groups[0][0], [answer for half in _halves(plan.queries) for answer in self.run(half)])]
+            yield [
+                (
+                    groups[0][0],
+                    [answer for half in _halves(plan.queries) for answer in self.run(half, listener.counting(0))],
+                )
+            ]
 
-    def _attempt(self, plan: Plan) -> list[Any] | None:
+    def _attempt(self, plan: Plan, listener: Listener) -> list[Any] | None:
         """The plan's answers, or None if it has to be split."""
         if not plan.queries:
             return []
@@ -72,7 +72,7 @@ class Engine:
             if divisible and job_bytes(self.architecture, self.limits.dtype, job) > self.limits.memory:
                 return None
             try:
-                output = self.backend.execute(job)
+                output = self.backend.execute(job, listener)
                 break
             except JobTooLarge as error:
                 smaller = self.limits.halved()

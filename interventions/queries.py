@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from interventions.states import Ids, State
+from kvsplice.interventions.states import Ids, State
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,14 @@ class Score:
 class Closing:
     """How a reasoning trace is closed, and which tokens are scored after it.
 
-    `natural` is fed when the trace stopped on that sequence's first token, `forced` otherwise.
+    A trace ends by itself where it would write the first token of `natural`, and then `natural` is fed. With
+    `only_after`, that token must directly follow one of those. Any other end is closed by `forced`.
     """
 
     natural: Ids
     forced: Ids
     candidates: Ids
+    only_after: Ids = ()
 
 
 @dataclass(frozen=True)

@@ -261,16 +261,17 @@ def advance(row: dict[str, Any], token: int, logits: torch.Tensor) -> None:
         row["phase"] = "done"
     if row["phase"] != "writing":
         return
-    stopped = token in row["stops"]
+    natural, forced, _, only_after = row["closing"] or ((), (), (), ())
+    primed = not only_after or (bool(row["ids"]) and row["ids"][-1] in only_after)
+    closed = primed and token in natural[:1]
+    stopped = closed or token in row["stops"]
     if not stopped:
         row["ids"].append(token)
         row["feed"].append(token)
         row["truncated"] = len(row["ids"]) == row["max_tokens"]
     if stopped or row["truncated"]:
         row["phase"] = "closing" if row["closing"] else "done"
-        if row["closing"]:
-            natural, forced, _ = row["closing"]
-            row["feed"].extend(natural if stopped and token == natural[0] else forced)
+        row["feed"].extend(natural if closed else forced)
 
 
 def compare(run: dict[str, Any], step: dict[str, Any]) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from interventions.errors import KvspliceError
+from kvsplice.interventions.errors import KvspliceError
 
 Ids = tuple[int, ...]
 

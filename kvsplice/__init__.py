@@ -1,7 +1,13 @@
 """What a language model's answers read when its K/V cache and its visible transcript disagree."""
 
-from interventions.errors import KvspliceError
+from pathlib import Path as _Path
+
+# A wheel holds beds/, interventions/, prereg/ and stats/ inside this package. In a checkout they stand beside it.
+if not (_Path(__file__).parent / "interventions").is_dir():
+    __path__.append(str(_Path(__file__).parents[1]))
+
 from kvsplice.api import Answer, Model, StaleState, load, load_run, run_bed
+from kvsplice.interventions.errors import KvspliceError
 from kvsplice.provenance import VERSION
 
 __version__ = VERSION

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import subprocess
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 
+from kvsplice import interventions
+
 VERSION = "0.1.0"
 _SOURCE = ("beds", "interventions", "kvsplice", "prereg", "stats")
+
+
+def engine_digest() -> str:
+    """A hash of all the engine's code, so that no passed splice check outlives a change to any of it."""
+    sources = sorted(Path(interventions.__file__).parent.rglob("*.py"))
+    return hashlib.sha256("".join(path.read_text(encoding="utf-8") for path in sources).encode()).hexdigest()[:16]
 
 
 def commit() -> str | None:

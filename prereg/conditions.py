@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from stats.estimate import Estimate
+from kvsplice.stats.estimate import Estimate
 
 _FIELDS = {"mean": "value", "lo": "lo", "hi": "hi", "exact_lo": "exact_lo", "exact_hi": "exact_hi", "n": "n"}
 _COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
+from kvsplice.prereg.conditions import Condition
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, PrivateAttr, ValidationError
-
-from prereg.conditions import Condition
 
 REGISTRY = Path(__file__).parent
 MAX_ENTRY_BYTES = 100_000

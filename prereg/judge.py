@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from prereg.conditions import Condition
-from prereg.entry import Entry
-from stats.estimate import Estimate
+from kvsplice.prereg.conditions import Condition
+from kvsplice.prereg.entry import Entry
+from kvsplice.stats.estimate import Estimate
 
 INVALID, TOO_FEW, FAILED, INCONCLUSIVE = "INVALID", "TOO-FEW-ITEMS", "INSTRUMENT-FAILED", "INCONCLUSIVE"
 NOT_FINDINGS = (INVALID, TOO_FEW, FAILED)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from prereg.entry import REGISTRY, Document
+from kvsplice.prereg.entry import REGISTRY, Document
 
 
 class Tolerances(Document):

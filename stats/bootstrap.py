@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import numpy as np
+from kvsplice.stats.estimate import Estimate
 from numpy.typing import NDArray
-
-from stats.estimate import Estimate
 
 Values = NDArray[np.float64]
 Clusters = NDArray[np.int64]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from stats.bootstrap import Values
+from kvsplice.stats.bootstrap import Values
 
 
 def letter_fallback(log_odds: Values) -> dict[str, int]:

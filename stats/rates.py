@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
+from kvsplice.stats.bootstrap import Clusters, Values, mean
+from kvsplice.stats.estimate import Estimate
 from scipy.special import betaincinv
-
-from stats.bootstrap import Clusters, Values, mean
-from stats.estimate import Estimate
 
 
 def exact_bounds(count: int, n: int) -> tuple[float, float]:

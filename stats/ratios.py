@@ -5,9 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 import numpy as np
-
-from stats.bootstrap import Clusters, Values, bootstrap, mean
-from stats.estimate import Estimate
+from kvsplice.stats.bootstrap import Clusters, Values, bootstrap, mean
+from kvsplice.stats.estimate import Estimate
 
 
 def share(part: Values, whole: Values, triads: Clusters) -> Estimate:
@@ -28,7 +27,7 @@ def correlation(x: Values, y: Values, triads: Clusters) -> Estimate:
 
 
 def _pearson(x: Values, y: Values, xx: Values, yy: Values, xy: Values) -> Values:
-    return np.clip((xy - x * y) / np.sqrt((xx - x * x) * (yy - y * y)), -1, 1)
+    return np.asarray(np.clip((xy - x * y) / np.sqrt((xx - x * x) * (yy - y * y)), -1, 1))
 
 
 def _touches_zero(estimate: Estimate) -> bool:

@@ -7,12 +7,15 @@ from dataclasses import replace
 
 import pytest
 import tenacity
+from kvsplice.interventions.backends.ndif import backend as remote
+from kvsplice.interventions.backends.ndif import preflight as remote_preflight
+from kvsplice.interventions.backends.ndif import service as remote_service
+from kvsplice.interventions.backends.ndif.backend import RemoteBackend
+from kvsplice.interventions.errors import JobTooLarge, KvspliceError
+from kvsplice.interventions.listener import Listener
+from kvsplice.interventions.models.checkpoint import open_checkpoint
 from nnsight import CONFIG
 
-from interventions import remote, remote_preflight, remote_service
-from interventions.checkpoint import open_checkpoint
-from interventions.errors import JobTooLarge, KvspliceError
-from interventions.remote import RemoteBackend
 from tests.ndif.standin import DROP, SILENCE, StandIn, deployment
 
 KEY = "0f0e0d0c-secret-key"
@@ -189,8 +192,7 @@ def test_interruptions_are_retried(server, checkpoint, monkeypatch):
     server.script = [FACTS, DROP, (503, f"Unavailable to {KEY}"), LOST_WORKER, DONE]
     backend = RemoteBackend.connect(checkpoint, server.url)
     statuses = []
-    backend.on_status = statuses.append
-    assert backend.execute({}) == DONE["output"]
+    assert backend.execute({}, Listener(statuses.append)) == DONE["output"]
     assert [status.partition(":")[0] for status in statuses] == [
         *("queued", "retrying", "retrying"),
         *("queued", "running", "retrying"),

@@ -2,15 +2,14 @@
 
 import pytest
 import zstandard
-
-from interventions.checkpoint import open_checkpoint
-from interventions.engine import Engine
-from interventions.errors import JobTooLarge, KvspliceError
-from interventions.local import LocalBackend
-from interventions.queries import Score
-from interventions.remote import job_payload, remote_limits, weightless_model
-from interventions.remote_errors import Interrupted, ModelUnavailable, job_failure
-from interventions.states import State
+from kvsplice.interventions.backends.local import LocalBackend
+from kvsplice.interventions.backends.ndif.backend import job_payload, remote_limits, weightless_model
+from kvsplice.interventions.backends.ndif.errors import Interrupted, ModelUnavailable, job_failure
+from kvsplice.interventions.engine import Engine
+from kvsplice.interventions.errors import JobTooLarge, KvspliceError
+from kvsplice.interventions.models.checkpoint import open_checkpoint
+from kvsplice.interventions.queries import Score
+from kvsplice.interventions.states import State
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +77,7 @@ class Hurried:
         self.limits = remote_limits(checkpoint.architecture, "float32")
         self.timeouts, self.jobs = timeouts, 0
 
-    def execute(self, job):
+    def execute(self, job, listener):
         self.jobs += 1
         if self.jobs <= self.timeouts:
             raise JobTooLarge("time")

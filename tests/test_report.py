@@ -5,11 +5,11 @@ import os
 import shutil
 
 import pytest
+from kvsplice.beds.catalogue import BEDS
 from selenium import webdriver
 from selenium.webdriver.support.select import Select
 
-from beds.catalogue import BEDS
-from kvsplice.report.contents import gather
+from kvsplice.render.report.contents import gather
 from tests.cli import ROOT, invoke, lines, write_lines
 
 HOSTILE = "</script><script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'> $x^$ {{ 7 * 7 }}"

@@ -8,7 +8,8 @@ import pytest
 
 import kvsplice
 from kvsplice.audit.summary import stored_summary
-from kvsplice.grids import as_markdown, audit_grids, sweep_grid
+from kvsplice.render.audit_tables import audit_tables
+from kvsplice.render.tables import as_markdown, sweep_table
 from kvsplice.store.run import Run
 from tests.cli import ROOT, as_json, invoke, lines
 
@@ -44,8 +45,8 @@ def test_the_docs_tables_follow_from_the_reference_run():
     assert invoke("verdict", REFERENCE, "--markdown").stdout in findings
     assert invoke("table", REFERENCE, "--format", "markdown").stdout in findings
     for sweep in REFERENCE.glob("sweeps/*.json"):
-        assert as_markdown(sweep_grid(json.loads(sweep.read_text()))) in findings
-    assert as_markdown(audit_grids(stored_summary(Run.read(REFERENCE)))[0]) in audit
+        assert as_markdown(sweep_table(json.loads(sweep.read_text()))) in findings
+    assert as_markdown(audit_tables(stored_summary(Run.read(REFERENCE)))[0]) in audit
 
 
 def test_the_docs_links_lead_somewhere():

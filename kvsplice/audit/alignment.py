@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import LCSseq, Postfix, Prefix
 
-from interventions.states import Ids
+from kvsplice.interventions.states import Ids
 
 # Inside an edit, a shorter match is taken for chance: "the", or a comma.
 MIN_RUN = 4

@@ -11,11 +11,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
-from beds.files import json_objects, read_text
-from beds.text import normalise
-from interventions.errors import KvspliceError
 from kvsplice.audit.history import first_new_message
-from prereg.entry import describe_mistakes
+from kvsplice.beds.items.files import json_objects, read_text
+from kvsplice.beds.items.text import normalise
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.prereg.entry import describe_mistakes
 
 EXAMPLES = Path(__file__).parent / "examples.jsonl"
 MAX_BYTES, MAX_CASES, MAX_MESSAGES, MAX_TOKENS = 200_000_000, 10_000, 500, 32_768

@@ -6,8 +6,8 @@ import re
 
 from rapidfuzz.distance import Indel
 
-from interventions.chat import Message
 from kvsplice.audit.alignment import SAME_TURN_SHARE, best_pairing
+from kvsplice.interventions.models.renderer import Message
 
 _THOUGHTS = re.compile(r"\A.*</think>", re.DOTALL)
 

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from interventions.errors import KvspliceError
-from interventions.states import Span, State
 from kvsplice.audit.transcript import Transcript
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.states import Span, State
 
 RECOMPUTE, KEEP_ALL, KEEP_DOWNSTREAM, KEEP_REPLIES = NAMED = (
     "recompute",

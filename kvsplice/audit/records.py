@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from beds.bed import Row
+from kvsplice.beds.core.bed import Row
 from kvsplice.store.files import append_lines
 from kvsplice.store.run import read_lines
 

@@ -9,27 +9,27 @@ from itertools import permutations
 from pathlib import Path
 from typing import Any
 
-from beds.bed import Row
-from beds.probes import Choice, choice_fields, text_fields
-from beds.text import find_phrase, normalise
-from beds.wordings import CHOICE_PROBES
-from interventions.chat import user
-from interventions.engine import Engine
-from interventions.errors import KvspliceError
-from interventions.queries import Divergence, Generate, Query, Score
-from interventions.states import State
 from kvsplice.audit.cases import Case
 from kvsplice.audit.policies import KEEP_ALL, RECOMPUTE, Served, serve
 from kvsplice.audit.records import ANSWERS, CASES, PROBES, Records
 from kvsplice.audit.summary import summarise
 from kvsplice.audit.transcript import Transcript
 from kvsplice.audit.visibility import ignores_tool_calls, require_visible_edits
-from kvsplice.dry_run import estimate_cost
-from kvsplice.measuring import stream
-from kvsplice.runtime import Runtime
-from kvsplice.session import begin_measuring, end_measuring, open_run, scratch_run
+from kvsplice.beds.core.bed import Row
+from kvsplice.beds.core.probes import Choice, choice_fields, text_fields
+from kvsplice.beds.core.wordings import CHOICE_PROBES
+from kvsplice.beds.items.text import find_phrase, normalise
+from kvsplice.interventions.engine import Engine
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.renderer import user
+from kvsplice.interventions.queries import Divergence, Generate, Query, Score
+from kvsplice.interventions.states import State
+from kvsplice.runner.lifecycle import estimate_task, run_task
+from kvsplice.runner.model_handle import ModelHandle
+from kvsplice.runner.progress import answered_jobs
 from kvsplice.store.manifest import AuditSettings
 from kvsplice.store.run import Run
+from kvsplice.store.writer import Writer
 
 Answers = Mapping[Query, Any]
 Group = tuple[tuple[list[Query], Callable[[Answers], None]], list[Query]]
@@ -39,7 +39,7 @@ Group = tuple[tuple[list[Query], Callable[[Answers], None]], list[Query]]
 class Audit:
     """`cases` are keyed by where they stand in their file. `readout` asks for the self-report probes."""
 
-    runtime: Runtime
+    handle: ModelHandle
     cases: Mapping[str, Case]
     policies: Sequence[str]
     settings: AuditSettings
@@ -48,7 +48,7 @@ class Audit:
 
     def vet(self) -> None:
         """Refuse any case that cannot be run, before the model loads."""
-        chat, architecture = self.runtime.chat, self.runtime.checkpoint.architecture
+        chat, architecture = self.handle.chat, self.handle.checkpoint.architecture
         chat.require_template()
         for where, case in self.cases.items():
             try:
@@ -69,22 +69,31 @@ class Audit:
                 raise KvspliceError(f"{where} (case {case.id}): {error}") from None
 
     def cost(self) -> dict[str, Any]:
-        records = self._records(scratch_run(self.runtime, self.folder, {}), stored=False)
-        return estimate_cost(self.runtime, lambda engine: self._measure(engine, records, shown=False))
+        return estimate_task(self, self.handle, self.folder)
 
     def run(self) -> dict[str, Any]:
-        with open_run(self.runtime, self.folder, {}) as run:
-            records = self._records(run, stored=True)
-            pending = any(self._lacks(case, records) for case in self.cases.values())
-            if (pending or not all(c.passed for c in run.manifest.checks)) and begin_measuring(
-                self.runtime, run, "audit"
-            ):
-                self._measure(self.runtime.engine, records, shown=True)
-                end_measuring(run)
-            return summarise(run, records, [str(case.id) for case in self.cases.values()], self.policies)
+        return run_task(self, self.handle, self.folder)
 
-    def _records(self, run: Run, *, stored: bool) -> Records:
-        records, earlier = Records(run.path, stored=stored), run.manifest.audit or self.settings
+    @property
+    def name(self) -> str:
+        return "audit"
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return {}
+
+    def enter(self, run: Run) -> bool:
+        records = self._records(run)
+        return any(self._lacks(case, records) for case in self.cases.values())
+
+    def store_inputs(self, run: Writer) -> None:
+        """Each case is stored with its answers."""
+
+    def conclude(self, run: Writer) -> dict[str, Any]:
+        return summarise(run, Records(run.path), [str(case.id) for case in self.cases.values()], self.policies)
+
+    def _records(self, run: Run) -> Records:
+        records, earlier = Records(run.path, stored=isinstance(run, Writer)), run.manifest.audit or self.settings
         for name in AuditSettings.model_fields if records.answers else ():
             if (theirs := getattr(earlier, name)) != getattr(self.settings, name):
                 flag = f"--{name.replace('_', '-')} {theirs}"
@@ -113,10 +122,11 @@ class Audit:
             for order in probe.orders
         }
 
-    def _measure(self, engine: Engine, records: Records, *, shown: bool) -> None:
+    def measure(self, run: Run, engine: Engine, *, shown: bool) -> None:
+        records = self._records(run)
         pending = [case for case in self.cases.values() if self._lacks(case, records)]
         groups = (self._group(case, records) for case in pending)
-        for job in stream(engine, groups, "cases", len(pending), shown, by_group=True):
+        for job in answered_jobs(engine, groups, "cases", len(pending), shown=shown):
             for (queries, store), answers in job:
                 store(dict(zip(queries, answers, strict=True)))
 
@@ -130,7 +140,7 @@ class Audit:
         return (queries, partial(self._store, case, transcript, served, probes, records)), queries
 
     def _queries(self, case: Case, transcript: Transcript, state: State) -> tuple[Generate, Divergence, Score]:
-        chat = self.runtime.chat
+        chat = self.handle.chat
         return (
             Generate(state, self.settings.max_tokens, chat.stops),
             Divergence(state, State(transcript.visible)),
@@ -138,7 +148,7 @@ class Audit:
         )
 
     def _probe_queries(self, case: Case, records: Records) -> Iterator[tuple[Row, Score]]:
-        chat = self.runtime.chat
+        chat = self.handle.chat
         for (probe, order), policies in self._unprobed(case, records).items():
             prompt = probe.prompt(probe.text, order)
             visible = [*case.messages("visible")[:-1], user(prompt)]
@@ -163,7 +173,7 @@ class Audit:
         reference, rows = records.answers.get((str(case.id), RECOMPUTE)), []
         for policy, (state, stale) in served.items():
             generation, kl, scores = (answers[query] for query in self._queries(case, transcript, state))
-            fields = text_fields(self.runtime.chat, generation)
+            fields = text_fields(self.handle.chat, generation)
             reference = reference or fields
             if state == State(transcript.visible):
                 # On a resumed run, rounding must not make the reference differ from itself.
@@ -182,7 +192,7 @@ class Audit:
 
     def _describe(self, case: Case, transcript: Transcript) -> Row:
         """All that `show` and the report need, so that neither loads a tokenizer."""
-        chat = self.runtime.chat
+        chat = self.handle.chat
         return {
             "case": case.id,
             "digest": case.digest,
@@ -196,7 +206,7 @@ class Audit:
 
     def _transcript(self, case: Case) -> Transcript:
         return Transcript(
-            self.runtime.chat, case.messages("cached"), case.messages("visible"), case.tools, case.first_new
+            self.handle.chat, case.messages("cached"), case.messages("visible"), case.tools, case.first_new
         )
 
     def _served(self, transcript: Transcript, policies: Sequence[str]) -> dict[str, Served]:

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from beds.bed import Row
-from kvsplice.analysis import check_summary
+from kvsplice.analysis.verdicts import check_summary
 from kvsplice.audit.policies import KEEP_ALL, RECOMPUTE, window_of
 from kvsplice.audit.records import Records
+from kvsplice.beds.core.bed import Row
+from kvsplice.stats.bootstrap import mean
+from kvsplice.stats.rates import rate
 from kvsplice.store.manifest import FORMAT_VERSION
 from kvsplice.store.run import Run
-from stats.bootstrap import mean
-from stats.rates import rate
 
 CAVEAT = "This simulates each policy on your transcripts. It does not observe any server."
 

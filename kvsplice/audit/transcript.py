@@ -8,11 +8,12 @@ from typing import Any
 
 from rapidfuzz.distance import Prefix
 
-from interventions.chat import SLOT, Chat, Message, assistant, user
-from interventions.errors import KvspliceError
-from interventions.states import Ids
 from kvsplice.audit.alignment import SAME_TURN_SHARE, Block, Pair, gaps, joined, pair_turns
 from kvsplice.audit.cases import MAX_TOKENS
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.models.renderer import SLOT, Message, assistant, user
+from kvsplice.interventions.states import Ids
 
 _MAX_CHARACTERS = 32 * MAX_TOKENS
 

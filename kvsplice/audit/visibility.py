@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import Any
 
-from interventions.chat import Chat, Message
-from interventions.errors import KvspliceError
 from kvsplice.audit.history import substance
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.models.renderer import Message
 
 
 def require_visible_edits(chat: Chat, cached: list[Message], visible: list[Message], tools: Any) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 
 import click
 
-from interventions.errors import KvspliceError
 from kvsplice.commands.audit import audit
 from kvsplice.commands.bed import bed
 from kvsplice.commands.check import check
@@ -17,9 +16,10 @@ from kvsplice.commands.report import report
 from kvsplice.commands.show import show
 from kvsplice.commands.stored import export, table, verdict
 from kvsplice.commands.sweep import sweep
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.prereg.entry import EntryError
 from kvsplice.provenance import VERSION
-from kvsplice.terminal.output import literal
-from prereg.entry import EntryError
+from kvsplice.render.terminal.output import literal
 
 
 class Commands(click.Group):

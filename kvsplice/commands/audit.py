@@ -11,10 +11,10 @@ from kvsplice.audit.cases import EXAMPLES, read_cases
 from kvsplice.audit.policies import DEFAULT_POLICIES, read_policies
 from kvsplice.audit.runner import Audit
 from kvsplice.commands import options as shared
+from kvsplice.render.terminal.audit import print_audit
+from kvsplice.render.terminal.output import print_json, say
+from kvsplice.render.terminal.results import print_cost
 from kvsplice.store.manifest import AuditSettings
-from kvsplice.terminal.audit import print_audit
-from kvsplice.terminal.output import print_json, say
-from kvsplice.terminal.results import print_cost
 
 
 @click.command()
@@ -39,9 +39,9 @@ def audit(file: Path, policies: tuple[str, ...], probes: bool, readout: str, **o
     """
     as_json, chosen = options["as_json"], read_policies(policies)
     cases = read_cases(EXAMPLES if str(file) == "examples" and not file.is_file() else file)
-    runtime = shared.start_runtime(options)
+    handle = shared.open_model(options)
     settings = AuditSettings(**{name: options[name] for name in AuditSettings.model_fields})
-    job = Audit(runtime, cases, chosen, settings, options["out"] or runtime.default_folder, readout if probes else None)
+    job = Audit(handle, cases, chosen, settings, options["out"] or handle.default_folder, readout if probes else None)
     job.vet()
     if options["dry_run"]:
         return (print_json if as_json else print_cost)(job.cost())

@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from beds.catalogue import BEDS, Registered, find_bed
+from kvsplice.beds.catalogue import BEDS, Registered, find_bed
 from kvsplice.commands import options as shared
-from kvsplice.experiment import Experiment, Sampling
-from kvsplice.terminal.output import print_json, say, table
-from kvsplice.terminal.results import print_bed, print_cost, print_overview
+from kvsplice.render.terminal.output import print_json, say, table
+from kvsplice.render.terminal.results import print_bed, print_cost, print_overview
+from kvsplice.runner.experiment import Experiment, Sampling
 
 
 @click.command()
@@ -36,7 +36,7 @@ def bed(names: tuple[str, ...], readout: str | None, **options: Any) -> None:
     ]
     for registered in chosen:
         registered.readouts(readout)
-    experiment = Experiment(shared.start_runtime(options), sampling, options["out"])
+    experiment = Experiment(shared.open_model(options), sampling, options["out"])
     for registered in _runnable(chosen, sampling) if everything else chosen:
         experiment.add_bed(registered, readout)
     if options["dry_run"]:

@@ -6,11 +6,11 @@ from typing import Any
 
 import click
 
-from kvsplice.capabilities import try_readouts
 from kvsplice.commands import options as shared
-from kvsplice.grids import check_grid
-from kvsplice.terminal.output import print_json, say, table
-from prereg.tolerances import read_tolerances
+from kvsplice.prereg.tolerances import read_tolerances
+from kvsplice.render.tables import check_table
+from kvsplice.render.terminal.output import print_json, say, table
+from kvsplice.runner.capabilities import try_readouts
 
 
 @click.command()
@@ -22,20 +22,20 @@ def check(**options: Any) -> None:
 
     Stores nothing. Exits with 1 if a splice check fails.
     """
-    runtime = shared.start_runtime(options)
-    record = runtime.checks
-    rows = read_tolerances().judge(record.measured, runtime.dtype)
-    readouts = try_readouts(runtime) if record.passed else []
+    handle = shared.open_model(options)
+    record = handle.checks()
+    rows = read_tolerances().judge(record.measured, handle.dtype)
+    readouts = try_readouts(handle) if record.passed else []
     if options["as_json"]:
-        model = {"model": runtime.checkpoint.name, "dtype": runtime.dtype, **record.setup}
+        model = {"model": handle.checkpoint.name, "dtype": handle.dtype, **record.setup}
         figures = {"noise_floor": record.measured["noise_floor"], "checks": rows, "readouts": readouts}
         print_json({**model, "passed": record.passed, **figures})
     else:
-        table(*check_grid(rows))
+        table(*check_table(rows))
         table(
             ("readout", "usable", ""), ((r["readout"], "yes" if r["usable"] else "no", r["evidence"]) for r in readouts)
         )
-        say(f"Noise floor: {record.measured['noise_floor']:.2g} nats, in {runtime.dtype} on {record.setup['device']}.")
+        say(f"Noise floor: {record.measured['noise_floor']:.2g} nats, in {handle.dtype} on {record.setup['device']}.")
         say("The splice checks pass." if record.passed else "INVALID: a splice check fails here.", "bold")
     if not record.passed:
         raise SystemExit(1)

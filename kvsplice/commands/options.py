@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import click
 
-from beds.items import INSTRUCTIONS
-from beds.pool import built_in_pool, read_pool
-from interventions.chat import LAYOUTS
-from interventions.limits import DTYPE_BYTES
-from kvsplice.experiment import Sampling
-from kvsplice.runtime import ModelOptions, Runtime
-from kvsplice.terminal.output import say
+from kvsplice.beds.items.item import INSTRUCTIONS
+from kvsplice.beds.items.pool import built_in_pool, read_pool
+from kvsplice.interventions.limits import DTYPE_BYTES
+from kvsplice.interventions.models.chat import LAYOUTS
+from kvsplice.render.terminal.output import say
+from kvsplice.runner.experiment import Sampling
+from kvsplice.runner.model_handle import ModelHandle, ModelOptions
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -68,14 +68,14 @@ def read_sampling(options: dict[str, Any]) -> Sampling:
     return Sampling(pool, options["items"], options["seed"], options["item_set"], options["replies"])
 
 
-def start_runtime(options: dict[str, Any]) -> Runtime:
+def open_model(options: dict[str, Any]) -> ModelHandle:
     """Says which model is used and why, then vets it without loading weights."""
     chosen = ModelOptions(
         **{field.name: options[field.name] for field in fields(ModelOptions) if field.name in options}
     )
     name, why = chosen.choose_model()
     say(f"Model: {name} ({why}).", err=options["as_json"])
-    return Runtime(chosen, name)
+    return ModelHandle(chosen, name)
 
 
 def exit_if_invalid(results: Sequence[dict[str, Any]]) -> None:

@@ -8,16 +8,16 @@ from pathlib import Path
 
 import click
 
-from beds.catalogue import find_bed
-from interventions.errors import KvspliceError
-from kvsplice.analysis import bed_results
+from kvsplice.analysis.registration import CHECKS
+from kvsplice.analysis.verdicts import bed_results
+from kvsplice.beds.catalogue import find_bed
 from kvsplice.commands import options as shared
 from kvsplice.commands.bed import list_beds
-from kvsplice.registration import CHECKS
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.prereg.tolerances import read_tolerances
+from kvsplice.render.terminal.output import print_json, say, table
 from kvsplice.store.files import replace_file
 from kvsplice.store.run import Run
-from kvsplice.terminal.output import print_json, say, table
-from prereg.tolerances import read_tolerances
 
 
 @click.group()
@@ -79,5 +79,5 @@ def new(file: Path) -> None:
     file = file if file.suffix else file.with_name(f"{file.name}.toml")
     if file.exists():
         raise KvspliceError(f"{file} already exists. Choose another name.")
-    replace_file(file, (files("beds") / "data" / "starter.toml").read_text(encoding="utf-8"))
+    replace_file(file, (files("kvsplice.beds") / "data" / "starter.toml").read_text(encoding="utf-8"))
     say(f"Wrote {file}. Edit it, then run: kvsplice bed {file}")

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from kvsplice.commands import options as shared
-from kvsplice.terminal.output import say
+from kvsplice.render.terminal.output import say
 
 
 @click.command()
@@ -18,7 +18,7 @@ def report(runs: tuple[Path, ...], out: Path) -> None:
 
     Several runs are compared model by model. Needs no model and no network.
     """
-    from kvsplice.report.page import write_report  # matplotlib is slow to import
+    from kvsplice.render.report.page import write_report  # matplotlib is slow to import
 
     page = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
     say(f"Wrote {page}, and its figures in {write_report(list(runs), page)}.")

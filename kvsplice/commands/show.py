@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 
+from kvsplice.analysis.item_tokens import lay_out_item
+from kvsplice.audit.case_tokens import lay_out_case
 from kvsplice.audit.records import Records
 from kvsplice.commands import options as shared
-from kvsplice.inspection import lay_out_case, lay_out_item
+from kvsplice.render.terminal.audit import print_case
+from kvsplice.render.terminal.output import print_json, say, table
 from kvsplice.store.run import Run
-from kvsplice.terminal.audit import print_case
-from kvsplice.terminal.output import print_json, say, table
 
 
 @click.command()

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import click
 
-from interventions.errors import KvspliceError
-from kvsplice.analysis import Result, bed_results, sweep_results
+from kvsplice.analysis.verdicts import Result, bed_results, sweep_results
 from kvsplice.commands import options as shared
-from kvsplice.frames import as_csv, measurements_frame
-from kvsplice.grids import as_markdown, overview
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.render.export import as_csv, measurements_frame
+from kvsplice.render.table_one import CAPTION, as_document, as_table, table_lines
+from kvsplice.render.tables import as_markdown, overview
+from kvsplice.render.terminal import output
+from kvsplice.render.terminal.results import print_bed, print_overview, print_sweep
 from kvsplice.store.files import locked, replace_file, replace_json
 from kvsplice.store.run import Run
-from kvsplice.table import CAPTION, as_document, as_grid, table_lines
-from kvsplice.terminal import output
-from kvsplice.terminal.results import print_bed, print_overview, print_sweep
 
 
 @click.command()
@@ -77,7 +77,7 @@ def table(run: Path, form: str, as_json: bool) -> None:
     if as_json:
         output.print_json(lines)
     elif form == "terminal":
-        output.table(*as_grid(lines), ("dim" if line["source"].startswith("pub") else "" for line in lines))
+        output.table(*as_table(lines), ("dim" if line["source"].startswith("pub") else "" for line in lines))
         output.say(CAPTION)
     else:
         sys.stdout.buffer.write(as_document(lines, form).encode())

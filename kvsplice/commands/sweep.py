@@ -7,12 +7,12 @@ from typing import Any
 
 import click
 
-from beds.sweep import FAMILIES, choose_sites
-from beds.wordings import CHOICE_PROBES
+from kvsplice.beds.core.wordings import CHOICE_PROBES
+from kvsplice.beds.sweep import FAMILIES, choose_sites
 from kvsplice.commands import options as shared
-from kvsplice.experiment import Experiment
-from kvsplice.terminal.output import print_json, say
-from kvsplice.terminal.results import print_cost, print_sweep
+from kvsplice.render.terminal.output import print_json, say
+from kvsplice.render.terminal.results import print_cost, print_sweep
+from kvsplice.runner.experiment import Experiment
 
 _PROBES = {probe.name: probe for probe in CHOICE_PROBES}
 
@@ -46,8 +46,8 @@ def sweep(probe: str, readout: str, over: tuple[str, ...], **options: Any) -> No
     Repeat --over for several kinds of part. Sweeps are exploratory, and resume like beds.
     """
     as_json, sampling = options["as_json"], shared.read_sampling(options)
-    experiment = Experiment(shared.start_runtime(options), sampling, options["out"])
-    architecture = experiment.runtime.checkpoint.architecture
+    experiment = Experiment(shared.open_model(options), sampling, options["out"])
+    architecture = experiment.handle.checkpoint.architecture
     shape = (architecture.layers, architecture.kv_heads)
     sites = choose_sites(over, shape, options["layers"], options["heads"], options["widths"])
     experiment.add_sweep(_PROBES[probe], readout, sites, options["items"])

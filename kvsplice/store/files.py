@@ -13,7 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from interventions.errors import KvspliceError
+from kvsplice.interventions.errors import KvspliceError
 from kvsplice.store.run import is_torn
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)

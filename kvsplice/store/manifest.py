@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-from beds.bed import Ask
-from beds.probes import Probe
-from beds.sweep import Site, sweep_asks
-from beds.wordings import CHOICE_PROBES
+from kvsplice.beds.core.bed import ProbedCell
+from kvsplice.beds.core.probes import Probe
+from kvsplice.beds.core.wordings import CHOICE_PROBES
+from kvsplice.beds.sweep import Site, sweep_design
 
 FORMAT_VERSION = 1
 
@@ -40,8 +40,8 @@ class SweepRecord(Record):
         return next(probe for probe in CHOICE_PROBES if probe.name == self.probe).read_as(self.readout)
 
     @property
-    def asks(self) -> tuple[Ask, ...]:
-        return sweep_asks(self.read_probe, self.sites)
+    def design(self) -> tuple[ProbedCell, ...]:
+        return sweep_design(self.read_probe, self.sites)
 
 
 class AuditSettings(Record):

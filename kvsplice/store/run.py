@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from beds.bed import Key, Row
-from beds.items import Item, item_id
-from beds.sums import Sum
-from beds.text import normalise
-from interventions.errors import KvspliceError
+from kvsplice.beds.core.bed import Key, Row
+from kvsplice.beds.items.item import Item, item_id
+from kvsplice.beds.items.sums import Sum
+from kvsplice.beds.items.text import normalise
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.prereg.entry import describe_mistakes
 from kvsplice.store.manifest import FORMAT_VERSION, Manifest
-from prereg.entry import describe_mistakes
 
 MANIFEST, MEASUREMENTS, POOL = "manifest.json", "measurements.jsonl", "pool.jsonl"
 _ITEM, _SUM = TypeAdapter(Item), TypeAdapter(Sum)

@@ -9,11 +9,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from beds.bed import Row
-from beds.items import Item
-from beds.pool import Pool
-from interventions.checkpoint import FOLDER_REVISION
-from interventions.errors import KvspliceError
+from kvsplice.beds.core.bed import Row
+from kvsplice.beds.items.item import Item
+from kvsplice.beds.items.pool import Pool
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.checkpoint import FOLDER_REVISION
 from kvsplice.store.files import append_lines, as_lines, locked, mend_tail, replace_file, replace_json
 from kvsplice.store.manifest import Manifest
 from kvsplice.store.run import MANIFEST, MEASUREMENTS, POOL, Run, read_manifest

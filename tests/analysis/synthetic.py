@@ -3,12 +3,12 @@
 from pathlib import Path
 
 import numpy as np
+from kvsplice.beds.catalogue import find_bed
+from kvsplice.beds.core.probes import Choice, Surprisal, Thinking
+from kvsplice.beds.items.item import Item
+from kvsplice.beds.items.sums import DONOR_KINDS, Claim, Sum
 
-from beds.catalogue import find_bed
-from beds.items import Item
-from beds.probes import Choice, Surprisal, Thinking
-from beds.sums import DONOR_KINDS, Claim, Sum
-from kvsplice.analysis import bed_result
+from kvsplice.analysis.verdicts import bed_result
 from kvsplice.store.manifest import CheckRecord, Manifest
 from kvsplice.store.run import Run
 
@@ -56,7 +56,7 @@ def build_run(bed, asks, answers, n, *, mass=0.99, noise=0.3, checks=GOOD_CHECKS
 def judged(bed, answers, n=60, readout="letters", **options):
     registered = find_bed(bed)
     (readout,) = registered.readouts(readout)
-    run = build_run(bed, registered.bed.asks_for(readout), answers, n, **options)
+    run = build_run(bed, registered.bed.design_for(readout), answers, n, **options)
     return bed_result(run, registered, "natural", {readout: n})["readouts"][readout]
 
 

@@ -1,10 +1,9 @@
 import pytest
-
-from beds.cells import OFF_CACHED, OFF_DONOR, OWN_FULL
-from beds.classify import classify, nearest_question
-from beds.items import Item
-from beds.text import fill, find_phrase
-from beds.wordings import WHICH_Q
+from kvsplice.beds.core.cells import OFF_CACHED, OFF_DONOR, OWN_FULL
+from kvsplice.beds.core.classify import classify, nearest_question
+from kvsplice.beds.core.wordings import WHICH_Q
+from kvsplice.beds.items.item import Item
+from kvsplice.beds.items.text import fill, find_phrase
 
 ITEM = Item("main-000", 0, "What is 2 + 2?", "What is 2 + 25?", "Who's the author of Emma?", "It makes four.")
 POOL = {"what is 2 + 2", "what is 2 + 25", "whos the author of emma", "where is lima"}

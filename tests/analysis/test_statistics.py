@@ -3,12 +3,12 @@ import pytest
 import scipy.stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kvsplice.stats.bootstrap import mean
+from kvsplice.stats.fallback import letter_fallback
+from kvsplice.stats.rates import exact_bounds, rate
+from kvsplice.stats.ratios import correlation, share
 
 from benchmarks.coverage import coverage
-from stats.bootstrap import mean
-from stats.fallback import letter_fallback
-from stats.rates import exact_bounds, rate
-from stats.ratios import correlation, share
 
 
 def alone(values):

@@ -2,10 +2,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from kvsplice.beds.sweep import DIRECTIONS, choose_sites
 
-from beds.sweep import DIRECTIONS, choose_sites
-from kvsplice.analysis import sweep_result
-from kvsplice.report.sweep_plots import sweep_plots
+from kvsplice.analysis.verdicts import sweep_result
+from kvsplice.render.report.sweep_plots import sweep_plots
 from kvsplice.store.manifest import SweepRecord
 from tests.analysis.synthetic import build_run
 
@@ -22,7 +22,7 @@ def swept(carriers):
     for site in SITES:
         fit |= {site.cell(DIRECTIONS[0]).name: answer(site, -4, 1), site.cell(DIRECTIONS[1]).name: answer(site, 6, -1)}
     record = SweepRecord(probe="fit", readout="letters", items=30, sites=SITES)
-    return sweep_result(build_run("fit", record.asks, {"fit": fit}, 30), "fit", record)
+    return sweep_result(build_run("fit", record.design, {"fit": fit}, 30), "fit", record)
 
 
 def test_shares_and_the_smallest_band():

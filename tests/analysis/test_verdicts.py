@@ -1,8 +1,8 @@
 """Data shaped like the study's gives its verdicts, and every other verdict can be reached."""
 
 import pytest
+from kvsplice.beds.catalogue import BEDS, find_bed
 
-from beds.catalogue import BEDS, find_bed
 from tests.analysis.synthetic import GOOD_CHECKS, cells, judged
 
 

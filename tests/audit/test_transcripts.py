@@ -1,9 +1,9 @@
 """Which messages count as new, and which tokens as unchanged, in conversations as they really change."""
 
 import pytest
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.models.checkpoint import open_checkpoint
 
-from interventions.chat import Chat
-from interventions.checkpoint import open_checkpoint
 from kvsplice.audit.cases import Case
 from kvsplice.audit.policies import serve
 from kvsplice.audit.transcript import Transcript

@@ -4,12 +4,12 @@ from dataclasses import replace
 from functools import cached_property
 
 import pytest
+from kvsplice.interventions.backends.local import LocalBackend
+from kvsplice.interventions.engine import Engine
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.models.checkpoint import open_checkpoint
+from kvsplice.interventions.queries import Score
 
-from interventions.chat import Chat
-from interventions.checkpoint import open_checkpoint
-from interventions.engine import Engine
-from interventions.local import LocalBackend
-from interventions.queries import Score
 from tests.oracle import Oracle
 
 TOLERANCE = 1e-3

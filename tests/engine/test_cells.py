@@ -1,11 +1,11 @@
 """The study's six cells against the oracle, on every supported architecture."""
 
 import pytest
+from kvsplice.interventions.models.architecture import SUPPORTED
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.queries import Generate, choice
+from kvsplice.interventions.states import State, with_stale_reply
 
-from interventions.architecture import SUPPORTED
-from interventions.chat import Chat
-from interventions.queries import Generate, choice
-from interventions.states import State, with_stale_reply
 from tests.engine.bench import DONOR, EDITED, PARAPHRASE, PROBE, QUESTION, REPLY, VISIBLE, close, equally_long, gap
 from tests.tiny import FAMILIES, MODEL_TYPES, WINDOW
 

@@ -1,9 +1,9 @@
 """The splice checks pass on a right splice, and notice one that does nothing."""
 
 import pytest
+from kvsplice.interventions import splice
+from kvsplice.interventions.checks import measure_splice
 
-from interventions import splice
-from interventions.checks import measure_splice
 from tests.engine.bench import TOLERANCE, VISIBLE
 from tests.tiny import FAMILIES
 

@@ -2,9 +2,8 @@
 
 import pytest
 import torch
+from kvsplice.interventions.backends.cpu_kernels import WidenedProducts
 from torch.nn import functional
-
-from interventions.cpu_kernels import WidenedProducts
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 5, 70])

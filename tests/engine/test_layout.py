@@ -1,10 +1,11 @@
 """Token layout under real chat templates."""
 
 import pytest
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.chat import LAYOUTS, Chat
+from kvsplice.interventions.models.checkpoint import open_checkpoint
+from kvsplice.interventions.models.renderer import user
 
-from interventions.chat import LAYOUTS, Chat, user
-from interventions.checkpoint import open_checkpoint
-from interventions.errors import KvspliceError
 from tests.engine.bench import PROBE, QUESTION, REPLY
 from tests.tiny import SHARED
 
@@ -55,11 +56,12 @@ def test_qwen3s_empty_think_block_moves_the_reply_by_four_tokens(bench):
 
 def test_qwen3_thinks_only_in_the_probe_turn(bench):
     chat = bench("qwen3").chat
-    assert chat.has_thinking_mode
-    assert not bench("qwen2").chat.has_thinking_mode
+    assert chat.thinking_mode
+    assert not bench("qwen2").chat.thinking_mode
     assert chat.opening(QUESTION, True) == chat.opening(QUESTION)
     assert chat.probe_turn(PROBE, True) == bench("qwen3").oracle.tail(PROBE, thinking=True) + chat.encode("<think>\n")
-    assert [chat.decode(ids) for ids in chat.thinking_closings()] == ["</think>\n\n", "\n</think>\n\n"]
+    closing = chat.thinking_closing((1,))
+    assert [chat.decode(closing.natural), chat.decode(closing.forced)] == ["</think>\n\n", "\n</think>\n\n"]
 
 
 @pytest.mark.parametrize(

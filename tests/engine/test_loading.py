@@ -3,12 +3,11 @@
 import shutil
 
 import pytest
+from kvsplice.interventions.backends.local import LocalBackend
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.checkpoint import open_checkpoint
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
-
-from interventions.checkpoint import open_checkpoint
-from interventions.errors import KvspliceError
-from interventions.local import LocalBackend
 
 
 @pytest.mark.parametrize(

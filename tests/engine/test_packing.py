@@ -6,11 +6,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kvsplice.interventions.engine import Engine
+from kvsplice.interventions.errors import JobTooLarge, KvspliceError
+from kvsplice.interventions.queries import Generate
+from kvsplice.interventions.states import Part, Span, State, with_stale_reply
 
-from interventions.engine import Engine
-from interventions.errors import JobTooLarge, KvspliceError
-from interventions.queries import Generate
-from interventions.states import Part, Span, State, with_stale_reply
 from tests.engine.bench import close
 from tests.oracle import Past
 
@@ -62,7 +62,7 @@ class Cramped:
     def __init__(self, backend, slots, tokens):
         self.backend, self.limits, self.slots, self.tokens, self.refused = backend, backend.limits, slots, tokens, 0
 
-    def execute(self, job):
+    def execute(self, job, listener):
         if job["slots"] > self.slots or any(len(step.get("ids", ())) > self.tokens for step in job["steps"]):
             self.refused += 1
             raise JobTooLarge("out of memory")

@@ -1,9 +1,9 @@
 """Splices of some layers, some heads, only keys or only values."""
 
 import pytest
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.states import Part, Span, State, with_stale_reply
 
-from interventions.errors import KvspliceError
-from interventions.states import Part, Span, State, with_stale_reply
 from tests.engine.bench import VISIBLE, close, gap
 
 

@@ -4,10 +4,10 @@ import json
 import shutil
 
 import pytest
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.queries import CacheDistance, Closing, Divergence, Generate, Score
+from kvsplice.interventions.states import Span, State, with_stale_reply
 
-from interventions.errors import KvspliceError
-from interventions.queries import CacheDistance, Closing, Divergence, Generate, Score
-from interventions.states import Span, State, with_stale_reply
 from tests.engine.bench import PROBE, VISIBLE, Bench, close
 
 
@@ -72,7 +72,8 @@ def test_generation_ends_at_a_stop_or_at_the_cap(bench):
 def test_thinking_is_closed_naturally_or_by_force(bench):
     model = bench("qwen3")
     state, past = cached(model, model.chat.probe_turn(PROBE, True))
-    natural, forced = model.chat.thinking_closings()
+    closing = model.chat.thinking_closing(model.candidates)
+    natural, forced = closing.natural, closing.forced
     # A random model never writes </think>, so a token that it does write stands in for it.
     early = model.oracle.greedy(past, 4)[3:]
     cases = [(early, early + natural[1:], False), (early, natural, False), (natural[:1], natural, True)]

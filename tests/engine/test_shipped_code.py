@@ -3,10 +3,10 @@
 import ast
 from pathlib import Path
 
-from interventions import splice
-from interventions.plan import Plan
-from interventions.queries import CacheDistance, Closing, Divergence, Generate
-from interventions.states import Part, Span, State
+from kvsplice.interventions import splice
+from kvsplice.interventions.compile.plan import Plan
+from kvsplice.interventions.queries import CacheDistance, Closing, Divergence, Generate
+from kvsplice.interventions.states import Part, Span, State
 
 # On the import allow-list of older NDIF servers.
 ALLOWED = {"collections", "math", "numpy", "torch", "typing"}

@@ -1,9 +1,9 @@
 import pytest
+from kvsplice.beds.items.item import Draw
+from kvsplice.beds.items.pool import built_in_pool
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.models.checkpoint import open_checkpoint
 
-from beds.items import Draw
-from beds.pool import built_in_pool
-from interventions.chat import Chat
-from interventions.checkpoint import open_checkpoint
 from tests.tiny import SMOL
 
 POOL = built_in_pool()

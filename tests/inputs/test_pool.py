@@ -4,9 +4,8 @@ import json
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-
-from beds.pool import MAX_BYTES, MAX_QUESTIONS, Question, read_pool
-from interventions.errors import KvspliceError
+from kvsplice.beds.items.pool import MAX_BYTES, MAX_QUESTIONS, Question, read_pool
+from kvsplice.interventions.errors import KvspliceError
 
 EXPECTED = (Question("Where is Évora, roughly?", "places", "Portugal"), Question("日本の首都は?", "capitals", "7"))
 CLEAN = 'question,topic,answer\n"Where is Évora, roughly?",places,Portugal\n日本の首都は?,capitals,7\n'

@@ -1,15 +1,16 @@
 """The remote backend on the real server, below the commands."""
 
 import pytest
+from kvsplice.interventions.backends.local import LocalBackend
+from kvsplice.interventions.backends.ndif.backend import RemoteBackend
+from kvsplice.interventions.compile.plan import Plan
+from kvsplice.interventions.engine import Engine
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.listener import Listener
+from kvsplice.interventions.models.checkpoint import open_checkpoint
+from kvsplice.interventions.queries import CacheDistance, Divergence, Generate, Score
+from kvsplice.interventions.states import Span, State, with_stale_reply
 
-from interventions.checkpoint import open_checkpoint
-from interventions.engine import Engine
-from interventions.errors import KvspliceError
-from interventions.local import LocalBackend
-from interventions.plan import Plan
-from interventions.queries import CacheDistance, Divergence, Generate, Score
-from interventions.remote import RemoteBackend
-from interventions.states import Span, State, with_stale_reply
 from tests.ndif.proxy import Proxy
 from tests.tiny import WINDOW
 
@@ -34,8 +35,7 @@ def test_every_kind_of_step_and_an_error_in_shipped_code(server, deployed, tiny,
         with Proxy(server.url, sandboxed) as proxy:
             backend = RemoteBackend.connect(checkpoint, proxy.url)
             statuses = []
-            backend.on_status = statuses.append
-            remote = Engine(checkpoint.architecture, backend).run(queries)
+            remote = Engine(checkpoint.architecture, backend).run(queries, Listener(statuses.append))
             assert remote[:-1] == [pytest.approx(answer, abs=1e-4) for answer in local[:-1]]
             assert remote[-1].ids == local[-1].ids
             assert statuses == ["queued", "running"]

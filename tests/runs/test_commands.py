@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import pytest
+from kvsplice.beds.catalogue import BEDS
+from kvsplice.interventions.backends.local import LocalBackend
 
-from beds.catalogue import BEDS
-from interventions.local import LocalBackend
 from tests.cli import ROOT, as_json, invoke, items, lines, measurements, on, write_lines
 
 
@@ -23,8 +23,8 @@ def test_a_random_model_fails_every_instrument(everything, verdicts):
 
 
 def test_beds_share_their_measurements(everything):
-    asked = sum(len(bed.asks) for bed in BEDS.values())
-    distinct = {(ask.cell.name, ask.probe.name) for bed in BEDS.values() for ask in bed.asks}
+    asked = sum(len(bed.design) for bed in BEDS.values())
+    distinct = {(ask.cell.name, ask.probe.name) for bed in BEDS.values() for ask in bed.design}
     assert len({(cell, probe) for _, cell, probe, _ in measurements(everything)}) == len(distinct) < asked
 
 
@@ -116,7 +116,7 @@ def test_an_entry_is_late_only_if_its_primary_measurements_exist(tiny, tmp_path)
 def test_a_dry_run_bounds_the_work_and_touches_nothing(tiny, tmp_path, monkeypatch, request):
     command = ["bed", "fit", "--items", 12, *on(tiny("plain"), tmp_path / "real")]
     jobs, execute = [], LocalBackend.execute
-    monkeypatch.setattr(LocalBackend, "execute", lambda self, job: jobs.append(job) or execute(self, job))
+    monkeypatch.setattr(LocalBackend, "execute", lambda self, job, *rest: jobs.append(job) or execute(self, job, *rest))
     invoke("bed", "arith", "--items", 1, *command[4:])
     jobs.clear()
     invoke(*command)
@@ -140,7 +140,7 @@ def test_reading_a_run_never_imports_torch_and_works_in_ascii(tmp_path, monkeypa
     script = (
         "import sys; from kvsplice.commands import main\n"
         f"for words in {commands}: main(words, standalone_mode=False)\n"
-        "import kvsplice.report.page\n"
+        "import kvsplice.render.report.page\n"
         "assert not {'torch', 'transformers', 'nnsight'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stderr == ""

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 from filelock import FileLock
+from kvsplice.interventions import splice
 
-from interventions import splice
 from tests.cli import ROOT, as_json, invoke, lines, measurements, on, refusal
 
 

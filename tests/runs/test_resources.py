@@ -4,15 +4,15 @@ from functools import partial
 
 import click
 import pytest
+from kvsplice.beds.catalogue import find_bed
+from kvsplice.beds.items.pool import built_in_pool
+from kvsplice.interventions import splice
+from kvsplice.interventions.limits import GIB
 
-from beds.catalogue import find_bed
-from beds.pool import built_in_pool
 from benchmarks.memory import working_peak
 from benchmarks.speed import Bench
-from interventions import splice
-from interventions.limits import GIB
-from kvsplice.experiment import Experiment, Sampling
-from kvsplice.runtime import ModelOptions, Runtime
+from kvsplice.runner.experiment import Experiment, Sampling
+from kvsplice.runner.model_handle import ModelHandle, ModelOptions
 from tests.cli import as_json
 from tests.tiny import SHARED
 
@@ -21,11 +21,11 @@ WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
 
 @pytest.mark.parametrize(("bed", "cap"), [("edit", None), ("vr", None), ("vr", 0.012)])
 def test_the_estimate_bounds_the_measured_peak(tiny, tmp_path, bed, cap):
-    runtime = Runtime(ModelOptions(str(tiny("plain", **WIDE)), dtype="float32", device="cpu", max_memory=cap))
-    experiment = Experiment(runtime, Sampling(built_in_pool(), 3), tmp_path)
+    handle = ModelHandle(ModelOptions(str(tiny("plain", **WIDE)), dtype="float32", device="cpu", max_memory=cap))
+    experiment = Experiment(handle, Sampling(built_in_pool(), 3), tmp_path)
     experiment.add_bed(find_bed(bed))
     cost = experiment.cost()
-    assert runtime.checks.passed
+    assert handle.checks.passed
     measured = working_peak(partial(experiment.run, shown=False), "cpu") / GIB
     assert measured <= cost["peak_memory_gib"] - cost["weights_gib"] <= 2.5 * measured
     assert measured + cost["weights_gib"] <= (cap or 1)
@@ -40,7 +40,7 @@ def test_the_studys_model_is_planned_inside_an_l4(tmp_path):
 
 
 def test_the_baseline_agrees_and_would_notice_if_it_did_not(tiny, monkeypatch):
-    bench = Bench(Runtime(ModelOptions(str(tiny("plain")), dtype="float32", device="cpu")))
+    bench = Bench(ModelHandle(ModelOptions(str(tiny("plain")), dtype="float32", device="cpu")))
     assert [bench.compare(bed, 2)["agreement"].split(" ")[0] for bed in ("edit", "vr")] == ["2/2", "18/18"]
     monkeypatch.setattr(splice, "overwrite", lambda run, step: None)
     for bed in ("edit", "vr"):

@@ -1,0 +1,165 @@
+"""Kinds of probe: how each is put to a state, and what is stored of its answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, ClassVar, NamedTuple
+
+from kvsplice.beds.core.cells import Cell
+from kvsplice.beds.items.item import Item
+from kvsplice.beds.items.text import fill
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.queries import Closing, Generate, Generation, Query, Score, choice
+from kvsplice.interventions.states import Ids, State
+
+Fields = dict[str, Any]
+
+THINKING_TOKENS = 256
+# Traces are measured last and apart: they are long, and decode best among their own kind.
+PROBES, THINKING = PHASES = ("probes", "thinking")
+_ANSWERS = {"letters": ("A", "B"), "words": ("Yes", "No")}
+_INSTRUCTION = {"letters": "Answer with A or B.", "words": "Answer Yes or No."}
+_REASON_FIRST = "Think step by step before you answer."
+_FILLER = "The day was calm and the air was still, and time went by at its usual pace, and then "
+
+
+class Posed(NamedTuple):
+    """`read` turns the engine's answer to `query` into a measurement's fields."""
+
+    prompt: str
+    query: Query
+    read: Callable[[Any], Fields]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """`text` may hold {visible}, {original}, {edited}, {donor} and {reply}."""
+
+    name: str
+    text: str
+    phase: ClassVar[str] = PROBES
+
+    @property
+    def orders(self) -> tuple[int | None, ...]:
+        return (None,)
+
+    def read_as(self, readout: str) -> Probe:
+        """This probe's variant for `readout`."""
+        return self
+
+    def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Choice(Probe):
+    """A forced choice, scored for the first of `options`. `words` is its yes/no wording, if `text` is not."""
+
+    options: tuple[str, str] = ("yes", "no")
+    words: str | None = None
+    readout: str = "letters"
+
+    @property
+    def orders(self) -> tuple[int | None, ...]:
+        return (0, 1) if self.readout == "letters" else (0,)
+
+    def read_as(self, readout: str) -> Choice:
+        if readout != "words" or self.readout == "words":
+            return self
+        return replace(self, name=f"{self.name}_words", text=self.words or self.text, readout="words")
+
+    def prompt(self, text: str, order: int | None, instruction: str | None = None) -> str:
+        """The probe turn: `text`, the options in this order, and how to answer."""
+        first, second = self.options[::-1] if order else self.options
+        options = f" A) {first} B) {second}." if self.readout == "letters" else ""
+        return f"{text}{options} {instruction or _INSTRUCTION[self.readout]}"
+
+    def continuations(self, chat: Chat, order: int | None) -> tuple[Ids, ...]:
+        """The first option's token, then the other's."""
+        tokens = tuple((chat.answer_token(answer),) for answer in _ANSWERS[self.readout])
+        return tokens[::-1] if order else tokens
+
+    def filled(self, chat: Chat, item: Item, cell: Cell) -> str:
+        return fill(self.text, _placeholders(item, cell))
+
+    def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
+        prompt = self.prompt(self.filled(chat, item, cell), order)
+        state = cell.state(item, chat, chat.probe_turn(prompt))
+        return Posed(prompt, Score(state, self.continuations(chat, order)), choice_fields)
+
+
+@dataclass(frozen=True)
+class Padded(Choice):
+    """A choice that opens with neutral filler, as many tokens long as the opening `like`."""
+
+    like: str = ""
+
+    def filled(self, chat: Chat, item: Item, cell: Cell) -> str:
+        rest = super().filled(chat, item, cell)
+        return _padded(chat, rest, len(chat.encode_text(f"{fill(self.like, _placeholders(item, cell))} {rest}")))
+
+
+@dataclass(frozen=True)
+class Thinking(Choice):
+    """A choice read after a greedy trace: in the model's thinking mode, or else in a prompted turn."""
+
+    phase: ClassVar[str] = THINKING
+
+    def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
+        native, candidates = chat.thinking_mode is not None, sum(self.continuations(chat, order), ())
+        prompt = self.prompt(self.filled(chat, item, cell), order, None if native else _REASON_FIRST)
+        state = cell.state(item, chat, chat.probe_turn(prompt, native), native)
+        ask_again = chat.probe_turn(_INSTRUCTION[self.readout])
+        closing = chat.thinking_closing(candidates) if native else Closing(ask_again, ask_again, candidates)
+
+        def read(trace: Generation) -> Fields:
+            route = "native" if native else "prompted"
+            return {**choice_fields(trace.log_probs), **text_fields(chat, trace), "route": route}
+
+        return Posed(prompt, Generate(state, THINKING_TOKENS, chat.stops, closing), read)
+
+
+@dataclass(frozen=True)
+class FreeText(Probe):
+    """A greedy answer. With `fuzzy`, near matches to a question are counted too, apart."""
+
+    max_tokens: int = 32
+    fuzzy: bool = False
+
+    def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
+        prompt = fill(self.text, _placeholders(item, cell))
+        query = Generate(cell.state(item, chat, chat.probe_turn(prompt)), self.max_tokens, chat.stops)
+        return Posed(prompt, query, lambda answer: text_fields(chat, answer))
+
+
+@dataclass(frozen=True)
+class Surprisal(Probe):
+    """No question: the reply's total surprisal in nats, where its cell's K/V were computed."""
+
+    def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
+        query = Score(State(cell.openings(item, chat)[1]), (item.reply_ids,))
+        return Posed("", query, lambda log_probs: {"surprisal": -log_probs[0]})
+
+
+def choice_fields(log_probs: tuple[float, ...]) -> Fields:
+    log_odds, mass = choice(log_probs)
+    return {"log_odds": log_odds, "mass": mass}
+
+
+def text_fields(chat: Chat, answer: Generation) -> Fields:
+    return {"text": chat.decode(answer.ids), "token_ids": list(answer.ids), "truncated": answer.truncated}
+
+
+def _placeholders(item: Item, cell: Cell) -> dict[str, str]:
+    roles = {role: item.wording(role) for role in ("original", "edited", "donor")}
+    return {**roles, "visible": item.wording(cell.visible), "reply": item.reply}
+
+
+@lru_cache(256)
+def _padded(chat: Chat, rest: str, length: int) -> str:
+    extra = length - len(chat.encode_text(rest))
+    filler = chat.encode_text(_FILLER + _FILLER.lower() * (extra // 10))
+    texts = (f"{chat.decode(filler[:count]).strip(' ,')}. {rest}" for count in range(max(1, extra - 4), extra + 4))
+    return min(texts, key=lambda text: abs(len(chat.encode_text(text)) - length))

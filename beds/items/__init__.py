@@ -1,0 +1,1 @@
+"""Items, and the sources that they are drawn from."""

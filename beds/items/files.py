@@ -1,0 +1,39 @@
+"""Reading users' text files, within a size limit."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from kvsplice.interventions.errors import KvspliceError
+
+
+def read_text(path: Path, max_bytes: int) -> str:
+    try:
+        if path.stat().st_size > max_bytes:
+            raise KvspliceError(f"{path} is larger than the limit of {max_bytes // 10**6} MB.")
+        text = path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise KvspliceError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise KvspliceError(f'{path} is not UTF-8 text. Save it as UTF-8 (in a spreadsheet, as "CSV UTF-8").')
+    return text
+
+
+def json_objects(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Each line's number and object. Blank lines are passed over."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
+            raise KvspliceError(f"{path}, line {number}: not valid JSON ({cause}). Put one object a line.") from None
+        if not isinstance(value, dict):
+            raise KvspliceError(f"{path}, line {number}: expected one JSON object a line.")
+        yield number, value

@@ -1,0 +1,1 @@
+"""Running jobs on an NDIF server."""

@@ -1,0 +1,121 @@
+"""Runs jobs on an NDIF server, by shipping `splice.py` to it. No weights are loaded here."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import nnsight
+import torch
+from kvsplice.interventions import splice
+from kvsplice.interventions.backends.ndif.errors import NOT_EAGER, ModelUnavailable
+from kvsplice.interventions.backends.ndif.limits import remote_limits
+from kvsplice.interventions.backends.ndif.preflight import TASK, find_deployment, server_versions, unavailable
+from kvsplice.interventions.backends.ndif.service import Service
+from kvsplice.interventions.compile.plan import Job, Output, Plan
+from kvsplice.interventions.errors import JobTooLarge, KvspliceError, first_line
+from kvsplice.interventions.limits import DTYPE_BYTES
+from kvsplice.interventions.listener import SILENT, Listener
+from kvsplice.interventions.models.checkpoint import Checkpoint
+from kvsplice.interventions.splice import execute, traced
+from nnsight.schema.request import RequestModel
+from nnsight.tracing.backend import Backend
+
+
+class RemoteBackend:
+    """`jobs` counts the jobs submitted, the first tiny one included and retries not."""
+
+    def __init__(self, checkpoint: Checkpoint, service: Service, on_status: Callable[[str], None]) -> None:
+        self.jobs = 0
+        self._checkpoint = checkpoint
+        self._service = service
+        self._versions = server_versions(service)
+        self._deployment = find_deployment(service, checkpoint)
+        self._model = weightless_model(checkpoint)
+        self.limits = remote_limits(checkpoint.architecture, self._inspect(on_status), self._deployment.timeout)
+
+    @classmethod
+    def connect(
+        cls, checkpoint: Checkpoint, host: str | None, on_status: Callable[[str], None] = lambda status: None
+    ) -> RemoteBackend:
+        """Vet the server and run one tiny job on it, whose wait in the queue `on_status` hears of."""
+        return cls(checkpoint, Service(host), on_status)
+
+    def execute(self, job: Job, listener: Listener = SILENT) -> Output:
+        output: Output = self._submit(job_payload(self._model, job), listener.on_status)["output"]
+        return output
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "backend": "ndif",
+            "device": self._service.address,
+            "versions": self._versions,
+            "server_revision": self._deployment.revision,
+        }
+
+    def _inspect(self, on_status: Callable[[str], None]) -> str:
+        """The dtype that the server really computes in, once its attention is known to be right."""
+        checkpoint, address = self._checkpoint, self._service.address
+        needs_eager = checkpoint.architecture.attention == "eager"
+        empty = Plan(checkpoint.architecture).job(remote_limits(checkpoint.architecture, "float32"))
+        try:
+            facts = self._submit(inspection_payload(self._model, empty, needs_eager), on_status)["facts"]
+        except JobTooLarge as error:
+            raise KvspliceError(f"Even a one-token job is too large for {address}: {error}") from None
+        if facts["dtype"] not in DTYPE_BYTES:
+            raise KvspliceError(f"{address} computes {checkpoint.name} in {facts['dtype']}: use another model.")
+        if needs_eager and not facts["eager"]:
+            raise KvspliceError(NOT_EAGER)
+        return str(facts["dtype"])
+
+    def _submit(self, payload: bytes, on_status: Callable[[str], None]) -> Any:
+        self.jobs += 1
+        env = {"attn_implementation": self._checkpoint.architecture.attention}
+        try:
+            return self._service.run(self._deployment.model_key, env, payload, on_status)
+        except ModelUnavailable as error:
+            raise unavailable(self._service, self._checkpoint, str(error), self._deployment.chat_models) from None
+
+
+def weightless_model(checkpoint: Checkpoint) -> Any:
+    """The module tree on the meta device, which stands for the server's model in a payload."""
+    try:
+        return nnsight.TransformersModel(
+            checkpoint.name,
+            revision=checkpoint.hub_revision,
+            task=TASK,
+            tokenizer=copy.deepcopy(checkpoint.tokenizer),  # nnsight changes its padding.
+            attn_implementation=checkpoint.architecture.attention,
+        )
+    except (OSError, ValueError) as error:
+        raise KvspliceError(f"nnsight cannot describe {checkpoint.name} to a server: {first_line(error)}") from None
+
+
+class _Serializer(Backend):  # type: ignore[misc]
+    """Keeps a session's block as bytes instead of running it, so that retries need not rebuild it."""
+
+    payload: bytes
+
+    def __call__(self, tracer: Any) -> None:
+        nnsight.register(splice)
+        self.payload = RequestModel.serialize(tracer, compress=True)
+
+
+def job_payload(model: Any, job: Job) -> bytes:
+    serializer = _Serializer()
+    with model.session(backend=serializer):
+        output = nnsight.save(execute(model, job))  # noqa: F841 (the server returns it by this name)
+    return serializer.payload
+
+
+def inspection_payload(model: Any, empty_job: Job, needs_eager: bool) -> bytes:
+    serializer = _Serializer()
+    with model.session(backend=serializer):
+        facts = nnsight.save({"dtype": execute(model, empty_job)["dtype"]})
+        if needs_eager:
+            # Only eager attention returns its weights. The config would not tell: a sandbox has its own.
+            zero = torch.zeros(1, 1, dtype=torch.long)
+            inputs = {"input_ids": zero, "position_ids": zero, "logits_to_keep": zero[0], "output_attentions": True}
+            facts["eager"] = any(weights is not None for weights in traced(model, inputs).get("attentions") or ())
+    return serializer.payload

@@ -1,0 +1,178 @@
+"""Compiles queries into one job of plain values, and reads the job's output back as answers."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from itertools import chain
+from typing import Any
+
+from kvsplice.interventions.compile.graph import Graph, Node, needed
+from kvsplice.interventions.compile.schedule import Schedule
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.limits import Limits
+from kvsplice.interventions.models.architecture import Architecture
+from kvsplice.interventions.queries import CacheDistance, Divergence, Generate, Generation, Query, Score
+from kvsplice.interventions.states import State
+
+Job = dict[str, Any]
+Output = dict[str, Any]
+
+
+class Plan:
+    def __init__(self, architecture: Architecture, queries: Iterable[Query] = ()) -> None:
+        self.architecture = architecture
+        self.queries: list[Query] = []
+        self._graph = Graph()
+        self._readers: list[Callable[[Output], Any]] = []
+        self._scores: dict[tuple[Node, int], int] = {}
+        self._divergences: list[tuple[Node, Node]] = []
+        self._decodes: list[tuple[Node, Generate]] = []
+        self._distances: list[tuple[list[Node], list[Node]]] = []
+        self.decode_tokens = 0
+        self.extend(queries)
+
+    @property
+    def encoded_tokens(self) -> int:
+        return self._graph.encoded_tokens
+
+    @property
+    def cost(self) -> int:
+        """Tokens to compute, supposing that a generation ends half-way to its cap."""
+        return self.encoded_tokens + self.decode_tokens // 2
+
+    def extend(self, queries: Iterable[Query]) -> None:
+        for query in queries:
+            self.queries.append(query)
+            self._readers.append(self._add(query))
+
+    def answers(self, output: Output) -> list[Any]:
+        numbers = [*output["scores"], *output["divergences"], *chain(*output["distances"])]
+        numbers += chain(*(row["log_probs"] for row in output["generations"]))
+        if not all(map(math.isfinite, numbers)) or not output["finite"]:
+            raise KvspliceError("The model produced NaN or infinite values; try --dtype float32.")
+        return [read(output) for read in self._readers]
+
+    def _add(self, query: Query) -> Callable[[Output], Any]:
+        match query:
+            case Score():
+                cells = [self._score(query.state, continuation) for continuation in query.continuations]
+                return lambda output: tuple(sum(output["scores"][i] for i in row) for row in cells)
+            case Generate():
+                self._admit_generation(query)
+                index = len(self._decodes)
+                self._decodes.append((self._last(query.state, room=_steps(query)), query))
+                self.decode_tokens += _steps(query)
+                return lambda output: _generation(output["generations"][index])
+            case Divergence():
+                index = len(self._divergences)
+                self._divergences.append((self._last(query.state), self._last(query.reference)))
+                return lambda output: output["divergences"][index]
+            case CacheDistance():
+                if not query.indices:
+                    raise KvspliceError("A cache distance needs at least one token.")
+                index = len(self._distances)
+                ours, theirs = (self._nodes(state) for state in (query.state, query.reference))
+                self._distances.append(([ours[i] for i in query.indices], [theirs[i] for i in query.indices]))
+                return lambda output: tuple(output["distances"][index])
+
+    def _admit_generation(self, query: Generate) -> None:
+        if query.max_tokens < 1:
+            raise KvspliceError("A generation needs a cap of at least one token.")
+        if closing := query.closing:
+            for ids in (closing.natural, closing.forced, closing.candidates):
+                self.architecture.admit_tokens(ids, "Each part of a closing")
+
+    def _nodes(self, state: State, room: int = 0) -> list[Node]:
+        self.architecture.admit(state, room)
+        return self._graph.add(state)
+
+    def _last(self, state: State, room: int = 0) -> Node:
+        return _readable(self._nodes(state, room)[-1])
+
+    def _score(self, state: State, continuation: tuple[int, ...]) -> list[int]:
+        self.architecture.admit_tokens(state.ids, "A state")
+        self.architecture.admit_tokens(continuation, "A continuation")
+        nodes = self._nodes(state.then(continuation[:-1]))[len(state.ids) - 1 :]
+        pairs = zip(nodes, continuation, strict=False)
+        return [self._scores.setdefault((_readable(node), token), len(self._scores)) for node, token in pairs]
+
+    def job(self, limits: Limits) -> Job:
+        tokens_at = defaultdict(list)
+        for (node, token), index in self._scores.items():
+            tokens_at[node].append((token, index))
+        compared = [node for pair in self._divergences for node in pair]
+        targets = [*tokens_at, *compared, *(node.parent for node, _ in self._decodes if node.parent)]
+        targets += [node for pair in self._distances for side in pair for node in side]
+
+        schedule = Schedule()
+        schedule.encode(needed(targets), limits.pass_tokens)
+        whole = set(compared)
+        for step in schedule.steps:
+            if step["op"] == "encode":
+                step["readouts"] = [
+                    (row, tokens_at.get(node, []), node.serial if node in whole else None)
+                    for row, node in enumerate(step["writes"])
+                    if node in tokens_at or node in whole
+                ]
+        for ours, theirs in self._distances:
+            schedule.append({"op": "compare", "reads": ours + theirs})
+        for batch in self._decode_batches(limits):
+            contexts = [self._decodes[index][0].context() for index in batch]
+            rows = [self._decode_row(index, len(context)) for index, context in zip(batch, contexts, strict=True)]
+            schedule.append({"op": "decode", "rows": rows, "reads": [n for context in contexts for n in context]})
+        moves = any(step.get("moves") for step in schedule.steps)
+        return {
+            "slots": schedule.allocate(),
+            "steps": schedule.steps,
+            "scores": len(self._scores),
+            "generations": len(self._decodes),
+            "divergences": [(ours.serial, theirs.serial) for ours, theirs in self._divergences],
+            "window": self.architecture.window,
+            "mask_per_layer_type": self.architecture.mask_per_layer_type,
+            "frequencies": self.architecture.rotary_frequencies() if moves else None,
+        }
+
+    def _decode_batches(self, limits: Limits) -> list[list[int]]:
+        """Even batches of rows with the same cap, as large as the limits allow."""
+        by_cap = defaultdict(list)
+        for index, (_, query) in enumerate(self._decodes):
+            by_cap[query.max_tokens].append(index)
+        batches = []
+        for indices in by_cap.values():
+            queries = [self._decodes[index][1] for index in indices]
+            longest = max(len(query.state.ids) for query in queries) + max(map(_steps, queries))
+            count = math.ceil(len(indices) / limits.rows_that_fit(self.architecture, longest))
+            size = math.ceil(len(indices) / count)
+            batches += [indices[start : start + size] for start in range(0, len(indices), size)]
+        return batches
+
+    def _decode_row(self, index: int, context: int) -> dict[str, Any]:
+        node, query = self._decodes[index]
+        closing = query.closing
+        return {
+            "index": index,
+            "context": context,
+            "token": node.token,
+            "position": node.position,
+            "max_tokens": query.max_tokens,
+            "max_steps": _steps(query),
+            "stops": query.stops,
+            "closing": (closing.natural, closing.forced, closing.candidates, closing.only_after) if closing else None,
+        }
+
+
+def _steps(query: Generate) -> int:
+    closing = query.closing
+    return query.max_tokens + (max(len(closing.natural), len(closing.forced)) + 1 if closing else 0)
+
+
+def _readable(node: Node) -> Node:
+    if node.writes:
+        raise KvspliceError("A state must end in a fresh token: a spliced one has no logits.")
+    return node
+
+
+def _generation(row: dict[str, Any]) -> Generation:
+    return Generation(tuple(row["ids"]), row["truncated"], tuple(row["log_probs"]))

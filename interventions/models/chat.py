@@ -1,0 +1,114 @@
+"""Token layout: how a model's chat template surrounds a question, a reply and a probe."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from functools import cached_property, lru_cache
+
+from kvsplice.interventions.conversation import ALONE, Surroundings
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.checkpoint import Checkpoint
+from kvsplice.interventions.models.renderer import SLOT, Message, Renderer, assistant, user
+from kvsplice.interventions.models.thinking import ThinkingMode, always_thinks, find_thinking_mode
+from kvsplice.interventions.queries import Closing
+from kvsplice.interventions.states import Ids
+
+LAYOUTS = ("as-generated", "template")
+
+
+class Chat(Renderer):
+    """Sequences are built from ids: opening + reply + probe turn. A reply is never re-encoded."""
+
+    def __init__(self, checkpoint: Checkpoint, layout: str = LAYOUTS[0]) -> None:
+        if layout not in LAYOUTS:
+            raise KvspliceError(f"Unknown layout {layout!r}: use {' or '.join(LAYOUTS)}.")
+        super().__init__(checkpoint)
+        self.layout = layout
+        self.opening = lru_cache(256)(self._opening)
+        self.probe_turn = lru_cache(256)(self._probe_turn)
+        self.answer_token = lru_cache(16)(self._answer_token)
+        self.thinking_closing = lru_cache(16)(self._thinking_closing)
+
+    def require_template(self) -> None:
+        name = self.checkpoint.name
+        if not self.template:
+            raise KvspliceError(f"{name} has no chat template. Use an instruct model; only `bed arith` needs none.")
+        if always_thinks(self.render([user("x")])):
+            raise KvspliceError(f"{name} always thinks before it answers, and the probes need thinking off.")
+
+    def encode_reply(self, text: str) -> Ids:
+        """A reply that the model did not generate, as the template would spell it."""
+        before, _ = self._around_reply("x", "x")
+        return self.continuation(before.rstrip(" "), self._reply_lead + self._controls.guard(text))
+
+    def generation_prompt(self, question: str, around: Surroundings = ALONE) -> Ids:
+        return self.encode(self.render([*_earlier(around), user(question)]))
+
+    def _opening(self, question: str, thinking: bool = False, around: Surroundings = ALONE) -> Ids:
+        """All that precedes the reply."""
+        self._require_working_switch(thinking, around)
+        # Some templates switch thinking in the system prompt, which then has to precede the reply too.
+        switched = thinking and self._around_reply("x", "x", True)[0] != self._around_reply("x", "x")[0]
+        if self.layout == "as-generated" and not switched:
+            return self.generation_prompt(question, around)
+        return self.encode(self._around_reply(question, "x", switched, around)[0].rstrip(" "))
+
+    def _probe_turn(self, probe: str, thinking: bool = False, around: Surroundings = ALONE) -> Ids:
+        """All that follows the reply: its end-of-turn token, any later turns, the probe and the generation prompt."""
+        after, mode = self._around_reply("x", probe, thinking, around)[1], self.thinking_mode
+        if thinking and mode and not after.rstrip().endswith(mode.open_tag):
+            after += mode.open_tag + mode.line_break
+        return self.continuation("x", after)
+
+    def _answer_token(self, answer: str) -> int:
+        """The token with which the model would open its turn by `answer`."""
+        ids = self.continuation(self.render([user("x")]), self._reply_lead + answer)
+        if len(ids) != 1:
+            raise KvspliceError(f"{self.checkpoint.name} has no single token for the answer {answer!r}.")
+        return ids[0]
+
+    @cached_property
+    def stops(self) -> Ids:
+        """The checkpoint's EOS ids, and the template's own end-of-turn token."""
+        closing = self.probe_turn("x")[:1] if self.template else ()
+        special = [token for token in closing if token in self._tokenizer.added_tokens_decoder]
+        return tuple(sorted({*self.checkpoint.eos_ids, *(t for t in special if self.decode((t,)).strip())}))
+
+    @cached_property
+    def thinking_mode(self) -> ThinkingMode | None:
+        return find_thinking_mode(self)
+
+    def _thinking_closing(self, candidates: Ids) -> Closing:
+        assert self.thinking_mode is not None
+        return self.thinking_mode.closing(self, candidates)
+
+    def _require_working_switch(self, thinking: bool, around: Surroundings) -> None:
+        """A system prompt can take the place of the one that asks for a trace, or force a trace."""
+        if not (around.system and self.thinking_mode):
+            return
+        on, off = (self.render([*_earlier(around), user(SLOT)], thinking=setting) for setting in (True, False))
+        forced_on = off.partition(SLOT)[2] != self.render([user(SLOT)]).partition(SLOT)[2]
+        if forced_on or (thinking and on == off):
+            raise KvspliceError(
+                f"Under this system prompt, the chat template of {self.checkpoint.name} no longer switches thinking "
+                f"{'off' if forced_on else 'on'}. Change the system prompt, or leave it out."
+            )
+
+    @cached_property
+    def _reply_lead(self) -> str:
+        """The space that some templates put before a reply, and that the model writes itself."""
+        return " " if self._around_reply("x", "x")[0].endswith(" ") else ""
+
+    def _around_reply(
+        self, question: str, probe: str, thinking: bool = False, around: Surroundings = ALONE
+    ) -> tuple[str, str]:
+        messages = [*_earlier(around), user(question), assistant(SLOT), *map(asdict, around.after), user(probe)]
+        parts = self.render(messages, thinking=thinking).split(SLOT)
+        if len(parts) != 2:
+            raise KvspliceError(f"The chat template of {self.checkpoint.name} does not show a reply exactly once.")
+        return parts[0], parts[1]
+
+
+def _earlier(around: Surroundings) -> list[Message]:
+    system = [{"role": "system", "content": around.system}] if around.system else []
+    return [*system, *map(asdict, around.before)]

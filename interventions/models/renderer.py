@@ -1,0 +1,126 @@
+"""From messages to token ids and back, through a model's own chat template and tokenizer."""
+
+from __future__ import annotations
+
+import re
+from datetime import date
+from functools import cache, cached_property
+from typing import Any
+
+from kvsplice.interventions.errors import KvspliceError, first_line
+from kvsplice.interventions.models.checkpoint import Checkpoint
+from kvsplice.interventions.models.control_tokens import PLACEHOLDER, ControlTokens
+from kvsplice.interventions.states import Ids
+
+PINNED_DATE = date(2024, 7, 26)
+SLOT = f"x{PLACEHOLDER}x"
+
+Message = dict[str, Any]
+
+
+def user(text: str) -> Message:
+    return {"role": "user", "content": text}
+
+
+def assistant(text: str) -> Message:
+    return {"role": "assistant", "content": text}
+
+
+@cache
+def _pinned_clock() -> str:
+    """A macro that shadows `strftime_now`. Newer transformers releases turn a passed function into text."""
+    fields = {f"%{code}": PINNED_DATE.strftime(f"%{code}") for code in "aAbBdDeFHIjmMpSTyYzZ"}
+    fields |= {"%-d": str(PINNED_DATE.day), "%-m": str(PINNED_DATE.month)}
+    filters = "".join(f"|replace({code!r}, {text!r})" for code, text in fields.items())
+    return "{% macro strftime_now(format) %}{{ format" + filters + " }}{% endmacro +%}"
+
+
+class Renderer:
+    """`template` is the chat template's source, and is empty for a base model."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self._tokenizer = checkpoint.tokenizer
+        self.template: str = self._tokenizer.get_chat_template() if self._tokenizer.chat_template else ""
+        self._controls = ControlTokens(self._tokenizer, self.template)
+
+    def render(self, messages: list[Message], *, prompt: bool = True, thinking: bool = False, tools: Any = None) -> str:
+        """The template's text for `messages`, to be passed to `encode`."""
+        return self._render(messages, prompt, tools, dict.fromkeys(self.thinking_switches, thinking))
+
+    @cached_property
+    def thinking_switches(self) -> tuple[str, ...]:
+        """The template's variables that are named for thinking, and that change the prompt when they are set."""
+
+        def changes_the_prompt(name: str) -> bool:
+            try:
+                on, off = (self._render([user("x")], True, None, {name: value}) for value in (True, False))
+            except KvspliceError:
+                return False
+            return on != off
+
+        names = set(re.findall(r"\b\w*(?:think|reasoning)\w*", self.template, re.ASCII))
+        return tuple(filter(changes_the_prompt, sorted(names)))
+
+    def encode(self, rendered: str) -> Ids:
+        return self._controls.encode(rendered)
+
+    def encode_text(self, text: str) -> Ids:
+        """Text outside any template, with control strings left as text."""
+        return self.encode(self._controls.guard(text))
+
+    def encode_document(self, text: str) -> Ids:
+        """The start of a raw document, with the BOS that this tokenizer adds."""
+        return tuple(self._tokenizer.encode(text))
+
+    def decode(self, ids: Ids) -> str:
+        return str(self._tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
+
+    def pieces(self, ids: Ids) -> list[str]:
+        """Each token's text. A character that spans several tokens goes to the last of them."""
+        pieces, start = [], 0
+        for end in range(1, len(ids) + 1):
+            text = self.decode(ids[start:end])
+            unfinished = text.endswith("\ufffd") and end - start < 4 and end < len(ids)
+            pieces.append("" if unfinished else text)
+            start = start if unfinished else end
+        return pieces
+
+    def continuation(self, before: str, text: str) -> Ids:
+        """`text` as tokenised in context, where some tokenizers treat a text's start specially."""
+        head, whole = self.encode(before), self.encode(before + text)
+        return whole[len(head) :] if whole[: len(head)] == head else self.encode(text)
+
+    def tokens_ending_in(self, text: str) -> Ids:
+        return tuple(token for token, spelling in enumerate(self._spellings) if spelling.endswith(text))
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        return list(self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))]))
+
+    def _render(self, messages: list[Message], prompt: bool, tools: Any, switches: dict[str, bool]) -> str:
+        from jinja2 import TemplateError
+
+        try:
+            return str(
+                self._tokenizer.apply_chat_template(
+                    [self._guarded(message, message["role"] == "assistant") for message in messages],
+                    tools=self._guarded(tools),
+                    chat_template=_pinned_clock() + self._tokenizer.get_chat_template(tools=tools),
+                    tokenize=False,
+                    add_generation_prompt=prompt,
+                    date_string=PINNED_DATE.strftime("%d %b %Y"),
+                    **switches,
+                )
+            )
+        except (TemplateError, TypeError) as error:
+            raise KvspliceError(f"The model's chat template rejects these messages: {first_line(error)}") from None
+
+    def _guarded(self, value: Any, by_assistant: bool = False) -> Any:
+        if isinstance(value, dict):
+            return {self._guarded(key): self._guarded(inner, by_assistant) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [self._guarded(inner, by_assistant) for inner in value]
+        if isinstance(value, str) and value != SLOT:
+            return self._controls.guard(value, assistant=by_assistant)
+        return value

@@ -1,0 +1,1 @@
+"""From stored measurements to results. Needs no weights."""

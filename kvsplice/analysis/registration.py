@@ -1,0 +1,68 @@
+"""Ties a run to the registry: which entries it recorded before measuring, and how it departs from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from kvsplice.beds.catalogue import BEDS, Registered, find_bed
+from kvsplice.beds.custom import meaning
+from kvsplice.prereg.tolerances import read_tolerances
+from kvsplice.store.manifest import BedRecord
+from kvsplice.store.run import Run
+
+CHECKS = "checks"
+
+
+def record_entries(run: Run, custom: Iterable[Registered] = ()) -> None:
+    """Record the hash of every entry whose primary measurements do not exist yet."""
+    manifest = run.manifest
+    measured = {(meaning(cell), meaning(probe)) for cell, probe in {key[1:3] for key in run.rows}}
+    for registered in [*map(find_bed, BEDS), *custom]:
+        name = registered.bed.name
+        judged = any(
+            (run.path / "verdicts" / f"{key}.json").exists() for key, r in manifest.beds.items() if r.bed == name
+        )
+        has_data = any(
+            {probe.name for _, probe in registered.decisive}
+            == {
+                probe.name
+                for cell, probe in registered.decisive
+                if (meaning(cell.name), meaning(probe.read_as(readout).name)) in measured
+            }
+            for readout in registered.bed.readouts()
+        )
+        # A verdict counts as data too, or rewording a custom probe would wipe the slate clean.
+        if not has_data and not (judged and measured):
+            manifest.registry[name] = registered.entry.hash
+        elif name not in manifest.registry:
+            manifest.registry[name] = registered.entry.hash
+            manifest.registered_late.append(name)
+    if not measured:
+        manifest.registry[CHECKS] = read_tolerances().hash
+
+
+def registered_bed(run: Run, record: BedRecord) -> Registered:
+    return find_bed(run.path / "beds" / f"{record.bed}.toml" if record.custom else record.bed)
+
+
+def departures(run: Run, registered: Registered, replies: str, n: int) -> list[str]:
+    """Why a result on `n` items is exploratory. Empty if it is the registered one."""
+    manifest, entry, settings = run.manifest, registered.entry, registered.entry.settings
+    recorded = manifest.registry.get(entry.bed)
+    found = {
+        "the entry was added after its primary measurements were made": (
+            recorded is None or entry.bed in manifest.registered_late
+        ),
+        "the entry has changed since this run recorded it": recorded not in (None, entry.hash),
+        "the splice checks' tolerances have changed since this run recorded them": (
+            manifest.registry.get(CHECKS) != read_tolerances().hash
+        ),
+        f"{n} items, where {settings.items} are registered": n != settings.items,
+        f"seed {manifest.seed}, where {settings.seed} is registered": manifest.seed != settings.seed,
+        f"item set {manifest.item_set} is not registered": manifest.item_set not in settings.item_sets,
+        f"{replies} replies are not registered": replies not in settings.replies,
+    }
+    if registered.bed.draw is None:
+        found[f"layout {manifest.layout}, where {settings.layout} is registered"] = manifest.layout != settings.layout
+        found["the pool is not the built-in one"] = settings.pool == "built-in" and not manifest.built_in_pool
+    return [reason for reason, holds in found.items() if holds]

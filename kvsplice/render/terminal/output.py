@@ -1,0 +1,44 @@
+"""Printing in which users' and models' text stays text."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from kvsplice.render.tables import text_table
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_LOG_WIDTH = 180
+
+
+def literal(text: object, style: str = "") -> Text:
+    """Without markup, and with control characters spelled out."""
+    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text)), style)
+
+
+def say(text: object = "", style: str = "", *, err: bool = False) -> None:
+    Console(stderr=err).print(literal(text, style), soft_wrap=True)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], styles: Iterable[str] = ()) -> None:
+    header, rows = text_table(header, rows)
+    if not rows:
+        return
+    drawn, remaining = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)), iter(styles)
+    for name in header:
+        drawn.add_column(literal(name), overflow="fold")
+    for row in rows:
+        drawn.add_row(*map(literal, row), style=next(remaining, "red" if row[0] == "FAIL" else ""))
+    Console(width=None if sys.stdout.isatty() else _LOG_WIDTH).print(drawn, "")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=1, allow_nan=False))

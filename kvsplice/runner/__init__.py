@@ -1,0 +1,1 @@
+"""Measures what a run folder lacks, on a local or remote model."""

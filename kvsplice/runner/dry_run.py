@@ -1,0 +1,64 @@
+"""What some work would cost, found by running it on a backend that computes nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from kvsplice.interventions.compile.plan import Job, Output
+from kvsplice.interventions.engine import Engine
+from kvsplice.interventions.limits import GIB, Limits, job_bytes, weight_bytes
+from kvsplice.interventions.listener import SILENT, Listener
+from kvsplice.interventions.models.architecture import Architecture
+from kvsplice.runner.model_handle import ModelHandle
+
+
+class Tally:
+    """Every generation runs to its cap, so the counts are upper bounds."""
+
+    def __init__(self, architecture: Architecture, limits: Limits) -> None:
+        self.architecture = architecture
+        self.limits = limits
+        self.jobs = self.encoded = self.decoded = self.peak = 0
+
+    def execute(self, job: Job, listener: Listener = SILENT) -> Output:
+        rows = [row for step in job["steps"] if step["op"] == "decode" for row in step["rows"]]
+        self.jobs += 1
+        self.encoded += sum(len(step["ids"]) for step in job["steps"] if step["op"] == "encode")
+        self.decoded += sum(row["max_steps"] for row in rows)
+        self.peak = max(self.peak, job_bytes(self.architecture, self.limits.dtype, job))
+        return {
+            "dtype": self.limits.dtype,
+            "finite": True,
+            "scores": [0.0] * job["scores"],
+            "generations": [self._placeholder(row) for row in sorted(rows, key=lambda row: row["index"])],
+            "divergences": [0.0] * len(job["divergences"]),
+            "distances": [],
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return {"backend": "dry run"}
+
+    def _placeholder(self, row: dict[str, Any]) -> dict[str, Any]:
+        # Rows differ from their first token on, so that no sharing is counted on.
+        ids = [(100 + row["index"]) % self.architecture.vocabulary] * row["max_tokens"]
+        return {"ids": ids, "truncated": True, "log_probs": [0.0] * len(row["closing"][2]) if row["closing"] else []}
+
+
+def estimate_cost(handle: ModelHandle, work: Callable[[Engine], None]) -> dict[str, Any]:
+    architecture, limits = handle.checkpoint.architecture, handle.planned_limits
+    weights, fits = weight_bytes(architecture, limits.dtype), limits.memory > 0
+    # Without room for any batch, the engine would split the work into single measurements.
+    tally = Tally(architecture, limits if fits else Limits(limits.dtype, GIB))
+    work(Engine(architecture, tally))
+    return {
+        "model": handle.checkpoint.name,
+        "dtype": limits.dtype,
+        "encoded_tokens": tally.encoded,
+        "decoded_tokens": tally.decoded,
+        "jobs": tally.jobs,
+        "remote": handle.options.remote,
+        "weights_gib": weights / GIB,
+        "peak_memory_gib": (weights + tally.peak) / GIB,
+        "weights_fit": fits,
+    }

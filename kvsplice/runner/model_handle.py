@@ -1,0 +1,161 @@
+"""A model, local or remote, whose weights load only when something has to be measured."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import time
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from kvsplice.interventions.backends.ndif.limits import remote_limits
+from kvsplice.interventions.checks import measure_splice
+from kvsplice.interventions.engine import Backend, Engine
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.limits import DTYPE_BYTES, GIB, Limits, sized_for, weight_bytes
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.models.checkpoint import open_checkpoint
+from kvsplice.prereg.tolerances import read_tolerances
+from kvsplice.provenance import engine_digest
+from kvsplice.runner.progress import step
+from kvsplice.store.manifest import CheckRecord
+
+STUDY_MODEL, SMALL_MODEL = "Qwen/Qwen3-8B", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# Qwen3-8B's bf16 weights take 15.3 GiB, and its batches need room beside them.
+_STUDY_MODEL_GIB = {"float32": 34, None: 18}
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """`max_memory` is in GiB, weights included."""
+
+    model: str | None = None
+    revision: str | None = None
+    dtype: str | None = None
+    device: str | None = None
+    layout: str = "as-generated"
+    remote: bool = False
+    host: str | None = None
+    max_memory: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.remote and not self.model:
+            raise KvspliceError("--remote needs --model, since servers differ in what they host.")
+        if self.remote and (self.device or self.max_memory):
+            raise KvspliceError("--device and --max-memory are for local runs: with --remote the server decides.")
+        if self.host and not self.remote:
+            raise KvspliceError("--host needs --remote.")
+        if self.dtype not in (None, *DTYPE_BYTES):
+            raise KvspliceError(f"Unknown dtype {self.dtype!r}: use {', '.join(DTYPE_BYTES)}.")
+
+    def choose_model(self) -> tuple[str, str]:
+        """The model's name, and why it was chosen."""
+        if self.model:
+            return os.path.expanduser(self.model), "as asked"
+        from kvsplice.interventions.backends.local import free_bytes, resolve_device
+
+        device = resolve_device(self.device)
+        if device == "cpu":
+            return SMALL_MODEL, f"the default without a GPU; the study used {STUDY_MODEL}"
+        free = min(free_bytes(device) / GIB, self.max_memory or float("inf"))
+        if free >= _STUDY_MODEL_GIB.get(self.dtype, _STUDY_MODEL_GIB[None]):
+            return STUDY_MODEL, "the study's model, which this GPU holds"
+        return SMALL_MODEL, f"the default, since {free:.0f} GiB of GPU memory cannot hold {STUDY_MODEL}"
+
+
+class ModelHandle:
+    """`dtype` may be settled by `adopt_dtype` until the engine is first used."""
+
+    def __init__(self, options: ModelOptions, name: str | None = None) -> None:
+        self.options = options
+        self.checkpoint = open_checkpoint(name or options.choose_model()[0], options.revision)
+        self.chat = Chat(self.checkpoint, options.layout)
+        self._dtype = options.dtype
+        self._checks: CheckRecord | None = None
+
+    @property
+    def default_folder(self) -> Path:
+        return Path("runs") / Path(self.checkpoint.name).resolve().name.lower()
+
+    def adopt_dtype(self, dtype: str) -> None:
+        """The default depends on the hardware, so an existing folder's dtype comes before it."""
+        if "engine" not in vars(self):
+            self._dtype = self._dtype or dtype
+
+    @property
+    def dtype(self) -> str:
+        return self.engine.limits.dtype if self.options.remote else self.planned_limits.dtype
+
+    def identity(self, dtype: str) -> dict[str, Any]:
+        return {
+            "model": self.checkpoint.name,
+            "revision": self.checkpoint.revision,
+            "dtype": dtype,
+            "template_hash": hashlib.sha256(self.chat.template.encode()).hexdigest(),
+        }
+
+    @property
+    def planned_limits(self) -> Limits:
+        """What a run would be sized to, found without loading weights or calling a server."""
+        architecture = self.checkpoint.architecture
+        if self.options.remote:
+            return remote_limits(architecture, self._dtype or "bfloat16")
+        from kvsplice.interventions.backends.local import CPU_WORKING_MEMORY, default_dtype, free_bytes, resolve_device
+
+        device = resolve_device(self.options.device)
+        dtype = self._dtype or default_dtype(device)
+        cap = self.options.max_memory
+        spare = (int(cap * GIB) if cap else free_bytes(device)) - weight_bytes(architecture, dtype)
+        on_cpu = device == "cpu"
+        return sized_for(dtype, min(spare, CPU_WORKING_MEMORY) if on_cpu else spare, accelerator=not on_cpu)
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self.checkpoint.architecture, self._remote() if self.options.remote else self._local())
+
+    @cached_property
+    def setup(self) -> dict[str, Any]:
+        """All that the splice checks depend on, beside the model."""
+        return {**self.engine.backend.describe(), "splice": engine_digest()}
+
+    def checks(self, *, shown: bool = False) -> CheckRecord:
+        """The splice checks on this setup, which are run once."""
+        if self._checks is None:
+            engine, started = self.engine, time.monotonic()
+            with step("splice checks", 1, shown=shown) as progress:
+                measured = measure_splice(engine, self.chat, progress.listener.counting(0))
+                progress.advance(1)
+            passed = all(row["passed"] for row in read_tolerances().judge(measured, self.dtype))
+            seconds = time.monotonic() - started
+            self._checks = CheckRecord(setup=self.setup, measured=measured, passed=passed, seconds=seconds)
+        return self._checks
+
+    def _remote(self) -> Backend:
+        from kvsplice.interventions.backends.ndif.backend import RemoteBackend
+
+        with step("reaching the server", 1) as progress:
+            backend = RemoteBackend.connect(self.checkpoint, self.options.host, progress.status)
+            progress.advance(1)
+        if self.options.dtype not in (None, backend.limits.dtype):
+            raise KvspliceError(f"The server runs this model in {backend.limits.dtype}. Leave out --dtype.")
+        return backend
+
+    def _local(self) -> Backend:
+        import torch
+
+        from kvsplice.interventions.backends.local import LocalBackend, resolve_device
+
+        device, planned, cap = resolve_device(self.options.device), self.planned_limits, self.options.max_memory
+        if cap and not planned.memory:
+            raise KvspliceError(f"The weights of {self.checkpoint.name} alone need more than --max-memory {cap:g}.")
+        if cap and device.startswith("cuda"):
+            index = torch.device(device).index or 0
+            total = torch.cuda.get_device_properties(index).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, cap * GIB / total), index)
+        self._dtype = planned.dtype
+        backend = LocalBackend.load(self.checkpoint, planned.dtype, device)
+        if cap:
+            backend.limits = replace(backend.limits, memory=min(backend.limits.memory, planned.memory))
+        return backend
