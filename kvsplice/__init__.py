@@ -6,7 +6,10 @@ from pathlib import Path as _Path
 if not (_Path(__file__).parent / "interventions").is_dir():
     __path__.append(str(_Path(__file__).parents[1]))
 
-from kvsplice.api import Answer, Model, StaleState, load, load_run, run_bed
+from kvsplice.api.loading import load
+from kvsplice.api.model import Model
+from kvsplice.api.runs import load_run, run_bed
+from kvsplice.api.state import Answer, StaleState
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.provenance import VERSION
 

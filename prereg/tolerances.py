@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
 from kvsplice.prereg.entry import REGISTRY, Document
+
+
+@dataclass(frozen=True)
+class CheckOutcome:
+    check: str
+    label: str
+    """What was compared, in words."""
+    observed: float
+    limit: str
+    """What `observed` must be, such as `<= 0.001`."""
+    passed: bool
 
 
 class Tolerances(Document):
@@ -19,8 +30,8 @@ class Tolerances(Document):
     min_distance_above_layer_0: float
     min_output_change: float
 
-    def judge(self, measured: Mapping[str, float], dtype: str) -> list[dict[str, Any]]:
-        """One row for each check in `measured`, which comes from `measure_splice`."""
+    def judge(self, measured: Mapping[str, float], dtype: str) -> list[CheckOutcome]:
+        """One outcome for each check in `measured`, which comes from `measure_splice`."""
         if dtype == "float32":
             nats, floor, distance = self.float32_nats, self.float32_nats, self.float32_distance
         else:
@@ -38,13 +49,13 @@ class Tolerances(Document):
             "output_change": ("the splice changes the output (KL)", ">", self.min_output_change),
         }
         return [
-            {
-                "check": name,
-                "label": label,
-                "observed": measured[name],
-                "limit": f"{sign} {limit:g}",
-                "passed": measured[name] <= limit if sign == "<=" else measured[name] > limit,
-            }
+            CheckOutcome(
+                check=name,
+                label=label,
+                observed=measured[name],
+                limit=f"{sign} {limit:g}",
+                passed=measured[name] <= limit if sign == "<=" else measured[name] > limit,
+            )
             for name, (label, sign, limit) in checks.items()
             if name in measured
         ]

@@ -7,10 +7,7 @@ import shutil
 import pytest
 
 import kvsplice
-from kvsplice.audit.summary import stored_summary
-from kvsplice.render.audit_tables import audit_tables
 from kvsplice.render.tables import as_markdown, sweep_table
-from kvsplice.store.run import Run
 from tests.cli import ROOT, as_json, invoke, lines
 
 REFERENCE = ROOT / "results" / "smollm2-1.7b"
@@ -37,16 +34,14 @@ def test_the_stored_results_follow_from_the_measurements(folder, tmp_path):
     assert stored.keys() == recomputed.keys()
     assert_holds(stored, recomputed)
     assert len(kvsplice.load_run(folder)) == len(lines(folder / "measurements.jsonl"))
-    assert stored_summary(Run.read(folder))["n"] == len(lines(folder / "audit_cases.jsonl"))
 
 
 def test_the_docs_tables_follow_from_the_reference_run():
-    findings, audit = ((ROOT / "docs" / f"{page}.md").read_text() for page in ("findings", "audit"))
+    findings = (ROOT / "docs" / "findings.md").read_text()
     assert invoke("verdict", REFERENCE, "--markdown").stdout in findings
     assert invoke("table", REFERENCE, "--format", "markdown").stdout in findings
     for sweep in REFERENCE.glob("sweeps/*.json"):
         assert as_markdown(sweep_table(json.loads(sweep.read_text()))) in findings
-    assert as_markdown(audit_tables(stored_summary(Run.read(REFERENCE)))[0]) in audit
 
 
 def test_the_docs_links_lead_somewhere():

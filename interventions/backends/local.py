@@ -16,8 +16,8 @@ from kvsplice.interventions.compile.plan import Job, Output
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError, first_line
 from kvsplice.interventions.limits import GIB, sized_for, weight_bytes
 from kvsplice.interventions.listener import SILENT, Listener
+from kvsplice.interventions.models.architecture import model_class
 from kvsplice.interventions.models.checkpoint import Checkpoint
-from transformers import AutoModelForCausalLM
 
 SHARDED = "balanced"
 # Past this, a CPU gains nothing from larger batches, and other programs need the memory.
@@ -72,7 +72,7 @@ class LocalBackend:
         torch.backends.cuda.matmul.allow_tf32 = False
         torch.backends.cudnn.allow_tf32 = False
         try:
-            module, report = AutoModelForCausalLM.from_pretrained(
+            module, report = model_class(checkpoint.config).from_pretrained(
                 checkpoint.name,
                 revision=checkpoint.hub_revision,
                 dtype=getattr(torch, dtype),

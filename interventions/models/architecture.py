@@ -62,17 +62,23 @@ def _check_range(what: str, indices: tuple[int, ...] | None, count: int) -> None
             raise KvspliceError(f"{what} {index} is out of range: this model has 0 to {count - 1}.")
 
 
+def model_class(config: Any) -> Any:
+    """The transformers auto class that builds or loads this config's language model."""
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM
+
+
 def read_architecture(config: Any, name: str) -> Architecture:
     """Raises `KvspliceError` for a model that cannot be spliced correctly."""
     import torch
-    from transformers import AutoModelForCausalLM
 
     text = config.get_text_config()
     layer_types = list(getattr(text, "layer_types", None) or [])
     if reason := _obstacle(config.model_type, text, layer_types):
         raise KvspliceError(f"{name} cannot be spliced: {reason}.")
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+        skeleton = model_class(config).from_config(config, attn_implementation="eager")
     mixed = "sliding_attention" in layer_types and config.model_type not in _ONE_WINDOW_FOR_ALL_LAYERS
     windowed = mixed or config.model_type in _ONE_WINDOW_FOR_ALL_LAYERS
     heads = text.num_attention_heads

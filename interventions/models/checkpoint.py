@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from kvsplice.interventions.errors import KvspliceError, first_line
-from kvsplice.interventions.models.architecture import Architecture, read_architecture
+from kvsplice.interventions.models.admission import admit
+from kvsplice.interventions.models.architecture import Architecture
 
 FOLDER_REVISION = "files:"
 
@@ -22,6 +23,7 @@ class Checkpoint:
     tokenizer: Any
     architecture: Architecture
     eos_ids: tuple[int, ...]
+    config: Any = None
 
     @property
     def hub_revision(self) -> str | None:
@@ -41,7 +43,7 @@ def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
         config_file = Path(str(cached_file(name, "config.json", revision=revision)))
         commit = None if local else config_file.parent.name
         config = AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=False)
-        architecture = read_architecture(config, name)
+        architecture = admit(config, name)
         tokenizer = AutoTokenizer.from_pretrained(name, revision=commit, trust_remote_code=False)
         has_settings = cached_file(
             name, "generation_config.json", revision=commit, _raise_exceptions_for_missing_entries=False
@@ -58,7 +60,7 @@ def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
         raise KvspliceError(f"Cannot load {name}: it has no tokenizer files.")
     configured = settings.eos_token_id
     eos = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None}
-    return Checkpoint(name, commit or _fingerprint(Path(name)), tokenizer, architecture, tuple(sorted(eos)))
+    return Checkpoint(name, commit or _fingerprint(Path(name)), tokenizer, architecture, tuple(sorted(eos)), config)
 
 
 def _fingerprint(folder: Path) -> str:

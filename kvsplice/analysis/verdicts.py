@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from kvsplice.analysis.checks import check_summary
 from kvsplice.analysis.registration import departures, registered_bed
 from kvsplice.beds.catalogue import Registered
 from kvsplice.beds.core.analysis import Analysis
@@ -15,7 +16,6 @@ from kvsplice.beds.core.bed import ProbedCell
 from kvsplice.beds.items.item import Item, item_kind
 from kvsplice.beds.sweep import analyse_sweep, sweep_design
 from kvsplice.prereg.judge import judge
-from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.stats.estimate import Estimate
 from kvsplice.store.manifest import FORMAT_VERSION, SweepRecord, result_name
 from kvsplice.store.run import Run
@@ -40,7 +40,7 @@ def bed_result(run: Run, registered: Registered, replies: str, counts: Mapping[s
     """`counts` gives, for each readout, how many of the first items to analyse."""
     entry, checks = registered.entry, check_summary(run)
     readouts = {
-        readout: _readout(run, registered, replies, readout, counts[readout], checks["passed"])
+        readout: _readout(run, registered, replies, readout, counts[readout], checks.passed)
         for readout in sorted(counts)
     }
     primary = entry.settings.readout if entry.settings.readout in readouts else next(iter(readouts))
@@ -61,17 +61,6 @@ def bed_result(run: Run, registered: Registered, replies: str, counts: Mapping[s
         "checks": checks,
         "dropped": {} if registered.bed.draw else run.manifest.dropped,
         "readouts": readouts,
-    }
-
-
-def check_summary(run: Run) -> dict[str, Any]:
-    """The splice checks of every setup that has measured into this folder."""
-    tolerances, records = read_tolerances(), run.manifest.checks
-    rows = [row for record in records for row in tolerances.judge(record.measured, run.manifest.dtype)]
-    return {
-        "passed": bool(rows) and all(row["passed"] for row in rows),
-        "noise_floor": max((record.measured["noise_floor"] for record in records), default=None),
-        "failed": [row for row in rows if not row["passed"]],
     }
 
 

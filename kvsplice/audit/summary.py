@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from kvsplice.analysis.verdicts import check_summary
+from kvsplice.analysis.checks import check_summary
 from kvsplice.audit.policies import KEEP_ALL, RECOMPUTE, window_of
 from kvsplice.audit.records import Records
 from kvsplice.beds.core.bed import Row

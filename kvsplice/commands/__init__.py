@@ -4,33 +4,19 @@ from __future__ import annotations
 
 import io
 import sys
-from typing import Any
 
 import click
 
 from kvsplice.commands.audit import audit
 from kvsplice.commands.bed import bed
 from kvsplice.commands.check import check
+from kvsplice.commands.failures import Commands
 from kvsplice.commands.prereg import prereg
 from kvsplice.commands.report import report
 from kvsplice.commands.show import show
 from kvsplice.commands.stored import export, table, verdict
 from kvsplice.commands.sweep import sweep
-from kvsplice.interventions.errors import KvspliceError
-from kvsplice.prereg.entry import EntryError
 from kvsplice.provenance import VERSION
-from kvsplice.render.terminal.output import literal
-
-
-class Commands(click.Group):
-    def invoke(self, ctx: click.Context) -> Any:
-        try:
-            return super().invoke(ctx)
-        except (KvspliceError, EntryError) as error:
-            raise click.ClickException(literal(error).plain) from None
-        except KeyboardInterrupt:
-            click.echo("\nInterrupted. Finished work is stored: rerun the same command to resume.", err=True)
-            ctx.exit(130)
 
 
 @click.group(

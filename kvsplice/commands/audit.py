@@ -11,6 +11,7 @@ from kvsplice.audit.cases import EXAMPLES, read_cases
 from kvsplice.audit.policies import DEFAULT_POLICIES, read_policies
 from kvsplice.audit.runner import Audit
 from kvsplice.commands import options as shared
+from kvsplice.commands.model_options import model_options, open_model
 from kvsplice.render.terminal.audit import print_audit
 from kvsplice.render.terminal.output import print_json, say
 from kvsplice.render.terminal.results import print_cost
@@ -29,7 +30,7 @@ from kvsplice.store.manifest import AuditSettings
 @click.option("--probes", is_flag=True, help="Also ask the study's four self-report probes.")
 @click.option("--readout", type=click.Choice(["letters", "words"]), default="letters", help="Of those probes.")
 @shared.layout_option
-@shared.model_options
+@model_options
 @shared.output_options
 def audit(file: Path, policies: tuple[str, ...], probes: bool, readout: str, **options: Any) -> None:
     """Simulate cache-reuse policies on your own transcripts.
@@ -39,7 +40,7 @@ def audit(file: Path, policies: tuple[str, ...], probes: bool, readout: str, **o
     """
     as_json, chosen = options["as_json"], read_policies(policies)
     cases = read_cases(EXAMPLES if str(file) == "examples" and not file.is_file() else file)
-    handle = shared.open_model(options)
+    handle = open_model(options)
     settings = AuditSettings(**{name: options[name] for name in AuditSettings.model_fields})
     job = Audit(handle, cases, chosen, settings, options["out"] or handle.default_folder, readout if probes else None)
     job.vet()
@@ -51,4 +52,4 @@ def audit(file: Path, policies: tuple[str, ...], probes: bool, readout: str, **o
     else:
         print_audit(summary)
         say(f"Stored in {job.folder}. To see one case: kvsplice show {job.folder} --case ID", "dim")
-    shared.exit_if_invalid([summary])
+    shared.exit_if_invalid([summary["checks"]])

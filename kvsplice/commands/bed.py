@@ -8,6 +8,7 @@ import click
 
 from kvsplice.beds.catalogue import BEDS, Registered, find_bed
 from kvsplice.commands import options as shared
+from kvsplice.commands.model_options import model_options, open_model
 from kvsplice.render.terminal.output import print_json, say, table
 from kvsplice.render.terminal.results import print_bed, print_cost, print_overview
 from kvsplice.runner.experiment import Experiment, Sampling
@@ -18,7 +19,7 @@ from kvsplice.runner.experiment import Experiment, Sampling
 @click.option("--items", type=int, help="How many items. Default: the bed's registered number.")
 @click.option("--readout", type=click.Choice(["letters", "words", "both"]), help="Default: letters, the study's.")
 @shared.sampling_options
-@shared.model_options
+@model_options
 @shared.output_options
 def bed(names: tuple[str, ...], readout: str | None, **options: Any) -> None:
     """Run a bed and print its verdict.
@@ -36,7 +37,7 @@ def bed(names: tuple[str, ...], readout: str | None, **options: Any) -> None:
     ]
     for registered in chosen:
         registered.readouts(readout)
-    experiment = Experiment(shared.open_model(options), sampling, options["out"])
+    experiment = Experiment(open_model(options), sampling, options["out"])
     for registered in _runnable(chosen, sampling) if everything else chosen:
         experiment.add_bed(registered, readout)
     if options["dry_run"]:
@@ -50,7 +51,7 @@ def bed(names: tuple[str, ...], readout: str | None, **options: Any) -> None:
         if several:
             print_overview(results)
         say(f"Stored in {experiment.folder}.", "dim")
-    shared.exit_if_invalid(results)
+    shared.exit_if_invalid(result["checks"] for result in results)
 
 
 def list_beds(as_json: bool) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from kvsplice.commands import options as shared
+from kvsplice.commands.model_options import model_options, open_model
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.render.tables import check_table
 from kvsplice.render.terminal.output import print_json, say, table
@@ -14,7 +15,7 @@ from kvsplice.runner.capabilities import try_readouts
 
 
 @click.command()
-@shared.model_options
+@model_options
 @shared.layout_option
 @shared.json_option
 def check(**options: Any) -> None:
@@ -22,7 +23,7 @@ def check(**options: Any) -> None:
 
     Stores nothing. Exits with 1 if a splice check fails.
     """
-    handle = shared.open_model(options)
+    handle = open_model(options)
     record = handle.checks()
     rows = read_tolerances().judge(record.measured, handle.dtype)
     readouts = try_readouts(handle) if record.passed else []

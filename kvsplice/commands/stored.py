@@ -9,6 +9,7 @@ from pathlib import Path
 
 import click
 
+from kvsplice.analysis.checks import check_summary
 from kvsplice.analysis.verdicts import Result, bed_results, sweep_results
 from kvsplice.commands import options as shared
 from kvsplice.interventions.errors import KvspliceError
@@ -50,7 +51,7 @@ def verdict(run: Path, names: tuple[str, ...], write: bool, markdown: bool, as_j
     for folder, group in (("verdicts", results), ("sweeps", sweeps)):
         for name, result in group.items():
             _reconcile(run, run / folder / f"{name}.json", result, write)
-    shared.exit_if_invalid([*results.values(), *sweeps.values()])
+    shared.exit_if_invalid([check_summary(stored)])
 
 
 def _reconcile(run: Path, path: Path, result: Result, write: bool) -> None:

@@ -10,6 +10,7 @@ import click
 from kvsplice.beds.core.wordings import CHOICE_PROBES
 from kvsplice.beds.sweep import FAMILIES, choose_sites
 from kvsplice.commands import options as shared
+from kvsplice.commands.model_options import model_options, open_model
 from kvsplice.render.terminal.output import print_json, say
 from kvsplice.render.terminal.results import print_cost, print_sweep
 from kvsplice.runner.experiment import Experiment
@@ -38,7 +39,7 @@ def _numbers(context: click.Context, parameter: click.Parameter, text: str | Non
 @click.option("--heads", callback=_numbers, help="Keep every part within these K/V heads, as 0,3.")
 @click.option("--items", type=int, default=30, show_default=True)
 @shared.sampling_options
-@shared.model_options
+@model_options
 @shared.output_options
 def sweep(probe: str, readout: str, over: tuple[str, ...], **options: Any) -> None:
     """Localise the effect by layer, K or V, token or head.
@@ -46,7 +47,7 @@ def sweep(probe: str, readout: str, over: tuple[str, ...], **options: Any) -> No
     Repeat --over for several kinds of part. Sweeps are exploratory, and resume like beds.
     """
     as_json, sampling = options["as_json"], shared.read_sampling(options)
-    experiment = Experiment(shared.open_model(options), sampling, options["out"])
+    experiment = Experiment(open_model(options), sampling, options["out"])
     architecture = experiment.handle.checkpoint.architecture
     shape = (architecture.layers, architecture.kv_heads)
     sites = choose_sites(over, shape, options["layers"], options["heads"], options["widths"])
@@ -62,4 +63,4 @@ def sweep(probe: str, readout: str, over: tuple[str, ...], **options: Any) -> No
     else:
         print_sweep(results[0])
         say(f"Stored in {experiment.folder}.", "dim")
-    shared.exit_if_invalid(results)
+    shared.exit_if_invalid(result["checks"] for result in results)

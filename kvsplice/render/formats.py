@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import Any
+
+from kvsplice.stats.estimate import Estimate
 
 UNDEFINED = "undefined"
 
@@ -15,13 +18,15 @@ def number(value: float | None, unit: str = "nats") -> str:
     return f"{round(value, digits) + 0.0:.{digits}f}"
 
 
-def interval(estimate: Mapping[str, Any], unit: str = "nats", kind: str = "") -> str:
+def interval(estimate: Estimate | Mapping[str, Any], unit: str = "nats", kind: str = "") -> str:
     """`kind` is empty for the item interval, or "triad_" or "exact_"."""
+    estimate = asdict(estimate) if isinstance(estimate, Estimate) else estimate
     lo, hi = estimate.get(f"{kind}lo"), estimate.get(f"{kind}hi")
     return "" if lo is None else f"[{number(lo, unit)}, {number(hi, unit)}]"
 
 
-def with_interval(estimate: Mapping[str, Any], unit: str = "nats") -> str:
+def with_interval(estimate: Estimate | Mapping[str, Any], unit: str = "nats") -> str:
+    estimate = asdict(estimate) if isinstance(estimate, Estimate) else estimate
     return f"{number(estimate['value'], unit)} {interval(estimate, unit)}".strip()
 
 

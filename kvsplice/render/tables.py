@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from kvsplice.beds.core.classify import CLASSES
 from kvsplice.beds.sweep import DIRECTIONS
+from kvsplice.prereg.tolerances import CheckOutcome
 from kvsplice.render.formats import conditions, exact_note, interval, number, with_interval
 
 Figures = Mapping[str, Any]
@@ -74,8 +75,8 @@ def readout_tables(figures: Figures, primary: str) -> list[TextTable]:
     return [table for table in tables if table.rows]
 
 
-def check_table(rows: Iterable[Figures]) -> TextTable:
-    outcomes = (("pass" if r["passed"] else "FAIL", r["label"], f"{r['observed']:.3g}", r["limit"]) for r in rows)
+def check_table(rows: Iterable[CheckOutcome]) -> TextTable:
+    outcomes = (("pass" if r.passed else "FAIL", r.label, f"{r.observed:.3g}", r.limit) for r in rows)
     return text_table(("", "splice check", "observed", "must be"), outcomes)
 
 

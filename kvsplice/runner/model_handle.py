@@ -127,7 +127,7 @@ class ModelHandle:
             with step("splice checks", 1, shown=shown) as progress:
                 measured = measure_splice(engine, self.chat, progress.listener.counting(0))
                 progress.advance(1)
-            passed = all(row["passed"] for row in read_tolerances().judge(measured, self.dtype))
+            passed = all(row.passed for row in read_tolerances().judge(measured, self.dtype))
             seconds = time.monotonic() - started
             self._checks = CheckRecord(setup=self.setup, measured=measured, passed=passed, seconds=seconds)
         return self._checks

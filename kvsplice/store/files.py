@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
+from pydantic_core import to_jsonable_python
 
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.store.run import is_torn
@@ -58,12 +59,12 @@ def replace_file(path: Path, text: str) -> None:
 
 
 def replace_json(path: Path, value: Any) -> None:
-    replace_file(path, json.dumps(value, indent=1, ensure_ascii=False, allow_nan=False) + "\n")
+    replace_file(path, json.dumps(to_jsonable_python(value), indent=1, ensure_ascii=False, allow_nan=False) + "\n")
 
 
 def as_lines(rows: Iterable[Any]) -> str:
     # ASCII, so that no reader takes a model's U+2028 for the end of a line.
-    return "".join(json.dumps(row, allow_nan=False) + "\n" for row in rows)
+    return "".join(json.dumps(to_jsonable_python(row), allow_nan=False) + "\n" for row in rows)
 
 
 def append_lines(path: Path, rows: Iterable[Any]) -> None:

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
+from kvsplice.analysis.checks import CheckSummary, check_summary
 from kvsplice.analysis.registration import registered_bed
-from kvsplice.analysis.verdicts import Result, bed_results, check_summary, sweep_results
+from kvsplice.analysis.verdicts import Result, bed_results, sweep_results
 from kvsplice.audit.case_tokens import lay_out_cases
 from kvsplice.audit.summary import stored_summary
 from kvsplice.beds.catalogue import BEDS
@@ -30,7 +31,7 @@ class Contents:
     beds: dict[str, Result]
     sweeps: dict[str, Result]
     audit: Result | None
-    checks: Result
+    checks: CheckSummary
 
     def browser_entries(self) -> Iterator[dict[str, Any]]:
         """One for each item in each bed's cell, with that cell's answers."""

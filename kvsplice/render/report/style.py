@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kvsplice.prereg.judge import NOT_FINDINGS
+from kvsplice.stats.estimate import Estimate
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
 BLUE, ORANGE, GREEN, RED, SKY, PURPLE, YELLOW = (
@@ -60,7 +62,8 @@ def title_with_verdict(axes: Axes, title: str, figures: Mapping[str, Any]) -> bo
     return finding
 
 
-def values_of(estimates: list[Mapping[str, Any]], kind: str = "") -> tuple[Any, Any]:
+def values_of(estimates: Sequence[Estimate | Mapping[str, Any]], kind: str = "") -> tuple[Any, Any]:
     """Values [n] and their error bars [2, n], with NaN where undefined."""
-    value, lo, hi = (np.array([e[key] for e in estimates], dtype=float) for key in ("value", f"{kind}lo", f"{kind}hi"))
+    fields = [asdict(e) if isinstance(e, Estimate) else e for e in estimates]
+    value, lo, hi = (np.array([e[key] for e in fields], dtype=float) for key in ("value", f"{kind}lo", f"{kind}hi"))
     return value, np.clip([value - lo, hi - value], 0, None)

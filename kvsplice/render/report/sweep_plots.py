@@ -30,7 +30,7 @@ def sweep_plots(contents: Contents) -> Iterator[Plot]:
         parts = [site for site in sweep["sites"] if site not in whole]
         plots = [_curves(title, name, bands), _heat_map(title, name, bands)] if bands else []
         for plot in plots + ([_parts(title, name, parts)] if parts else []):
-            if sweep["warnings"] or not sweep["checks"]["passed"]:
+            if sweep["warnings"] or not sweep["checks"].passed:
                 plot.figure.supxlabel(" ".join(sweep["warnings"]) or "INVALID: a splice check failed.", color=RED)
             yield plot
 

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from pydantic_core import to_jsonable_python
 from rich import box
 from rich.console import Console
 from rich.table import Table
@@ -41,4 +42,4 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], styles: Itera
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=1, allow_nan=False))
+    print(json.dumps(to_jsonable_python(value), indent=1, allow_nan=False))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from kvsplice.analysis.checks import CheckSummary
 from kvsplice.prereg.judge import NOT_FINDINGS
 from kvsplice.render.formats import sweep_sentences
 from kvsplice.render.tables import overview, readout_tables, sweep_table
@@ -36,13 +37,13 @@ def print_overview(results: Sequence[Figures]) -> None:
     table(*overview(results))
 
 
-def print_check_summary(checks: Figures) -> None:
-    if checks["passed"]:
-        say(f"Splice checks passed. Noise floor: {checks['noise_floor']:.2g} nats in one measurement.", "dim")
-    elif not checks["failed"]:
+def print_check_summary(checks: CheckSummary) -> None:
+    if checks.passed:
+        say(f"Splice checks passed. Noise floor: {checks.noise_floor:.2g} nats in one measurement.", "dim")
+    elif not checks.failed:
         say("No splice checks are recorded in this folder.", "red")
-    for row in checks["failed"]:
-        say(f"Splice check FAILED: {row['label']} is {row['observed']:.3g}, and must be {row['limit']}.", "red")
+    for row in checks.failed:
+        say(f"Splice check FAILED: {row.label} is {row.observed:.3g}, and must be {row.limit}.", "red")
 
 
 def print_sweep(result: Figures) -> None:
