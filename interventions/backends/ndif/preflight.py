@@ -11,7 +11,6 @@ from typing import Any
 
 from kvsplice.interventions.backends.ndif.service import Service
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.models.architecture import SUPPORTED
 from kvsplice.interventions.models.checkpoint import Checkpoint
 from transformers.utils import cached_file
 
@@ -102,5 +101,6 @@ def _generates(entry: dict[str, Any]) -> bool:
 
 
 def _is_usable_chat_model(entry: dict[str, Any]) -> bool:
-    spliceable = not entry.get("config") or json.loads(entry["config"]).get("model_type") in SUPPORTED
+    # A hint only: admission decides when a model is asked for.
+    spliceable = not entry.get("config") or "mamba" not in entry["config"]
     return spliceable and entry.get("application_state") != "UNHEALTHY" and bool(_CHAT_NAME.search(entry["repo_id"]))
