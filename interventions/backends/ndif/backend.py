@@ -1,4 +1,4 @@
-"""Runs jobs on an NDIF server, by shipping `splice.py` to it. No weights are loaded here."""
+"""Runs jobs on an NDIF server, by shipping `splice.py` and its helpers to it. No weights are loaded here."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from typing import Any
 
 import nnsight
 import torch
-from kvsplice.interventions import splice
 from kvsplice.interventions.backends.ndif.errors import NOT_EAGER, ModelUnavailable
 from kvsplice.interventions.backends.ndif.limits import remote_limits
 from kvsplice.interventions.backends.ndif.preflight import TASK, find_deployment, server_versions, unavailable
@@ -18,6 +17,7 @@ from kvsplice.interventions.errors import JobTooLarge, KvspliceError, first_line
 from kvsplice.interventions.limits import DTYPE_BYTES
 from kvsplice.interventions.listener import SILENT, Listener
 from kvsplice.interventions.models.checkpoint import Checkpoint
+from kvsplice.interventions.shipped import SHIPPED_MODULES
 from kvsplice.interventions.splice import execute, traced
 from nnsight.schema.request import RequestModel
 from nnsight.tracing.backend import Backend
@@ -98,7 +98,8 @@ class _Serializer(Backend):  # type: ignore[misc]
     payload: bytes
 
     def __call__(self, tracer: Any) -> None:
-        nnsight.register(splice)
+        for module in SHIPPED_MODULES:
+            nnsight.register(module)
         self.payload = RequestModel.serialize(tracer, compress=True)
 
 
