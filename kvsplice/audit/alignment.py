@@ -38,6 +38,10 @@ class Block(NamedTuple):
         length = max(0, min(self.visible_end, end) - self.visible - skipped)
         return Block(self.cached + skipped, self.visible + skipped, length)
 
+    def after(self, count: int) -> Block:
+        """This block without its first `count` tokens."""
+        return self.within(self.visible + count, self.visible_end)
+
 
 class Pair(NamedTuple):
     """A cached turn, the visible turn that it became, and their matching tokens."""

@@ -4,42 +4,57 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from kvsplice.audit.transcript import Transcript
+from kvsplice.audit.alignment import Block
+from kvsplice.audit.reuse import llama_cpp_reuse, moved_passages
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.states import Span, State
 
-RECOMPUTE, KEEP_ALL, KEEP_DOWNSTREAM, KEEP_REPLIES = NAMED = (
-    "recompute",
-    "keep-all",
-    "keep-downstream",
-    "keep-replies",
-)
-DEFAULT_POLICIES = (*NAMED, "window:4", "window:16", "window:64")
+if TYPE_CHECKING:
+    from kvsplice.audit.transcript import Transcript
+
+RECOMPUTE = "recompute"
+PREFIX = "prefix"
+KEEP_ALL = "keep-all"
+KEEP_DOWNSTREAM = "keep-downstream"
+KEEP_REPLIES = "keep-replies"
+NAMED = (RECOMPUTE, PREFIX, KEEP_ALL, KEEP_DOWNSTREAM, KEEP_REPLIES)
+# These never keep a stale token.
+EXACT = (RECOMPUTE, PREFIX)
+# These take a number of tokens after a colon.
+SIZED = WINDOW, LLAMA_CPP, CHUNKS = ("window", "llama.cpp", "chunks")
+
+DEFAULT_POLICIES = (RECOMPUTE, KEEP_ALL, KEEP_DOWNSTREAM, KEEP_REPLIES, "window:4", "window:16", "window:64")
 MAX_POLICIES = 64
 
 
-class Served(NamedTuple):
-    """`stale` holds the state's stale positions, as (start, end) pairs."""
+@dataclass(frozen=True)
+class Served:
+    """What a server with some policy would answer from."""
 
     state: State
     stale: list[tuple[int, int]]
+    """The state's stale positions, as (start, end) pairs."""
+    reused: int
+    """How many of its tokens come from the cache, the common prefix included: a server's cached-token count."""
+
+
+def size_of(policy: str, kind: str) -> int | None:
+    """The N of `kind:N`, or None for a policy of another kind."""
+    match = re.fullmatch(rf"{re.escape(kind)}:([0-9]{{1,6}})", policy)
+    return int(match[1]) if match else None
 
 
 def window_of(policy: str) -> int | None:
     """How many tokens a policy recomputes after each edit, if it is of that kind."""
-    match = re.fullmatch(r"window:([0-9]{1,6})", policy)
-    return int(match[1]) if match else 0 if policy == KEEP_DOWNSTREAM else None
+    return 0 if policy == KEEP_DOWNSTREAM else size_of(policy, WINDOW)
 
 
 def read_policies(texts: Iterable[str]) -> list[str]:
     """Names, which may be joined by commas. The reference always comes first."""
-    policies = [RECOMPUTE]
-    for name in (name.replace(" ", "").lower() for text in texts for name in text.split(",")):
-        if name not in NAMED and window_of(name) is None:
-            raise KvspliceError(f"Unknown policy {name!r}: use {', '.join(NAMED)} or window:N.")
-        policies.append(name if name in NAMED else f"window:{window_of(name)}")
+    policies = [RECOMPUTE, *(_read_policy(name) for text in texts for name in text.split(","))]
     if len(policies) > MAX_POLICIES:
         raise KvspliceError(f"That is more than the limit of {MAX_POLICIES} policies.")
     return list(dict.fromkeys(policies))
@@ -50,17 +65,48 @@ def serve(policy: str, transcript: Transcript, *, rotate: bool = True) -> Served
 
     Before the first difference the cache is right, so those tokens count as fresh under every policy.
     """
-    cached, visible = transcript.cached, transcript.visible
-    if policy == RECOMPUTE or visible[: len(cached)] == cached:
-        return Served(State(visible), [])
+    cached, visible, prefix = transcript.cached, transcript.visible, transcript.identical
+    if policy in EXACT or visible[: len(cached)] == cached:
+        return Served(State(visible), [], 0 if policy == RECOMPUTE else prefix)
     if policy == KEEP_ALL:
-        return Served(State(cached + transcript.new_turns), [(transcript.identical, len(cached))])
+        return Served(State(cached + transcript.new_turns), [(prefix, len(cached))], len(cached))
+    # llama.cpp has no setting that leaves moved keys at their old positions.
+    rotate = rotate or size_of(policy, LLAMA_CPP) is not None
+    source, kept = State(cached), [block for block in _kept(policy, transcript) if block.length]
+    spans = tuple(Span(block.visible, block.length, source, block.cached, rotate=rotate) for block in kept)
+    stale = [(block.visible, block.visible_end) for block in kept]
+    return Served(State(visible, spans), stale, prefix + sum(block.length for block in kept))
+
+
+def _read_policy(text: str) -> str:
+    name = text.replace(" ", "").lower()
+    if name in NAMED:
+        return name
+    for kind in SIZED:
+        if (size := size_of(name, kind)) is not None:
+            return f"{kind}:{size}"
+    raise KvspliceError(f"Unknown policy {name!r}: use {', '.join(NAMED)}, window:N, llama.cpp:N or chunks:K.")
+
+
+def _kept(policy: str, transcript: Transcript) -> list[Block]:
+    """The visible tokens after the common prefix whose K/V come from the cache."""
+    if (least := size_of(policy, LLAMA_CPP)) is not None:
+        return llama_cpp_reuse(transcript.cached, transcript.visible, least)
+    if (recomputed := size_of(policy, CHUNKS)) is not None:
+        passages = moved_passages(transcript.cached, transcript.visible[: transcript.body], transcript.markup)
+        return [passage.after(recomputed) for passage in passages]
     if policy == KEEP_REPLIES:
-        kept = [
-            block.within(reply.start, reply.stop) for block in transcript.downstream for reply in transcript.replies
-        ]
-    else:
-        kept = [block.within(block.visible + (window_of(policy) or 0), len(visible)) for block in transcript.downstream]
-    source = State(cached)
-    spans = tuple(Span(b.visible, b.length, source, b.cached, rotate=rotate) for b in kept if b.length)
-    return Served(State(visible, spans), [(span.start, span.start + span.length) for span in spans])
+        return _inside(transcript.downstream, transcript.replies)
+    return [block.after(window_of(policy) or 0) for block in transcript.downstream]
+
+
+def _inside(blocks: list[Block], stretches: list[range]) -> list[Block]:
+    """The parts of `blocks` that lie in `stretches`. Both are in visible order."""
+    parts, block, stretch = [], 0, 0
+    while block < len(blocks) and stretch < len(stretches):
+        parts.append(blocks[block].within(stretches[stretch].start, stretches[stretch].stop))
+        if blocks[block].visible_end < stretches[stretch].stop:
+            block += 1
+        else:
+            stretch += 1
+    return parts

@@ -61,7 +61,7 @@ class Audit:
                             f"The choice {short!r} starts {long!r}, so it would always win. End each with a full stop."
                         )
                 room = max([self.settings.max_tokens, *map(len, choices.values())])
-                for state, _ in self._served(transcript, self.policies).values():
+                for state in (one.state for one in self._served(transcript, self.policies).values()):
                     architecture.admit(state, room)
                     if any(span.rotate and span.start != span.source_start for span in state.spans):
                         architecture.rotary_frequencies()
@@ -135,7 +135,7 @@ class Audit:
         transcript = self._transcript(case)
         served = self._served(transcript, self._unanswered(case, records))
         probes = list(self._probe_queries(case, records))
-        asked = (query for state, _ in served.values() for query in self._queries(case, transcript, state))
+        asked = (query for one in served.values() for query in self._queries(case, transcript, one.state))
         queries: list[Query] = list(dict.fromkeys([*asked, *(query for _, query in probes)]))
         return (queries, partial(self._store, case, transcript, served, probes, records)), queries
 
@@ -155,9 +155,9 @@ class Audit:
             transcript = Transcript(
                 chat, case.messages("cached"), visible, case.tools, min(case.first_new, len(visible) - 1), probing=True
             )
-            for policy, (state, _) in self._served(transcript, policies).items():
+            for policy, one in self._served(transcript, policies).items():
                 row = {"case": case.id, "policy": policy, "probe": probe.name, "order": order, "prompt": prompt}
-                yield row, Score(state, probe.continuations(chat, order))
+                yield row, Score(one.state, probe.continuations(chat, order))
 
     def _store(
         self,
@@ -171,7 +171,8 @@ class Audit:
         if (str(case.id),) not in records.cases:
             records.add(CASES, [self._describe(case, transcript)])
         reference, rows = records.answers.get((str(case.id), RECOMPUTE)), []
-        for policy, (state, stale) in served.items():
+        for policy, one in served.items():
+            state, stale = one.state, one.stale
             generation, kl, scores = (answers[query] for query in self._queries(case, transcript, state))
             fields = text_fields(self.handle.chat, generation)
             reference = reference or fields
@@ -183,6 +184,7 @@ class Audit:
                 "tokens": len(state.ids),
                 "stale_tokens": sum(end - start for start, end in stale),
                 "stale": stale,
+                "reused_tokens": one.reused,
             }
             rows.append(
                 {"case": case.id, "policy": policy, **outcome, **_scored(case, fields["text"], scores), **tokens}

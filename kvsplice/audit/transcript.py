@@ -32,12 +32,13 @@ class Transcript:
         probing: bool = False,
     ) -> None:
         self._chat, self._tools, self._probing = chat, tools, probing
+        self.markup = frozenset(chat.probe_turn(""))
         self._cached_messages, self._visible_messages = cached, visible
         self._as_rendered = self._encode(cached, prompt=False)
         self.cached = self._as_history if chat.layout == "template" else self._as_rendered
         self.visible = self._encode(visible, prompt=True)
         # The generation prompt is always fresh. Where a template has none, the last token is.
-        self._body = min(_shared(self._encode(visible, prompt=False), self.visible), len(self.visible) - 1)
+        self.body = min(_shared(self._encode(visible, prompt=False), self.visible), len(self.visible) - 1)
         self._new_start, self._reopened = self._start_of(new_from)
         self.cached = self.cached[: len(self.cached) - len(self._reopened)]
         self.new_turns = self.visible[self._new_start :]
@@ -60,7 +61,7 @@ class Transcript:
             marked = chat.render([*messages[:index], assistant(SLOT), *messages[later:]], tools=self._tools)
             start = _shared(chat.encode(marked.partition(SLOT)[0].rstrip(" ")), self.visible)
             spans.append(
-                range(start, next((i for i in range(start, self._body + 1) if self.visible[i] in chat.stops), start))
+                range(start, next((i for i in range(start, self.body + 1) if self.visible[i] in chat.stops), start))
             )
         return spans
 
@@ -100,9 +101,9 @@ class Transcript:
 
         Some templates put several messages in one turn: parallel tool results, or a question and its reply.
         """
-        messages, turns = self._visible_messages, self._turns(self.visible[: self._body])
+        messages, turns = self._visible_messages, self._turns(self.visible[: self.body])
         if message == len(messages):
-            return self._body, ()
+            return self.body, ()
         including = self._encode(messages[: message + 1], prompt=False)
         if message == 0:
             # The cache already starts with what opens every conversation: a default system turn, or a BOS.
@@ -122,7 +123,7 @@ class Transcript:
         return turn.start + alike, closing if self.cached[len(self.cached) - len(closing) :] == closing else ()
 
     def _pair(self, cached: Ids) -> list[Pair]:
-        markup = set(self._chat.probe_turn(""))
+        markup = self.markup
 
         def allowed(pair: Pair) -> bool:
             """A new turn lends nothing from an old one just because their headers match."""
@@ -132,14 +133,14 @@ class Transcript:
             own = sum(self.visible[index] not in markup for index in pair.visible)
             return kept >= SAME_TURN_SHARE * own
 
-        turns = self._turns(self.visible[: self._body], self._new_start)
+        turns = self._turns(self.visible[: self.body], self._new_start)
         return pair_turns(cached, self.visible, self._turns(cached), turns[:-1] if self._probing else turns, allowed)
 
     def _blocks(self, cached: Ids, pairs: list[Pair]) -> list[Block]:
         """The identical start, even if it is empty, then the later matches."""
         start = min(_shared(cached, self.visible), len(self.visible) - 1)
         later = (block for pair in pairs for block in pair.blocks)
-        clipped = [b.within(max(start, b.visible + start - b.cached), self._body) for b in later]
+        clipped = [b.within(max(start, b.visible + start - b.cached), self.body) for b in later]
         return [Block(0, 0, start), *joined(clipped)]
 
     def _gaps(self, cached: Ids, pairs: list[Pair]) -> list[tuple[Ids, Ids]]:

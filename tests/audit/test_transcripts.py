@@ -34,8 +34,8 @@ def aligned(model, cached, visible, **fields):
 
 
 def stale(model, transcript, policy="keep-downstream"):
-    state, spans = serve(policy, transcript)
-    return [model.decode(state.ids[start:end]) for start, end in spans]
+    served = serve(policy, transcript)
+    return [model.decode(served.state.ids[start:end]) for start, end in served.stale]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_a_second_parallel_result_is_no_edit(qwen):
     cached = [*chat("How warm is it?"), call("Oslo", "Rome"), result("Oslo")]
     transcript = aligned(qwen, cached, [*cached, result("Rome")])
     assert [difference["cause"] for difference in transcript.differences()] == ["template"]
-    assert serve("keep-all", transcript) == serve("recompute", transcript)
+    assert serve("keep-all", transcript) == serve("prefix", transcript)
     edited = aligned(qwen, cached, [*chat("How cold is it?"), *cached[1:], result("Rome")])
     assert stale(qwen, edited)[0].endswith("Oslo is mild\n</tool_response>")
 
