@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict
 from functools import cached_property, lru_cache
+from typing import Any
 
 from kvsplice.interventions.conversation import ALONE, Surroundings
 from kvsplice.interventions.errors import KvspliceError
@@ -24,6 +25,7 @@ class Chat(Renderer):
             raise KvspliceError(f"Unknown layout {layout!r}: use {' or '.join(LAYOUTS)}.")
         super().__init__(checkpoint)
         self.layout = layout
+        self.spaced_answers = False
         self.opening = lru_cache(256)(self._opening)
         self.probe_turn = lru_cache(256)(self._probe_turn)
         self.answer_token = lru_cache(16)(self._answer_token)
@@ -33,13 +35,34 @@ class Chat(Renderer):
         name = self.checkpoint.name
         if not self.template:
             raise KvspliceError(f"{name} has no chat template. Use an instruct model; only `bed arith` needs none.")
-        if always_thinks(self.render([user("x")])):
+        if always_thinks(super().render([user("x")])):
             raise KvspliceError(f"{name} always thinks before it answers, and the probes need thinking off.")
+
+    def render(self, messages: list[Message], *, prompt: bool = True, thinking: bool = False, **options: Any) -> str:
+        """The template's text for `messages`. With thinking off, a generation prompt runs on to where answers stand."""
+        text = super().render(messages, prompt=prompt, thinking=thinking, **options)
+        return text + self._answer_header if prompt and not (thinking and self.thinking_switches) else text
 
     def encode_reply(self, text: str) -> Ids:
         """A reply that the model did not generate, as the template would spell it."""
         before, _ = self._around_reply("x", "x")
-        return self.continuation(before.rstrip(" "), self._reply_lead + self._controls.guard(text))
+        return self.continuation(before.rstrip(" "), self._reply_lead + self._controls.guard(self._trimmed(text)))
+
+    def rival_spellings(self, answer: str) -> tuple[int, int] | None:
+        """The template's token for `answer` and its spaced one, where the model may have learnt either.
+
+        SentencePiece puts a space before a text that stands alone, and not after a template's markup. So a
+        model that was trained on messages encoded one by one opens its replies with the spaced token.
+        """
+        prompt = self.render([user("x")])
+        bare, spaced = (self.continuation(prompt, lead + answer) for lead in (self._template_lead, " "))
+        rivals = bare != spaced == self.encode(answer) and len(bare) == len(spaced) == 1
+        return (bare[0], spaced[0]) if rivals else None
+
+    def space_answers(self) -> None:
+        """From now on, spell the first token of an answer or a reply with a space before it."""
+        self.spaced_answers = True
+        self.answer_token.cache_clear()
 
     def generation_prompt(self, question: str, around: Surroundings = ALONE) -> Ids:
         return self.encode(self.render([*_earlier(around), user(question)]))
@@ -69,8 +92,11 @@ class Chat(Renderer):
 
     @cached_property
     def stops(self) -> Ids:
-        """The checkpoint's EOS ids, and the template's own end-of-turn token."""
-        closing = self.probe_turn("x")[:1] if self.template else ()
+        """The checkpoint's EOS ids, and the tokens with which the template ends a reply: an earlier one or the last."""
+        closing: Ids = ()
+        if self.template:
+            after_last = self.render([user("x"), assistant(SLOT)], prompt=False).partition(SLOT)[2]
+            closing = self.probe_turn("x")[:1] + self.continuation("x", after_last)[:1]
         special = [token for token in closing if token in self._tokenizer.added_tokens_decoder]
         return tuple(sorted({*self.checkpoint.eos_ids, *(t for t in special if self.decode((t,)).strip())}))
 
@@ -95,7 +121,32 @@ class Chat(Renderer):
             )
 
     @cached_property
+    def _answer_header(self) -> str:
+        """What the template writes between its generation prompt and a reply, such as the name of a channel."""
+        opened = super().render([user(SLOT)]).partition(SLOT)[2]
+        try:
+            parts = super().render([user(SLOT), assistant(SLOT), user("x")]).split(SLOT)
+        except KvspliceError:  # It is raised again where a reply is needed.
+            return ""
+        return parts[1].removeprefix(opened).rstrip(" ") if len(parts) == 3 and parts[1].startswith(opened) else ""
+
+    def _trimmed(self, reply: str) -> str:
+        """`reply` with only as much of the white space around it as the template keeps."""
+        core = reply.strip()
+        if core == reply:
+            return reply
+        lead, _, trail = reply.partition(core) if core else (reply, "", "")
+        before, after = self._around_reply("x", "x")
+        shown = self.render([user("x"), assistant(f"{lead}x{trail}"), user("x")])
+        kept = shown.removeprefix(before).removesuffix(after)
+        return kept.replace("x", core) if kept.strip() == "x" else reply
+
+    @property
     def _reply_lead(self) -> str:
+        return " " if self.spaced_answers else self._template_lead
+
+    @cached_property
+    def _template_lead(self) -> str:
         """The space that some templates put before a reply, and that the model writes itself."""
         return " " if self._around_reply("x", "x")[0].endswith(" ") else ""
 
