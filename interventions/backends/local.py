@@ -3,103 +3,87 @@
 from __future__ import annotations
 
 import gc
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
 import nnsight
-import psutil
 import torch
 from kvsplice.interventions import splice
+from kvsplice.interventions.backends import devices
 from kvsplice.interventions.backends.cpu_kernels import WidenedProducts, has_native
+from kvsplice.interventions.backends.devices import resolve_device as resolve_device
+from kvsplice.interventions.backends.torch_settings import full_precision, without_cudnn_attention
+from kvsplice.interventions.backends.weights import load_weights
 from kvsplice.interventions.compile.plan import Job, Output
-from kvsplice.interventions.errors import JobTooLarge, KvspliceError, first_line
-from kvsplice.interventions.limits import GIB, sized_for, weight_bytes
+from kvsplice.interventions.errors import JobTooLarge, KvspliceError
+from kvsplice.interventions.limits import GIB, Limits, sized_for
 from kvsplice.interventions.listener import SILENT, Listener
-from kvsplice.interventions.models.architecture import model_class
 from kvsplice.interventions.models.checkpoint import Checkpoint
 
-SHARDED = "balanced"
-# Past this, a CPU gains nothing from larger batches, and other programs need the memory.
-CPU_WORKING_MEMORY = 10 * GIB
 
-
-def resolve_device(device: str | None) -> str:
-    if device in (None, "auto"):
-        return "cuda" if torch.cuda.is_available() else "cpu"
-    kind, _, index = str(device).partition(":")
-    if device != "cpu" and not (kind in ("cuda", SHARDED) and (index or "0").isdigit()):
-        raise KvspliceError(f"Unknown device {device!r}: use cpu, cuda, cuda:N or {SHARDED}.")
-    if device != "cpu" and int(index or 0) >= torch.cuda.device_count():
-        raise KvspliceError(f"Device {device} is not available: torch sees {torch.cuda.device_count()} GPUs.")
-    return str(device)
-
-
-def default_dtype(device: str) -> str:
-    """bf16 wherever the hardware computes in it; emulated, it is slower than float32."""
-    native = device != "cpu" or has_native("bfloat16")
-    return "bfloat16" if native else "float32"
-
-
-def free_bytes(device: str) -> int:
-    if device == "cpu":
-        return int(psutil.virtual_memory().available)
-    if device == SHARDED:
-        return min(free_bytes(f"cuda:{i}") for i in range(torch.cuda.device_count()))
-    index = torch.device(device).index or 0
-    free, total = torch.cuda.mem_get_info(index)
-    allowed = int(total * torch.cuda.get_per_process_memory_fraction(index))
-    return min(free, allowed - torch.cuda.memory_reserved(index))
+def local_limits(checkpoint: Checkpoint, dtype: str, device: str, cap: int | None = None) -> Limits:
+    """What `LocalBackend.load` would size jobs to. A `cap` is taken at its word, so as to plan for another machine."""
+    spare = devices.spare_bytes(device, cap or devices.free_bytes(device), checkpoint.weight_bytes(dtype))
+    return sized_for(dtype, spare, accelerator=device != "cpu")
 
 
 class LocalBackend:
     def __init__(self, module: Any, dtype: str, device: str, spare_bytes: int) -> None:
         self.module = module
-        self.model = nnsight.NNsight(module)
         self.device = device
         self._widened = device == "cpu" and not has_native(dtype)
         self.limits = sized_for(dtype, spare_bytes, accelerator=device != "cpu")
 
     @classmethod
-    def load(cls, checkpoint: Checkpoint, dtype: str, device: str) -> LocalBackend:
-        before = free_bytes(device)
-        weights = weight_bytes(checkpoint.architecture, dtype)
-        if device != SHARDED and weights > before:
+    def load(cls, checkpoint: Checkpoint, dtype: str, device: str, cap: int | None = None) -> LocalBackend:
+        """`cap` is the most bytes to use, weights included."""
+        weights, free = checkpoint.weight_bytes(dtype), devices.free_bytes(device)
+        if cap and weights >= cap:
+            raise KvspliceError(f"The weights of {checkpoint.name} alone need more than --max-memory {cap / GIB:g}.")
+        if weights > free:
+            several = device.startswith("cuda") and torch.cuda.device_count() > 1
             raise KvspliceError(
-                f"{checkpoint.name} needs {weights / GIB:.1f} GiB in {dtype}, and {device} has "
-                f"{before / GIB:.1f} GiB free. Use a smaller model, or --remote."
+                f"{checkpoint.name} needs {weights / GIB:.1f} GiB in {dtype}, and {device} has {free / GIB:.1f} GiB "
+                f"free. Use {f'--device {devices.SHARDED}, ' if several else ''}a smaller model, or --remote."
             )
-        torch.backends.cuda.matmul.allow_tf32 = False
-        torch.backends.cudnn.allow_tf32 = False
-        try:
-            module, report = model_class(checkpoint.config).from_pretrained(
-                checkpoint.name,
-                revision=checkpoint.hub_revision,
-                dtype=getattr(torch, dtype),
-                device_map=device,
-                attn_implementation=checkpoint.architecture.attention,
-                output_loading_info=True,
-            )
-        except Exception as error:  # safetensors, the hub and torch each have their own error classes
-            raise KvspliceError(f"Cannot load the weights of {checkpoint.name}: {first_line(error)}") from error
-        if missing := sorted(report["missing_keys"]):
-            raise KvspliceError(f"{checkpoint.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
-        # On a CPU the weights are mapped from disk, so they do not show as used memory.
-        spare = min(before - weights, CPU_WORKING_MEMORY) if device == "cpu" else free_bytes(device)
-        return cls(module.eval().requires_grad_(False), dtype, device, spare)
+        if cap:
+            devices.enforce_cap(device, cap)
+        module = load_weights(checkpoint, dtype, device)
+        # transformers widens quantised weights for which the hardware has no kernels.
+        weights = max(weights, module.get_memory_footprint())
+        return cls(module, dtype, device, devices.spare_bytes(device, min(free, cap or free), weights))
+
+    @cached_property
+    def model(self) -> Any:
+        return nnsight.NNsight(self.module)
 
     def execute(self, job: Job, listener: Listener = SILENT) -> Output:
         kernels = WidenedProducts() if self._widened else nullcontext()
         try:
-            with torch.inference_mode(), kernels, self._reporting_progress(job, listener):
-                return splice.execute(self.model, job)
+            with (
+                self._ready_model() as model,
+                full_precision(),
+                without_cudnn_attention(),
+                kernels,
+                self._reporting_progress(job, listener),
+            ):
+                return splice.execute(model, job)
         except RuntimeError as error:
-            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+            if not devices.is_out_of_memory(error):
                 raise
         # Outside the handler, whose traceback would keep the failed job's tensors alive.
         gc.collect()
-        torch.cuda.empty_cache()
+        (torch.mps if self.device == "mps" else torch.cuda).empty_cache()
         raise JobTooLarge(f"{self.device} ran out of memory.")
+
+    @contextmanager
+    def _ready_model(self) -> Iterator[Any]:
+        """The nnsight model, for the length of one job."""
+        with torch.inference_mode():
+            yield self.model
 
     def _reporting_progress(self, job: Job, listener: Listener) -> Any:
         """Counts tokens as they enter the model, supposing that a generation ends half-way to its cap."""
@@ -115,10 +99,9 @@ class LocalBackend:
         return self.module.get_input_embeddings().register_forward_pre_hook(count)
 
     def describe(self) -> dict[str, Any]:
-        on_one_gpu = self.device.startswith("cuda")
         return {
             "backend": "local",
-            "device": torch.cuda.get_device_name(self.device) if on_one_gpu else self.device,
+            "device": devices.device_name(self.device),
             "kernels": "widened to float32" if self._widened else "default",
             "versions": {name: version(name) for name in ("torch", "transformers", "nnsight")},
         }

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-import hashlib
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from kvsplice.interventions.errors import KvspliceError, first_line
+from kvsplice.interventions.limits import weight_bytes
+from kvsplice.interventions.models.adapter import find_base
 from kvsplice.interventions.models.admission import admit
 from kvsplice.interventions.models.architecture import Architecture
-
-FOLDER_REVISION = "files:"
+from kvsplice.interventions.models.source import FOLDER_REVISION as FOLDER_REVISION
+from kvsplice.interventions.models.source import Source, find_source
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`revision` is the hub commit, or a fingerprint of a local folder's files."""
+    """`revision` tells a run's weights from any others: a hub commit, or a fingerprint, and an adapter's base.
+
+    `weights` and `adapter` say where to load from; `weights` is None for a model that is already in memory.
+    `quantised_bytes` is the size of a quantised model's files.
+    """
 
     name: str
     revision: str
@@ -24,53 +28,94 @@ class Checkpoint:
     architecture: Architecture
     eos_ids: tuple[int, ...]
     config: Any = None
+    weights: Source | None = None
+    adapter: Source | None = None
+    quantised_bytes: int | None = None
 
     @property
     def hub_revision(self) -> str | None:
-        return None if self.revision.startswith(FOLDER_REVISION) else self.revision
+        """The commit of a plain hub model. Every other kind of revision has a label, which ends in a colon."""
+        return None if ":" in self.revision else self.revision
+
+    def weight_bytes(self, dtype: str) -> int:
+        return self.quantised_bytes or weight_bytes(self.architecture, dtype)
 
 
 def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
-    from transformers import AutoConfig, AutoTokenizer, GenerationConfig
-    from transformers.utils import cached_file, logging
-
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    local = Path(name).is_dir()
-    if local and not (Path(name) / "config.json").is_file():
-        raise KvspliceError(f"The folder {name} holds no model: it has no config.json.")
     try:
-        config_file = Path(str(cached_file(name, "config.json", revision=revision)))
-        commit = None if local else config_file.parent.name
-        config = AutoConfig.from_pretrained(name, revision=commit, trust_remote_code=False)
-        architecture = admit(config, name)
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=commit, trust_remote_code=False)
-        has_settings = cached_file(
-            name, "generation_config.json", revision=commit, _raise_exceptions_for_missing_entries=False
-        )
-        settings = GenerationConfig.from_pretrained(name, revision=commit) if has_settings else config.get_text_config()
+        return _open(find_source(name, revision))
     except OSError as error:
         raise KvspliceError(
             f"Cannot load {name}: it is missing, gated or unreachable. Check the name, and for a gated "
             f"model accept its licence and set HF_TOKEN. ({first_line(error)})"
         ) from None
-    except ValueError as error:
+    except (ValueError, ImportError) as error:
         raise KvspliceError(f"Cannot load {name}: {first_line(error)}") from None
+
+
+def eos_ids(tokenizer: Any, settings: Any) -> tuple[int, ...]:
+    """The tokenizer's EOS, and those of a generation config or a model config."""
+    configured = getattr(settings, "eos_token_id", None)
+    ids = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None}
+    return tuple(sorted(ids))
+
+
+def _open(source: Source) -> Checkpoint:
+    from transformers import AutoConfig, GenerationConfig
+
+    base = find_base(source)
+    weights = base or source
+    config = AutoConfig.from_pretrained(weights.name, revision=weights.commit, trust_remote_code=False)
+    quantised = _is_quantised(config, weights.name)
+    architecture = admit(config, source.name)
+    # An adapter may have been trained with a tokenizer or template of its own.
+    tokenizer = _open_tokenizer(source if source.file("tokenizer_config.json") else weights, config)
+    settings = config.get_text_config()
+    if holder := next((place for place in (source, weights) if place.file("generation_config.json")), None):
+        settings = GenerationConfig.from_pretrained(holder.name, revision=holder.commit)
+    return Checkpoint(
+        name=source.name,
+        revision=source.revision() + (f"+base:{weights.revision()}" if weights != source else ""),
+        tokenizer=tokenizer,
+        architecture=architecture,
+        eos_ids=eos_ids(tokenizer, settings),
+        config=config,
+        weights=weights,
+        adapter=source if base else None,
+        quantised_bytes=weights.weight_file_bytes() if quantised else None,
+    )
+
+
+def _is_quantised(config: Any, name: str) -> bool:
+    """Refuses a method that transformers does not know, since it would load the weights without their scales."""
+    settings = getattr(config, "quantization_config", None)
+    settings = settings or getattr(config.get_text_config(), "quantization_config", None)
+    if not settings:
+        return False
+    from transformers.quantizers import AutoHfQuantizer
+
+    if not AutoHfQuantizer.supports_quant_method(settings):
+        raise KvspliceError(
+            f"{name} is quantised by {settings['quant_method']}, which transformers cannot load. "
+            "Use the unquantised model, or another quantisation of it."
+        )
+    return True
+
+
+def _open_tokenizer(source: Source, config: Any) -> Any:
+    """Always one with a chat template in Jinja, which mistral-common's own tokenizer does not have."""
+    from transformers import AutoTokenizer
+
+    if not source.file("tokenizer.json") and (tekken := source.file("tekken.json")):
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+        template = source.file("chat_template.jinja")
+        converted = convert_tekken_tokenizer(str(tekken), template.read_text(encoding="utf-8") if template else None)
+        converted.add_bos_token = True  # Mistral's models start every document with it, and the converter does not.
+        return converted
+    tokenizer = AutoTokenizer.from_pretrained(
+        source.name, revision=source.commit, config=config, trust_remote_code=False, mistral_format=False
+    )
     if not tokenizer.encode("a", add_special_tokens=False):
-        raise KvspliceError(f"Cannot load {name}: it has no tokenizer files.")
-    configured = settings.eos_token_id
-    eos = {tokenizer.eos_token_id, *(configured if isinstance(configured, list) else [configured])} - {None}
-    return Checkpoint(name, commit or _fingerprint(Path(name)), tokenizer, architecture, tuple(sorted(eos)), config)
-
-
-def _fingerprint(folder: Path) -> str:
-    """Samples each file evenly: enough to tell fine-tunes apart without reading gigabytes."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        if path.suffix in (".safetensors", ".bin") or path.name in ("config.json", "tokenizer.json"):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(size // 512, 2**14)):
-                    file.seek(offset)
-                    digest.update(file.read(2**14))
-    return FOLDER_REVISION + digest.hexdigest()[:16]
+        raise KvspliceError(f"Cannot load {source.name}: it has no tokenizer files.")
+    return tokenizer

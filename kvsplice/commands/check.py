@@ -37,6 +37,8 @@ def check(**options: Any) -> None:
             ("readout", "usable", ""), ((r["readout"], "yes" if r["usable"] else "no", r["evidence"]) for r in readouts)
         )
         say(f"Noise floor: {record.measured['noise_floor']:.2g} nats, in {handle.dtype} on {record.setup['device']}.")
+        if handle.chat.spaced_answers:
+            say("The model writes a space before its answers, unlike its template, so they are read with one.")
         say("The splice checks pass." if record.passed else "INVALID: a splice check fails here.", "bold")
     if not record.passed:
         raise SystemExit(1)

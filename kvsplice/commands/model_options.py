@@ -16,7 +16,7 @@ model_options = together(
     click.option("--model", help="Hub id or folder. Default: Qwen3-8B on a GPU that holds it, else SmolLM2-1.7B."),
     click.option("--revision", help="The model's hub branch, tag or commit."),
     click.option("--dtype", type=click.Choice(list(DTYPE_BYTES)), help="Default: the folder's, else bf16 if native."),
-    click.option("--device", help="cpu, cuda, cuda:N, or balanced to shard over GPUs. Default: a GPU if there is one."),
+    click.option("--device", help="cpu, cuda, cuda:N, mps, or balanced to shard over GPUs. Default: cuda if usable."),
     click.option("--max-memory", type=click.FloatRange(0, 1e6, min_open=True), metavar="GIB", help="Weights included."),
     click.option("--remote", is_flag=True, help="Run on an NDIF server. The key comes from NDIF_API_KEY."),
     click.option("--host", metavar="URL", help="The NDIF server. Default: NDIF_HOST, else nnsight's setting."),

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import math
 import os
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ from kvsplice.interventions.backends.ndif.limits import remote_limits
 from kvsplice.interventions.checks import measure_splice
 from kvsplice.interventions.engine import Backend, Engine
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.limits import DTYPE_BYTES, GIB, Limits, sized_for, weight_bytes
+from kvsplice.interventions.limits import DTYPE_BYTES, GIB, Limits
 from kvsplice.interventions.models.chat import Chat
-from kvsplice.interventions.models.checkpoint import open_checkpoint
+from kvsplice.interventions.models.checkpoint import Checkpoint, open_checkpoint
+from kvsplice.interventions.spelling import settle_spelling
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.provenance import engine_digest
 from kvsplice.runner.progress import step
@@ -50,27 +52,32 @@ class ModelOptions:
         if self.dtype not in (None, *DTYPE_BYTES):
             raise KvspliceError(f"Unknown dtype {self.dtype!r}: use {', '.join(DTYPE_BYTES)}.")
 
+    @property
+    def cap(self) -> int | None:
+        """`max_memory` in bytes."""
+        return math.ceil(self.max_memory * GIB) if self.max_memory else None
+
     def choose_model(self) -> tuple[str, str]:
         """The model's name, and why it was chosen."""
         if self.model:
             return os.path.expanduser(self.model), "as asked"
-        from kvsplice.interventions.backends.local import free_bytes, resolve_device
+        from kvsplice.interventions.backends.devices import free_bytes, resolve_device
 
         device = resolve_device(self.device)
         if device == "cpu":
             return SMALL_MODEL, f"the default without a GPU; the study used {STUDY_MODEL}"
         free = min(free_bytes(device) / GIB, self.max_memory or float("inf"))
         if free >= _STUDY_MODEL_GIB.get(self.dtype, _STUDY_MODEL_GIB[None]):
-            return STUDY_MODEL, "the study's model, which this GPU holds"
+            return STUDY_MODEL, "the study's model, which the GPU memory holds"
         return SMALL_MODEL, f"the default, since {free:.0f} GiB of GPU memory cannot hold {STUDY_MODEL}"
 
 
 class ModelHandle:
     """`dtype` may be settled by `adopt_dtype` until the engine is first used."""
 
-    def __init__(self, options: ModelOptions, name: str | None = None) -> None:
+    def __init__(self, options: ModelOptions, name: str | None = None, checkpoint: Checkpoint | None = None) -> None:
         self.options = options
-        self.checkpoint = open_checkpoint(name or options.choose_model()[0], options.revision)
+        self.checkpoint = checkpoint or open_checkpoint(name or options.choose_model()[0], options.revision)
         self.chat = Chat(self.checkpoint, options.layout)
         self._dtype = options.dtype
         self._checks: CheckRecord | None = None
@@ -86,7 +93,11 @@ class ModelHandle:
 
     @property
     def dtype(self) -> str:
-        return self.engine.limits.dtype if self.options.remote else self.planned_limits.dtype
+        if self.options.remote:
+            return self.engine.limits.dtype
+        from kvsplice.interventions.backends.devices import default_dtype
+
+        return self._dtype or default_dtype(self._device)
 
     def identity(self, dtype: str) -> dict[str, Any]:
         return {
@@ -99,26 +110,24 @@ class ModelHandle:
     @property
     def planned_limits(self) -> Limits:
         """What a run would be sized to, found without loading weights or calling a server."""
-        architecture = self.checkpoint.architecture
         if self.options.remote:
-            return remote_limits(architecture, self._dtype or "bfloat16")
-        from kvsplice.interventions.backends.local import CPU_WORKING_MEMORY, default_dtype, free_bytes, resolve_device
+            return remote_limits(self.checkpoint.architecture, self._dtype or "bfloat16")
+        from kvsplice.interventions.backends.local import local_limits
 
-        device = resolve_device(self.options.device)
-        dtype = self._dtype or default_dtype(device)
-        cap = self.options.max_memory
-        spare = (int(cap * GIB) if cap else free_bytes(device)) - weight_bytes(architecture, dtype)
-        on_cpu = device == "cpu"
-        return sized_for(dtype, min(spare, CPU_WORKING_MEMORY) if on_cpu else spare, accelerator=not on_cpu)
+        return local_limits(self.checkpoint, self.dtype, self._device, self.options.cap)
 
     @cached_property
     def engine(self) -> Engine:
-        return Engine(self.checkpoint.architecture, self._remote() if self.options.remote else self._local())
+        engine = Engine(self.checkpoint.architecture, self._remote() if self.options.remote else self._local())
+        settle_spelling(engine, self.chat)
+        return engine
 
     @cached_property
     def setup(self) -> dict[str, Any]:
         """All that the splice checks depend on, beside the model."""
-        return {**self.engine.backend.describe(), "splice": engine_digest()}
+        backend = self.engine.backend.describe()
+        spelling = "spaced" if self.chat.spaced_answers else "template"
+        return {**backend, "splice": engine_digest(), "answer_spelling": spelling}
 
     def checks(self, *, shown: bool = False) -> CheckRecord:
         """The splice checks on this setup, which are run once."""
@@ -132,6 +141,12 @@ class ModelHandle:
             self._checks = CheckRecord(setup=self.setup, measured=measured, passed=passed, seconds=seconds)
         return self._checks
 
+    @cached_property
+    def _device(self) -> str:
+        from kvsplice.interventions.backends.devices import resolve_device
+
+        return resolve_device(self.options.device)
+
     def _remote(self) -> Backend:
         from kvsplice.interventions.backends.ndif.backend import RemoteBackend
 
@@ -143,19 +158,7 @@ class ModelHandle:
         return backend
 
     def _local(self) -> Backend:
-        import torch
+        from kvsplice.interventions.backends.local import LocalBackend
 
-        from kvsplice.interventions.backends.local import LocalBackend, resolve_device
-
-        device, planned, cap = resolve_device(self.options.device), self.planned_limits, self.options.max_memory
-        if cap and not planned.memory:
-            raise KvspliceError(f"The weights of {self.checkpoint.name} alone need more than --max-memory {cap:g}.")
-        if cap and device.startswith("cuda"):
-            index = torch.device(device).index or 0
-            total = torch.cuda.get_device_properties(index).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, cap * GIB / total), index)
-        self._dtype = planned.dtype
-        backend = LocalBackend.load(self.checkpoint, planned.dtype, device)
-        if cap:
-            backend.limits = replace(backend.limits, memory=min(backend.limits.memory, planned.memory))
-        return backend
+        self._dtype = self.dtype
+        return LocalBackend.load(self.checkpoint, self._dtype, self._device, self.options.cap)
