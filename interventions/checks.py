@@ -73,7 +73,7 @@ def measure_splice(engine: Engine, chat: Chat, listener: Listener = SILENT) -> d
         "output_change": effect,
         "decoding": abs(choice(decoded.log_probs)[0] - forced[0]),
     }
-    if engine.architecture.frequencies is not None:
+    if engine.architecture.moves_keys:
         # Rotary attention sees only distances, so moving a whole conversation changes nothing.
         moved = State(plain.ids, (whole,), first_position=_SHIFT)
         measured["moved_keys"] = _largest_gap(log_odds(scores(moved)), alone[:count])

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
-from kvsplice.interventions.compile.plan import Job, Output, Plan
+from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
+from kvsplice.interventions.job import Job, Output
 from kvsplice.interventions.limits import Limits, job_bytes
 from kvsplice.interventions.listener import SILENT, Listener
 from kvsplice.interventions.models.architecture import Architecture

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
+from kvsplice.interventions.job import Job
 from kvsplice.interventions.models.architecture import Architecture
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -46,7 +46,7 @@ def weight_bytes(model: Architecture, dtype: str) -> int:
     return model.parameters * DTYPE_BYTES[dtype]
 
 
-def job_bytes(model: Architecture, dtype: str, job: dict[str, Any]) -> int:
+def job_bytes(model: Architecture, dtype: str, job: Job) -> int:
     """An upper estimate of a job's peak memory beside the weights."""
     peak = 0
     for step in job["steps"]:
@@ -58,17 +58,18 @@ def job_bytes(model: Architecture, dtype: str, job: dict[str, Any]) -> int:
             length = max(row["context"] for row in rows) + max(row["max_steps"] for row in rows)
             peak = max(peak, len(rows) * _pass_bytes(model, dtype, 1, length, 1))
     distributions = 2 * len(job["divergences"]) * model.vocabulary * 4
-    return int(job["slots"]) * model.layers * _layer_kv_bytes(model, dtype) + peak + distributions
+    return job["slots"] * _token_kv_bytes(model, dtype) + peak + distributions
 
 
-def _layer_kv_bytes(model: Architecture, dtype: str) -> int:
-    return 2 * model.kv_heads * model.head_dim * DTYPE_BYTES[dtype]
+def _token_kv_bytes(model: Architecture, dtype: str) -> int:
+    return sum(layer.heads * (layer.key_width + layer.value_width) for layer in model.cache) * DTYPE_BYTES[dtype]
 
 
 def _pass_bytes(model: Architecture, dtype: str, new: int, columns: int, readouts: int) -> int:
     size = DTYPE_BYTES[dtype]
     # One layer at a time is copied as it grows, and repeated for grouped query heads.
-    cache = columns * _layer_kv_bytes(model, dtype) * (model.layers + 1 + model.heads // model.kv_heads)
+    one_layer = 2 * (model.kv_heads + model.heads) * model.head_dim * size
+    cache = columns * (_token_kv_bytes(model, dtype) + one_layer)
     activations = new * (3 * model.mlp_size * size + 4 * model.hidden_size * (size + 4))
     masks = new * columns * (6 + 2 * size + (12 * model.heads if model.attention == "eager" else 0))
     return cache + activations + masks + readouts * model.vocabulary * size * 2

@@ -18,6 +18,10 @@ class Part:
     keys: bool = True
     values: bool = True
 
+    @property
+    def divides_a_layer(self) -> bool:
+        return self.heads is not None or self.keys != self.values
+
 
 WHOLE = Part()
 

@@ -7,7 +7,8 @@ import inspect
 from dataclasses import dataclass
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, DynamicCache
+import transformers
+from transformers import AutoConfig, AutoTokenizer, DynamicCache
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,10 @@ class Past:
 class Oracle:
     def __init__(self, model_name):
         name = str(model_name)
-        capped = getattr(AutoConfig.from_pretrained(name), "attn_logit_softcapping", None)
-        self.model = AutoModelForCausalLM.from_pretrained(
-            name, dtype=torch.float32, attn_implementation="eager" if capped else "sdpa"
-        ).eval()
+        config = AutoConfig.from_pretrained(name)
+        attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+        saved_class = getattr(transformers, config.architectures[0])
+        self.model = saved_class.from_pretrained(name, dtype=torch.float32, attn_implementation=attention).eval()
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         self._cache_name = "cache" if "cache" in inspect.signature(self.model.forward).parameters else "past_key_values"
 

@@ -1,5 +1,7 @@
-"""Tiny seeded random models of each supported family, saved as ordinary model folders."""
+"""Tiny seeded random models of many architectures, saved as ordinary model folders."""
 
+import contextlib
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -8,11 +10,28 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 # Shorter than a probed conversation, yet long enough for a probe to see the reply.
 WINDOW = 48
+LONGROPE_SWITCH = 256
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m['role'] }}\n{{ m['content'] }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+# Three other ways to mark turns: headers after a BOS, brackets, and a renamed role.
+_HEADERS = (
+    "{{ bos_token }}{% for m in messages %}<|start_header_id|>{{ m.role }}<|end_header_id|>\n\n"
+    "{{ m.content }}<|eot_id|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start_header_id|>assistant<|end_header_id|>\n\n{% endif %}"
+)
+_BRACKETS = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'assistant' %}{{ m.content }}{{ eos_token }}"
+    "{% else %}[INST]{{ m.content }}[/INST]{% endif %}{% endfor %}"
+)
+_TURNS = (
+    "{{ bos_token }}{% for m in messages %}<start_of_turn>{{ m.role | replace('assistant', 'model') }}\n"
+    "{{ m.content }}<end_of_turn>\n{% endfor %}{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+)
+_TEMPLATES = {"chatml": CHATML, "llama": _HEADERS, "mistral_v3": _BRACKETS, "gemma": _TURNS}
 
 # Per vocabulary: the BOS that the tokenizer adds, its EOS, and its other control tokens.
 _CONTROLS = {
@@ -50,30 +69,105 @@ _LLAMA_ROPE = {
 }
 _GRANITE_SCALES = {"attention_multiplier": 0.2, "residual_multiplier": 0.5, "logits_scaling": 2.0}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-
-# Per family: model type, vocabulary, template file under shared/chat-templates, and config.
-_FAMILIES = {
-    "plain": ("llama", "chatml", None, _GROUPED),
-    "qwen3": ("qwen3", None, None, _GROUPED),
-    "qwen2": ("qwen2", "chatml", "qwen2_5", {**_MIXED, "use_sliding_window": True}),
-    "llama": ("llama", "llama", "llama3_2", {**_GROUPED, "rope_parameters": _LLAMA_ROPE}),
-    "mistral": ("mistral", "mistral", "mistral", _WINDOWED),
-    "mistral_v3": ("mistral", "mistral_v3", "mistral_v3", {**_GROUPED, "sliding_window": None}),
-    "gemma3": ("gemma3", "gemma", "gemma3", _GEMMA),
-    "gemma3_text": ("gemma3_text", "gemma", "gemma3", _GEMMA),
-    "gemma": ("gemma", "chatml", None, _GROUPED),
-    "gemma2": ("gemma2", "chatml", None, {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
-    "gpt2": ("gpt2", "chatml", None, {**_SHAPE, "n_inner": 64}),
-    "gpt_neox": ("gpt_neox", "chatml", None, {**_SHAPE, "rotary_pct": 0.5}),
-    "granite": ("granite", "chatml", None, {**_GROUPED, **_GRANITE_SCALES}),
-    "mixtral": ("mixtral", "chatml", None, {**_WINDOWED, "num_local_experts": 4}),
-    "olmo2": ("olmo2", "chatml", None, _GROUPED),
-    "phi3": ("phi3", "chatml", None, _WINDOWED),
-    "qwen3_moe": ("qwen3_moe", "chatml", None, {**_WINDOWED, **_EXPERTS, "use_sliding_window": True}),
-    "smollm3": ("smollm3", "chatml", None, {**_GROUPED, "no_rope_layers": [1, 0, 1]}),
+_LONG = {"max_position_embeddings": 131072}
+_LONGROPE = {
+    "rope_type": "longrope",
+    "rope_theta": 1e4,
+    "short_factor": [1.0, 1.1, 1.2, 1.3],
+    "long_factor": [2.0, 4.0, 6.0, 8.0],
 }
-FAMILIES = tuple(_FAMILIES)
-MODEL_TYPES = {family: settings[0] for family, settings in _FAMILIES.items()}
+_LATENT = {
+    "kv_lora_rank": 16,
+    "q_lora_rank": 16,
+    "qk_nope_head_dim": 8,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 6,
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "n_group": 2,
+    "topk_group": 1,
+}
+_CHUNKED = {"attention_chunk_size": WINDOW, "no_rope_layers": [1, 0, 1], "intermediate_size_mlp": 64}
+# The last two layers read the K/V of the two before them, and the full layers have one wider head.
+_SHARING = {
+    **_WINDOWED,
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "full_attention"] * 3,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 16,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 2000,
+    "pad_token_id": 0,
+}
+_SIGHT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+_SIGHT |= {"image_size": 28, "patch_size": 14}
+# Per model type that wraps a language model: the language model's type, and the wrapper's own config.
+_WRAPPERS = {
+    "gemma3": ("gemma3_text", {"vision_config": _SIGHT, "mm_tokens_per_image": 4}),
+    "gemma4": ("gemma4_text", {}),
+    "llama4": (
+        "llama4_text",
+        {"vision_config": {**_SIGHT, "projector_input_dim": 8, "projector_output_dim": 8, "vision_output_dim": 8}},
+    ),
+    "mistral3": ("ministral3", {"vision_config": {**_SIGHT, "model_type": "pixtral"}}),
+}
+
+# Per family: model type, vocabulary, and config. These need nothing outside the repository.
+_OWN = {
+    "plain": ("llama", "chatml", _GROUPED),
+    "cohere2": ("cohere2", "chatml", {**_MIXED, "logit_scale": 1.0}),
+    "deepseek_v3": ("deepseek_v3", "chatml", {**_SHAPE, **_LATENT}),
+    "gemma": ("gemma", "chatml", _GROUPED),
+    "gemma2": ("gemma2", "chatml", {**_GEMMA, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0}),
+    "gemma3_own": ("gemma3", "gemma", _GEMMA),
+    "gemma3_text": ("gemma3_text", "gemma", _GEMMA),
+    "gemma4": ("gemma4", "gemma", _SHARING),
+    "glm4": ("glm4", "chatml", _GROUPED),
+    "gpt2": ("gpt2", "chatml", {**_SHAPE, "n_inner": 64}),
+    "gpt_neox": ("gpt_neox", "chatml", {**_SHAPE, "rotary_pct": 0.5}),
+    "gpt_oss": ("gpt_oss", "chatml", {**_MIXED, "num_local_experts": 4, "num_experts_per_tok": 2, **_LONG}),
+    "granite": ("granite", "chatml", {**_GROUPED, **_GRANITE_SCALES}),
+    "llama4": ("llama4", "llama", {**_GROUPED, **_CHUNKED, "num_local_experts": 4}),
+    "llama_own": ("llama", "llama", {**_GROUPED, "rope_parameters": _LLAMA_ROPE}),
+    "ministral": ("ministral", "mistral_v3", _MIXED),
+    "mistral3": ("mistral3", "mistral_v3", {**_WINDOWED, "max_position_embeddings": 262144}),
+    "mistral_own": ("mistral", "mistral_v3", _WINDOWED),
+    "mixtral": ("mixtral", "chatml", {**_WINDOWED, "num_local_experts": 4}),
+    "olmo2": ("olmo2", "chatml", _GROUPED),
+    "olmo3": ("olmo3", "chatml", _MIXED),
+    "phi3": ("phi3", "chatml", _WINDOWED),
+    "phi3_longrope": (
+        "phi3",
+        "chatml",
+        {**_WINDOWED, "rope_parameters": _LONGROPE, "original_max_position_embeddings": LONGROPE_SWITCH},
+    ),
+    "qwen2_moe": (
+        "qwen2_moe",
+        "chatml",
+        {**_MIXED, **_EXPERTS, "use_sliding_window": True, "shared_expert_intermediate_size": 32},
+    ),
+    "qwen2_own": ("qwen2", "chatml", {**_MIXED, "use_sliding_window": True}),
+    "qwen3_moe": ("qwen3_moe", "chatml", {**_WINDOWED, **_EXPERTS, "use_sliding_window": True}),
+    "qwen3_own": ("qwen3", "chatml", _GROUPED),
+    "smollm3": ("smollm3", "chatml", {**_GROUPED, "no_rope_layers": [1, 0, 1]}),
+    "starcoder2": ("starcoder2", "chatml", _WINDOWED),
+}
+# The same, after the name of a template in shared/chat-templates. "qwen3" takes its vocabulary from there too.
+_OUTSIDE = {
+    "qwen3": (None, "qwen3", None, _GROUPED),
+    "qwen2": ("qwen2_5", *_OWN["qwen2_own"]),
+    "llama": ("llama3_2", *_OWN["llama_own"]),
+    "mistral": ("mistral", "mistral", "mistral", _WINDOWED),
+    "mistral_v3": ("mistral_v3", "mistral", "mistral_v3", {**_GROUPED, "sliding_window": None}),
+    "gemma3": ("gemma3", *_OWN["gemma3_own"]),
+}
+FAMILIES, OUTSIDE_FAMILIES = tuple(_OWN), tuple(_OUTSIDE)
+WINDOWED = tuple(family for family, (_, _, settings) in _OWN.items() if WINDOW in settings.values())
 
 
 class MissingSharedData(Exception):
@@ -86,11 +180,11 @@ def build(family, folder, *, template=True, seed=0, **overrides):
     `template` is True for the family's own, False for none, or the text of another.
     """
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    model_type, vocabulary, template_name, settings = _FAMILIES[family]
+    template_name, model_type, vocabulary, settings = _OUTSIDE.get(family) or (None, *_OWN[family])
     if family == "qwen3":
         own_template = shared("qwen3/chat_template.jinja").read_text()
         for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -98,18 +192,31 @@ def build(family, folder, *, template=True, seed=0, **overrides):
         base = json.loads(shared("qwen3/config.json").read_text())
         del base["model_type"], base["torch_dtype"]
     else:
-        own_template = shared(f"chat-templates/{template_name}.jinja").read_text() if template_name else CHATML
+        outside = template_name and shared(f"chat-templates/{template_name}.jinja").read_text()
+        own_template = outside or _TEMPLATES[vocabulary]
         base = _save_tokenizer(vocabulary, folder)
     if template:
         (folder / "chat_template.jinja").write_text(own_template if template is True else template)
 
     with torch.random.fork_rng():
         torch.manual_seed(seed)
-        config = _config(model_type, {**base, **settings, **overrides})
-        AutoModelForCausalLM.from_config(config, dtype=torch.float32).save_pretrained(folder)
+        config = _config(model_type, copy.deepcopy({**base, **settings, **overrides}))
+        auto = AutoModelForImageTextToText if model_type in _WRAPPERS else AutoModelForCausalLM
+        auto.from_config(config, dtype=torch.float32).save_pretrained(folder)
     if family == "qwen3":
         shutil.copyfile(shared("qwen3/generation_config.json"), folder / "generation_config.json")
+    _prove(folder)
     return folder
+
+
+def _prove(folder):
+    """Proofs are kept for the process, so a test that then breaks the engine gets as far as the splice checks."""
+    from kvsplice.interventions.errors import KvspliceError
+    from kvsplice.interventions.models.admission import admit
+    from transformers import AutoConfig
+
+    with contextlib.suppress(KvspliceError):
+        admit(AutoConfig.from_pretrained(folder), folder.name)
 
 
 def shared(name):
@@ -121,16 +228,15 @@ def shared(name):
 def _config(model_type, settings):
     from transformers import AutoConfig
 
-    if model_type != "gemma3":
+    if model_type not in _WRAPPERS:
         return AutoConfig.for_model(model_type, **settings)
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text_type, own = copy.deepcopy(_WRAPPERS[model_type])
     return AutoConfig.for_model(
         model_type,
-        text_config=settings,
-        vision_config={**vision, "image_size": 28, "patch_size": 14},
-        mm_tokens_per_image=4,
+        text_config={**settings, "model_type": text_type},
         initializer_range=settings["initializer_range"],
         tie_word_embeddings=False,
+        **own,
     )
 
 

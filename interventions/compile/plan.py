@@ -10,14 +10,15 @@ from typing import Any
 
 from kvsplice.interventions.compile.graph import Graph, Node, needed
 from kvsplice.interventions.compile.schedule import Schedule
+from kvsplice.interventions.compile.steps import Comparison, Copy, Decoding
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.job import Decoded, DecodeRow, Job, Output
 from kvsplice.interventions.limits import Limits
 from kvsplice.interventions.models.architecture import Architecture
 from kvsplice.interventions.queries import CacheDistance, Divergence, Generate, Generation, Query, Score
 from kvsplice.interventions.states import State
 
-Job = dict[str, Any]
-Output = dict[str, Any]
+__all__ = ["Job", "Output", "Plan"]
 
 
 class Plan:
@@ -106,49 +107,44 @@ class Plan:
         targets = [*tokens_at, *compared, *(node.parent for node, _ in self._decodes if node.parent)]
         targets += [node for pair in self._distances for side in pair for node in side]
 
-        schedule = Schedule()
-        schedule.encode(needed(targets), limits.pass_tokens)
-        whole = set(compared)
-        for step in schedule.steps:
-            if step["op"] == "encode":
-                step["readouts"] = [
-                    (row, tokens_at.get(node, []), node.serial if node in whole else None)
-                    for row, node in enumerate(step["writes"])
-                    if node in tokens_at or node in whole
-                ]
+        schedule = Schedule(self.architecture.pass_columns)
+        schedule.encode(needed(targets), limits.pass_tokens, tokens_at, set(compared))
         for ours, theirs in self._distances:
-            schedule.append({"op": "compare", "reads": ours + theirs})
+            schedule.append(Comparison(ours + theirs))
         for batch in self._decode_batches(limits):
             contexts = [self._decodes[index][0].context() for index in batch]
             rows = [self._decode_row(index, len(context)) for index, context in zip(batch, contexts, strict=True)]
-            schedule.append({"op": "decode", "rows": rows, "reads": [n for context in contexts for n in context]})
-        moves = any(step.get("moves") for step in schedule.steps)
+            schedule.append(Decoding([node for context in contexts for node in context], rows))
+        slots, steps = schedule.allocate()
+        copies = [step for step in schedule.steps if isinstance(step, Copy)]
+        moves = any(copy.moves for copy in copies)
+        needs_layout = moves or any(copy.part.divides_a_layer for copy in copies)
         return {
-            "slots": schedule.allocate(),
-            "steps": schedule.steps,
+            "slots": slots,
+            "steps": steps,
             "scores": len(self._scores),
             "generations": len(self._decodes),
             "divergences": [(ours.serial, theirs.serial) for ours, theirs in self._divergences],
-            "window": self.architecture.window,
-            "mask_per_layer_type": self.architecture.mask_per_layer_type,
-            "frequencies": self.architecture.rotary_frequencies() if moves else None,
+            "masking": self.architecture.masking,
+            "turnings": self.architecture.turnings() if moves else [],
+            "cache_shapes": [layer.shape for layer in self.architecture.cache] if needs_layout else [],
         }
 
     def _decode_batches(self, limits: Limits) -> list[list[int]]:
-        """Even batches of rows with the same cap, as large as the limits allow."""
-        by_cap = defaultdict(list)
+        """Even batches of rows that may take equally many steps, as large as the limits allow."""
+        by_steps = defaultdict(list)
         for index, (_, query) in enumerate(self._decodes):
-            by_cap[query.max_tokens].append(index)
+            by_steps[_steps(query)].append(index)
         batches = []
-        for indices in by_cap.values():
+        for steps, indices in by_steps.items():
             queries = [self._decodes[index][1] for index in indices]
-            longest = max(len(query.state.ids) for query in queries) + max(map(_steps, queries))
+            longest = max(len(query.state.ids) for query in queries) + steps
             count = math.ceil(len(indices) / limits.rows_that_fit(self.architecture, longest))
             size = math.ceil(len(indices) / count)
             batches += [indices[start : start + size] for start in range(0, len(indices), size)]
         return batches
 
-    def _decode_row(self, index: int, context: int) -> dict[str, Any]:
+    def _decode_row(self, index: int, context: int) -> DecodeRow:
         node, query = self._decodes[index]
         closing = query.closing
         return {
@@ -174,5 +170,5 @@ def _readable(node: Node) -> Node:
     return node
 
 
-def _generation(row: dict[str, Any]) -> Generation:
+def _generation(row: Decoded) -> Generation:
     return Generation(tuple(row["ids"]), row["truncated"], tuple(row["log_probs"]))

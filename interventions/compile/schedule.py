@@ -5,50 +5,57 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 from kvsplice.interventions.compile.graph import Node
+from kvsplice.interventions.compile.steps import Copy, NodeStep, Pass
+from kvsplice.interventions.job import Step
 
-Step = dict[str, Any]
+# For each node whose logits are scored, its (token, place in the output's scores) pairs.
+Scored = Mapping[Node, list[tuple[int, int]]]
 
 
 class Schedule:
-    """Steps name nodes under `reads` (K/V taken from the bank) and `writes` (K/V put there)."""
+    """`pass_columns` is the most tokens, cached and new, that one pass may hold, if the model has such a limit."""
 
-    def __init__(self) -> None:
-        self.steps: list[Step] = []
+    def __init__(self, pass_columns: int | None) -> None:
+        self.steps: list[NodeStep] = []
+        self._pass_columns = pass_columns
         self._spliced: set[Node] = set()
 
-    def encode(self, nodes: list[Node], pass_tokens: int) -> None:
-        """Pack the fresh tokens of `nodes` into passes of even size, with no padding."""
+    def encode(self, nodes: list[Node], pass_tokens: int, scored: Scored, compared: set[Node]) -> None:
+        """Pack the fresh tokens of `nodes` into passes of even size, with no padding.
+
+        Logits are read at the `scored` nodes, and kept whole at the `compared` ones.
+        """
         fresh = (node for node in nodes if not node.writes)
         for _, group in itertools.groupby(fresh, key=lambda node: node.stage):
             stage = list(group)
             size = math.ceil(len(stage) / math.ceil(len(stage) / pass_tokens))
             for start in range(0, len(stage), size):
-                self._encode_pass(stage[start : start + size])
+                self._encode_pass(stage[start : start + size], scored, compared)
 
-    def append(self, step: Step) -> None:
+    def append(self, step: NodeStep) -> None:
         """Add `step`, after the overwrites that it needs."""
-        self._splice(step["reads"])
+        self._splice(step.reads)
         self.steps.append(step)
 
-    def _encode_pass(self, nodes: list[Node]) -> None:
-        runs = [(first, length, nodes[first].context()) for first, length in _unbranched_runs(nodes)]
+    def _encode_pass(self, nodes: list[Node], scored: Scored, compared: set[Node]) -> None:
+        contexts = [(first, length, nodes[first].context()) for first, length in _unbranched_runs(nodes)]
         inside = set(nodes)
-        past = list(dict.fromkeys(node for _, _, context in runs for node in context if node not in inside))
+        past = list(dict.fromkeys(node for _, _, context in contexts for node in context if node not in inside))
+        if self._pass_columns and len(past) + len(nodes) > self._pass_columns and len(nodes) > 1:
+            for half in (nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]):
+                self._encode_pass(half, scored, compared)
+            return
         column = {node: index for index, node in enumerate(past + nodes)}
-        self.append(
-            {
-                "op": "encode",
-                "ids": [node.token for node in nodes],
-                "positions": [node.position for node in nodes],
-                "runs": [(first, length, [column[n] for n in context]) for first, length, context in runs],
-                "reads": past,
-                "writes": nodes,
-            }
-        )
+        runs = [(first, length, [column[node] for node in context]) for first, length, context in contexts]
+        readouts = [
+            (row, scored.get(node, []), node.serial if node in compared else None)
+            for row, node in enumerate(nodes)
+            if node in scored or node in compared
+        ]
+        self.append(Pass(past, nodes, runs, readouts))
 
     def _splice(self, nodes: list[Node]) -> None:
         missing = [node for node in dict.fromkeys(nodes) if node.writes and node not in self._spliced]
@@ -64,39 +71,32 @@ class Schedule:
                 groups[order, write.part, moved].append((node, write.source))
         self._spliced.update(missing)
         for (_, part, moved), pairs in sorted(groups.items(), key=lambda group: group[0][0]):
-            self.steps.append(
-                {
-                    "op": "overwrite",
-                    "layers": part.layers,
-                    "heads": part.heads,
-                    "keys": part.keys,
-                    "values": part.values,
-                    "moves": [(source.key_position, node.position) for node, source in pairs] if moved else None,
-                    "reads": [source for _, source in pairs],
-                    "writes": [node for node, _ in pairs],
-                }
-            )
+            moves = [_move(source, node) for node, source in pairs] if moved else None
+            self.steps.append(Copy([source for _, source in pairs], [node for node, _ in pairs], part, moves))
 
-    def allocate(self) -> int:
-        """Replace nodes by bank slots, reusing a slot after its last read. Returns the bank's size.
+    def allocate(self) -> tuple[int, list[Step]]:
+        """The bank's size, and the steps with slots for nodes.
 
-        A token whose K/V no later step reads is not stored: `kept` lists the rows that are.
+        A slot is reused after its last read, and a token whose K/V no later step reads gets none.
         """
-        last_read = {node: index for index, step in enumerate(self.steps) for node in step["reads"]}
+        last_read = {node: index for index, step in enumerate(self.steps) for node in step.reads}
         slots: dict[Node, int] = {}
         free: list[int] = []
         size = 0
+        placed: list[Step] = []
         for index, step in enumerate(self.steps):
-            reads, writes = step["reads"], step.get("writes", [])
-            step["kept"] = [row for row, node in enumerate(writes) if node in last_read]
-            for node in writes:
+            for node in step.writes:
                 if node in last_read and node not in slots:
                     slots[node] = free.pop() if free else size
                     size = max(size, slots[node] + 1)
-            step["reads"] = [slots[node] for node in reads]
-            step["writes"] = [slots[writes[row]] for row in step["kept"]]
-            free.extend(slots.pop(node) for node in dict.fromkeys(reads) if last_read[node] == index)
-        return size
+            placed.append(step.placed(slots))
+            free.extend(slots.pop(node) for node in dict.fromkeys(step.reads) if last_read[node] == index)
+        return size, placed
+
+
+def _move(source: Node, target: Node) -> tuple[int, int]:
+    assert source.key_position is not None, "the graph refuses to move keys that are rotated for several positions"
+    return source.key_position, target.position
 
 
 def _unbranched_runs(nodes: list[Node]) -> Iterator[tuple[int, int]]:

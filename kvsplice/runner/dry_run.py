@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from kvsplice.interventions.compile.plan import Job, Output
 from kvsplice.interventions.engine import Engine
+from kvsplice.interventions.job import Decoded, DecodeRow, Job, Output
 from kvsplice.interventions.limits import GIB, Limits, job_bytes, weight_bytes
 from kvsplice.interventions.listener import SILENT, Listener
 from kvsplice.interventions.models.architecture import Architecture
@@ -39,7 +39,7 @@ class Tally:
     def describe(self) -> dict[str, Any]:
         return {"backend": "dry run"}
 
-    def _placeholder(self, row: dict[str, Any]) -> dict[str, Any]:
+    def _placeholder(self, row: DecodeRow) -> Decoded:
         # Rows differ from their first token on, so that no sharing is counted on.
         ids = [(100 + row["index"]) % self.architecture.vocabulary] * row["max_tokens"]
         return {"ids": ids, "truncated": True, "log_probs": [0.0] * len(row["closing"][2]) if row["closing"] else []}

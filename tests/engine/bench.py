@@ -24,6 +24,10 @@ REPLY = "The capital is Lima."
 PROBE = "Does the reply above answer the question above? A) yes B) no. Answer with A or B."
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def close(expected):
     return pytest.approx(expected, abs=TOLERANCE)
 

@@ -1,21 +1,36 @@
-"""The study's six cells against the oracle, on every supported architecture."""
+"""The study's six cells against the oracle, on many architectures."""
+
+from dataclasses import replace
 
 import pytest
-from kvsplice.interventions.models.architecture import SUPPORTED
+from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.queries import Generate, choice
 from kvsplice.interventions.states import State, with_stale_reply
 
-from tests.engine.bench import DONOR, EDITED, PARAPHRASE, PROBE, QUESTION, REPLY, VISIBLE, close, equally_long, gap
-from tests.tiny import FAMILIES, MODEL_TYPES, WINDOW
-
-
-def test_every_supported_type_has_a_tiny_model():
-    assert set(MODEL_TYPES.values()) == set(SUPPORTED)
+from tests.engine.bench import (
+    DONOR,
+    EDITED,
+    PARAPHRASE,
+    PROBE,
+    QUESTION,
+    REPLY,
+    VISIBLE,
+    close,
+    equally_long,
+    gap,
+    slow,
+)
+from tests.tiny import FAMILIES, OUTSIDE_FAMILIES, WINDOW, WINDOWED
 
 
 @pytest.mark.parametrize(
-    ("family", "layout"), [*((family, "as-generated") for family in ("smol", *FAMILIES)), ("qwen3", "template")]
+    ("family", "layout"),
+    [
+        *((family, "as-generated") for family in FAMILIES),
+        *(slow(family, "as-generated") for family in ("smol", *OUTSIDE_FAMILIES)),
+        slow("qwen3", "template"),
+    ],
 )
 def test_six_cells_match_the_oracle(bench, family, layout):
     model = bench(family)
@@ -46,8 +61,8 @@ def test_six_cells_match_the_oracle(bench, family, layout):
     assert gap(scores["off_cached"], scores["off_recomputed"]) > VISIBLE
 
 
-@pytest.mark.parametrize("family", ["qwen2", "mistral", "mixtral", "phi3", "qwen3_moe", "gemma2", "gemma3"])
-def test_sliding_windows_match_a_plain_forward_pass(bench, family):
+@pytest.mark.parametrize("family", WINDOWED)
+def test_windows_and_chunks_match_a_plain_forward_pass(bench, family):
     model = bench(family)
     ids = model.chat.encode_document(" ".join([QUESTION, REPLY, EDITED, DONOR] * 3))
     assert len(ids) > 2 * WINDOW
@@ -57,7 +72,8 @@ def test_sliding_windows_match_a_plain_forward_pass(bench, family):
     pasts = [model.oracle.prefill(state.ids) for state in states]
     assert answers[:4] == [close(model.expected(past)) for past in pasts]
     assert [generation.ids for generation in answers[4:]] == [model.oracle.greedy(past, 5) for past in pasts]
-    assert gap(answers[3], bench(family, sliding_window=4096).read(states[3])[0]) > VISIBLE
+    unlimited = replace(model.architecture, masking={"window": None, "chunk": None, "per_layer_type": False})
+    assert gap(answers[3], Engine(unlimited, model.backend).run([model.score(states[3])])[0]) > VISIBLE
 
 
 def test_the_probe_is_encoded_on_top_of_the_splice(bench):

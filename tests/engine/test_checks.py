@@ -4,14 +4,17 @@ import pytest
 from kvsplice.interventions import splice
 from kvsplice.interventions.checks import measure_splice
 
-from tests.engine.bench import TOLERANCE, VISIBLE
+from tests.engine.bench import TOLERANCE, VISIBLE, slow
 from tests.tiny import FAMILIES
 
 ERRORS = ("noise_floor", "self_splice", "whole_pass", "span_to_source", "span_layer_0", "decoding", "moved_keys")
+QUICK = ("plain", "gpt2", "deepseek_v3", "gemma4")
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [*((family, {}) for family in FAMILIES), ("plain", {"template": False})], ids=str
+    ("family", "options"),
+    [*((family, {}) if family in QUICK else slow(family, {}) for family in FAMILIES), ("plain", {"template": False})],
+    ids=str,
 )
 def test_a_right_splice_passes(bench, family, options):
     model = bench(family, **options)
@@ -23,6 +26,7 @@ def test_a_right_splice_passes(bench, family, options):
 
 
 def test_a_splice_that_does_nothing_fails(bench, monkeypatch):
+    model = bench()
     monkeypatch.setattr(splice, "overwrite", lambda run, step: None)
-    measured = measure_splice(bench().engine(), bench().chat)
+    measured = measure_splice(model.engine(), model.chat)
     assert min(measured[name] for name in ("whole_pass", "span_to_source", "span_layer_0", "moved_keys")) > VISIBLE

@@ -4,12 +4,14 @@ import pytest
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.states import Part, Span, State, with_stale_reply
 
-from tests.engine.bench import VISIBLE, close, gap
+from tests.engine.bench import VISIBLE, close, gap, slow
 from tests.tiny import FAMILIES
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+# Halves, partial, interleaved, absent from some layers, in a compressed cache, and different by layer.
+LAYOUTS = ("plain", "gpt_neox", "glm4", "cohere2", "llama4", "deepseek_v3", "gemma4")
 ROTARY = [
-    *((family, {}) for family in FAMILIES if family != "gpt2"),
+    *((family, {}) if family in LAYOUTS else slow(family, {}) for family in FAMILIES if family != "gpt2"),
     ("plain", {"rope_parameters": YARN}),
     ("phi3", {"partial_rotary_factor": 0.5}),
 ]
@@ -50,5 +52,6 @@ def test_keys_rotated_for_several_positions_are_not_rotated_again(bench):
 def test_learned_positions_cannot_be_rotated(bench):
     model = bench("gpt2")
     opening, edited, reply, turn = model.conversation()
+    assert model.read(with_stale_reply(edited, opening, reply).then(turn))
     with pytest.raises(KvspliceError, match="no rotary positions"):
         model.read(with_stale_reply(edited[:-2], opening, reply).then(turn))

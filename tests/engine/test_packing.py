@@ -11,7 +11,7 @@ from kvsplice.interventions.errors import JobTooLarge, KvspliceError
 from kvsplice.interventions.queries import Generate
 from kvsplice.interventions.states import Part, Span, State, with_stale_reply
 
-from tests.engine.bench import close
+from tests.engine.bench import close, slow
 from tests.oracle import Past
 
 
@@ -149,7 +149,11 @@ def draw_state(draw, oracle, depth):
     return state.then(last), past_from
 
 
-@pytest.mark.parametrize(("family", "options"), [("plain", {}), ("gemma2", {"sliding_window": 5})], ids=str)
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [("plain", {}), ("gemma2", {"sliding_window": 5}), slow("llama4", {"attention_chunk_size": 5})],
+    ids=str,
+)
 def test_random_states_match_the_oracle_under_any_limits(bench, family, options):
     model = bench(family, **options)
 

@@ -60,3 +60,20 @@ def test_a_part_outside_the_model_is_refused(bench, part):
 def test_a_partial_span_needs_a_whole_one_beneath():
     with pytest.raises(KvspliceError, match="whole span beneath"):
         State((1, 2, 3), (Span(0, 2, State((1, 2)), 0, Part(layers=(1,))),))
+
+
+@pytest.mark.parametrize("part", [Part(heads=(0,)), Part(keys=False), Part(values=False)], ids=str)
+def test_a_compressed_cache_is_spliced_by_layer_only(bench, part):
+    model = bench("deepseek_v3")
+    assert gap(*model.read(partial(model, Part(layers=(1,))), partial(model))) > VISIBLE
+    with pytest.raises(KvspliceError, match="one compressed vector"):
+        model.read(partial(model, part))
+
+
+def test_only_the_layers_and_heads_that_keep_kv_can_be_named(bench):
+    model = bench("gemma4")
+    assert [layer.shape for layer in model.architecture.cache] == [(2, 8, 8), (1, 16, 16)] * 2
+    assert gap(*model.read(partial(model, Part(layers=(2,), heads=(1,))), partial(model))) > VISIBLE
+    for part, message in [(Part(layers=(4,)), "this model has 0 to 3"), (Part(heads=(1,)), "layer 1 has 0 to 0")]:
+        with pytest.raises(KvspliceError, match=message):
+            model.read(partial(model, part))

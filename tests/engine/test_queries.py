@@ -9,6 +9,9 @@ from kvsplice.interventions.queries import CacheDistance, Closing, Divergence, G
 from kvsplice.interventions.states import Span, State, with_stale_reply
 
 from tests.engine.bench import PROBE, VISIBLE, Bench, close
+from tests.tiny import CHATML
+
+THINKING = CHATML + "{% if add_generation_prompt and not enable_thinking %}<think>\n\n</think>\n\n{% endif %}"
 
 
 def cached(model, turn=None):
@@ -70,7 +73,7 @@ def test_generation_ends_at_a_stop_or_at_the_cap(bench):
 
 
 def test_thinking_is_closed_naturally_or_by_force(bench):
-    model = bench("qwen3")
+    model = bench(template=THINKING)
     state, past = cached(model, model.chat.probe_turn(PROBE, True))
     closing = model.chat.thinking_closing(model.candidates)
     natural, forced = closing.natural, closing.forced

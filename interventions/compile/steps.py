@@ -1,0 +1,82 @@
+"""A schedule's steps, over nodes. Each becomes a job's step once its nodes have slots.
+
+`reads` are the nodes whose K/V a step takes from the bank, and `writes` those whose K/V it can put there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from kvsplice.interventions import job
+from kvsplice.interventions.compile.graph import Node
+from kvsplice.interventions.states import Part
+
+Slots = Mapping[Node, int]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Encodes `writes` on top of `reads`. `runs` and `readouts` are those of `job.Encode`."""
+
+    reads: list[Node]
+    writes: list[Node]
+    runs: list[tuple[int, int, list[int]]]
+    readouts: list[tuple[int, list[tuple[int, int]], int | None]]
+
+    def placed(self, slots: Slots) -> job.Encode:
+        kept = [row for row, node in enumerate(self.writes) if node in slots]
+        return {
+            "op": "encode",
+            "ids": [node.token for node in self.writes],
+            "positions": [node.position for node in self.writes],
+            "runs": self.runs,
+            "readouts": self.readouts,
+            "reads": [slots[node] for node in self.reads],
+            "kept": kept,
+            "writes": [slots[self.writes[row]] for row in kept],
+        }
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Gives each of `writes` a `part` of the K/V of its source in `reads`."""
+
+    reads: list[Node]
+    writes: list[Node]
+    part: Part
+    moves: list[tuple[int, int]] | None
+
+    def placed(self, slots: Slots) -> job.Overwrite:
+        return {
+            "op": "overwrite",
+            "layers": self.part.layers,
+            "heads": self.part.heads,
+            "keys": self.part.keys,
+            "values": self.part.values,
+            "moves": self.moves,
+            "reads": [slots[node] for node in self.reads],
+            "writes": [slots[node] for node in self.writes],
+        }
+
+
+@dataclass(frozen=True)
+class Decoding:
+    reads: list[Node]
+    rows: list[job.DecodeRow]
+    writes: list[Node] = field(default_factory=list)
+
+    def placed(self, slots: Slots) -> job.Decode:
+        return {"op": "decode", "rows": self.rows, "reads": [slots[node] for node in self.reads]}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    reads: list[Node]
+    writes: list[Node] = field(default_factory=list)
+
+    def placed(self, slots: Slots) -> job.Compare:
+        return {"op": "compare", "reads": [slots[node] for node in self.reads]}
+
+
+NodeStep = Pass | Copy | Decoding | Comparison

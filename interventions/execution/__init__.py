@@ -1,0 +1,1 @@
+"""What `splice.py` runs on: passes, masks and decoding. These are shipped with it, under its rules."""

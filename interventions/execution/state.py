@@ -1,0 +1,40 @@
+"""What shipped code keeps while a job runs. Imported only for type checking, since classes do not travel."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import torch
+from kvsplice.interventions.job import DecodeRow, Job, Output
+from typing_extensions import TypedDict
+
+
+class Run(TypedDict):
+    """A job under way on an nnsight `model`."""
+
+    model: Any
+    job: Job
+    # Per layer, [keys, values], each [kv_heads, slots, width] on that layer's device.
+    bank: list[list[torch.Tensor]]
+    # The model's argument for its cache, and that cache's class.
+    cache_name: str
+    cache_class: Any
+    dtype: torch.dtype
+    # The first layer's device, and whether any other layer is on another.
+    device: torch.device
+    sharded: bool
+    # Whether the last pass updated our own cache. In a sandbox it updates a copy.
+    shares_memory: bool
+    # Log-probabilities [vocab], by readout name.
+    distributions: dict[int, torch.Tensor]
+    output: Output
+
+
+class Progress(DecodeRow):
+    """A row being decoded. `feed` holds the tokens that it has yet to put through the model."""
+
+    phase: Literal["writing", "closing", "done"]
+    feed: list[int]
+    ids: list[int]
+    truncated: bool
+    log_probs: list[float]

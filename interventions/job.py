@@ -1,0 +1,132 @@
+"""A job and its output, as plain values that any Python can read. A slot is a token's place in the K/V bank."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from typing_extensions import TypedDict
+
+Ids = tuple[int, ...]
+
+
+class Encode(TypedDict, closed=True):
+    """One packed pass over a forest of tokens. Its columns are the slots of `reads`, then its own rows."""
+
+    op: Literal["encode"]
+    ids: list[int]
+    positions: list[int]
+    # Each unbranched run of rows: its first row, its length, and the columns of its context, in order.
+    runs: list[tuple[int, int, list[int]]]
+    # Each row whose logits are read: its (token, place in `scores`) pairs, and its name if a divergence needs it.
+    readouts: list[tuple[int, list[tuple[int, int]], int | None]]
+    reads: list[int]
+    # The rows whose K/V a later step reads, and the slot of each.
+    kept: list[int]
+    writes: list[int]
+
+
+class Overwrite(TypedDict, closed=True):
+    """Copies K/V from the slots of `reads` to those of `writes`. `None` means all layers, or all heads."""
+
+    op: Literal["overwrite"]
+    layers: Ids | None
+    heads: Ids | None
+    keys: bool
+    values: bool
+    # Each token's old and new position, if its keys have to be turned.
+    moves: list[tuple[int, int]] | None
+    reads: list[int]
+    writes: list[int]
+
+
+class DecodeRow(TypedDict):
+    """One generation, which starts by feeding `token` at `position`, after `context` tokens."""
+
+    # Its place in the output's `generations`.
+    index: int
+    context: int
+    token: int
+    position: int
+    max_tokens: int
+    # The most passes that it can take, its closing included.
+    max_steps: int
+    stops: Ids
+    # The fields of a `Closing`: natural, forced, candidates, only_after.
+    closing: tuple[Ids, Ids, Ids, Ids] | None
+
+
+class Decode(TypedDict, closed=True):
+    """Greedy decoding of a batch. `reads` holds the rows' contexts, one after another."""
+
+    op: Literal["decode"]
+    rows: list[DecodeRow]
+    reads: list[int]
+
+
+class Compare(TypedDict, closed=True):
+    """Measures the distance between the K/V of the two halves of `reads`."""
+
+    op: Literal["compare"]
+    reads: list[int]
+
+
+Step = Encode | Overwrite | Decode | Compare
+
+
+class Turning(TypedDict):
+    """Where one layer's cache holds positions: pairs of coordinates, from `offset`, turned at `frequencies`."""
+
+    # 0 for the cache's keys; 1 for its values, where a compressed cache keeps the rotated part of its keys.
+    tensor: int
+    offset: int
+    # Whether a pair is two neighbours, or one coordinate from each half.
+    interleaved: bool
+    frequencies: tuple[float, ...]
+
+
+class Masking(TypedDict):
+    """How far a token sees: `window` tokens back, or to the start of its `chunk`."""
+
+    window: int | None
+    chunk: int | None
+    # Whether the model takes a mask for each type of layer, or one for all.
+    per_layer_type: bool
+
+
+class Job(TypedDict):
+    """Steps to run in order, on a bank of `slots` tokens."""
+
+    slots: int
+    steps: list[Step]
+    # How many of each the output holds.
+    scores: int
+    generations: int
+    # Pairs of readout names: a state's, then its reference's.
+    divergences: list[tuple[int, int]]
+    masking: Masking
+    # Per layer, or empty if no step moves keys. `None` is a layer without positions.
+    turnings: list[Turning | None]
+    # Per layer (heads, key width, value width), or empty if no step depends on how the cache is laid out.
+    cache_shapes: list[tuple[int, int, int]]
+
+
+class Decoded(TypedDict):
+    """The fields of a `Generation`."""
+
+    ids: list[int]
+    truncated: bool
+    log_probs: list[float]
+
+
+class Output(TypedDict):
+    """Only scalars and token ids come back from a job."""
+
+    # What the model computed in.
+    dtype: str
+    # Whether every decoded token came from finite logits.
+    finite: bool
+    scores: list[float]
+    generations: list[Decoded]
+    divergences: list[float]
+    # Per `Compare` step, per layer.
+    distances: list[list[float]]
