@@ -13,6 +13,7 @@ from kvsplice.interventions.states import Ids
 # Unicode noncharacters, which are reserved for a program's internal use.
 BREAK, GENUINE, PLACEHOLDER = "\ufdd0", "\ufdd1", "\ufdd2"
 _REASONING_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
+_WITHIN_A_TURN = re.compile("think|thought|reason|tool", re.IGNORECASE)
 
 
 class ControlTokens:
@@ -31,10 +32,11 @@ class ControlTokens:
 
     def guard(self, text: str, *, assistant: bool = False) -> str:
         """Break up control strings. An assistant may write its own reasoning and tool tags."""
-        if re.search(f"[{BREAK}-{PLACEHOLDER}\ud800-\udfff]", text):
-            raise KvspliceError(f"The text {text[:40]!r} holds a surrogate or a noncharacter (U+FDD0 to U+FDD2).")
-        pattern = self._not_the_assistants if assistant else self._any_control
-        return pattern.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
+        return break_up(self._not_the_assistants if assistant else self._any_control, text)
+
+    def turn_boundaries(self, conversation: str) -> re.Pattern[str]:
+        """The control strings that frame the turns of a rendered `conversation`."""
+        return _any_of({name for name in self._any_control.findall(conversation) if not _WITHIN_A_TURN.search(name)})
 
     def encode(self, text: str) -> Ids:
         """Token ids, with nothing added: the template has already written any BOS."""
@@ -59,6 +61,13 @@ class ControlTokens:
         )
         literal.encode_special_tokens = True
         return literal, {literal.token_to_id(GENUINE + t.content): index for index, t in self._controls.items()}
+
+
+def break_up(controls: re.Pattern[str], text: str) -> str:
+    """`text`, marked so that these control strings in it are encoded as text."""
+    if re.search(f"[{BREAK}-{PLACEHOLDER}\ud800-\udfff]", text):
+        raise KvspliceError(f"The text {text[:40]!r} holds a surrogate or a noncharacter (U+FDD0 to U+FDD2).")
+    return controls.sub(lambda match: match[0][0] + BREAK + match[0][1:], text)
 
 
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import date
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 from kvsplice.interventions.errors import KvspliceError, first_line
 from kvsplice.interventions.models.checkpoint import Checkpoint
-from kvsplice.interventions.models.control_tokens import PLACEHOLDER, ControlTokens
+from kvsplice.interventions.models.control_tokens import PLACEHOLDER, ControlTokens, break_up
 from kvsplice.interventions.states import Ids
 
 PINNED_DATE = date(2024, 7, 26)
@@ -47,6 +49,15 @@ class Renderer:
     def render(self, messages: list[Message], *, prompt: bool = True, thinking: bool = False, tools: Any = None) -> str:
         """The template's text for `messages`, to be passed to `encode`."""
         return self._render(messages, prompt, tools, dict.fromkeys(self.thinking_switches, thinking))
+
+    def render_as_served(self, messages: list[Message], tools: Any, variables: dict[str, Any], *, prompt: bool) -> str:
+        """As `render`, but tool and reasoning tags inside text become tokens, as they do on a server.
+
+        Turn boundaries inside text still stay text. Thinking is off unless the template's `variables` switch it on.
+        """
+        guard = partial(break_up, self._turn_boundaries)
+        switches = dict.fromkeys(self.thinking_switches, False)
+        return self._apply(_guarded(messages, guard), _guarded(tools, guard), prompt, switches | variables)
 
     @cached_property
     def thinking_switches(self) -> tuple[str, ...]:
@@ -98,29 +109,41 @@ class Renderer:
     def _spellings(self) -> list[str]:
         return list(self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))]))
 
+    @cached_property
+    def _turn_boundaries(self) -> re.Pattern[str]:
+        exchange = [user("x"), assistant("x"), user("x")]
+        framing = self.render(exchange) + self.decode((*self.encode_document(""), *self.checkpoint.eos_ids))
+        with suppress(KvspliceError):
+            framing += self.render([{"role": "system", "content": "x"}, *exchange])
+        return self._controls.turn_boundaries(framing)
+
     def _render(self, messages: list[Message], prompt: bool, tools: Any, switches: dict[str, bool]) -> str:
+        guard = self._controls.guard
+        guarded = [_guarded(message, partial(guard, assistant=message["role"] == "assistant")) for message in messages]
+        return self._apply(guarded, _guarded(tools, guard), prompt, switches)
+
+    def _apply(self, messages: list[Message], tools: Any, prompt: bool, variables: dict[str, Any]) -> str:
         from jinja2 import TemplateError
 
         try:
             return str(
                 self._tokenizer.apply_chat_template(
-                    [self._guarded(message, message["role"] == "assistant") for message in messages],
-                    tools=self._guarded(tools),
+                    messages,
+                    tools=tools,
                     chat_template=_pinned_clock() + self._tokenizer.get_chat_template(tools=tools),
                     tokenize=False,
                     add_generation_prompt=prompt,
-                    date_string=PINNED_DATE.strftime("%d %b %Y"),
-                    **switches,
+                    **{"date_string": PINNED_DATE.strftime("%d %b %Y"), **variables},
                 )
             )
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise KvspliceError(f"The model's chat template rejects these messages: {first_line(error)}") from None
 
-    def _guarded(self, value: Any, by_assistant: bool = False) -> Any:
-        if isinstance(value, dict):
-            return {self._guarded(key): self._guarded(inner, by_assistant) for key, inner in value.items()}
-        if isinstance(value, list):
-            return [self._guarded(inner, by_assistant) for inner in value]
-        if isinstance(value, str) and value != SLOT:
-            return self._controls.guard(value, assistant=by_assistant)
-        return value
+
+def _guarded(value: Any, guard: Callable[[str], str]) -> Any:
+    """A JSON value with `guard` applied to all its text."""
+    if isinstance(value, dict):
+        return {_guarded(key, guard): _guarded(inner, guard) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_guarded(inner, guard) for inner in value]
+    return guard(value) if isinstance(value, str) and value != SLOT else value

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
 from rapidfuzz.distance import LCSseq, Postfix, Prefix
 
+from kvsplice.audit.pairing import between, pair_identical, pair_similar
 from kvsplice.interventions.states import Ids
 
 # Inside an edit, a shorter match is taken for chance: "the", or a comma.
@@ -42,6 +42,10 @@ class Block(NamedTuple):
         """This block without its first `count` tokens."""
         return self.within(self.visible + count, self.visible_end)
 
+    def from_position(self, start: int) -> Block:
+        """The part of this block that lies at or after `start` on both sides."""
+        return self.after(max(0, start - self.visible, start - self.cached))
+
 
 class Pair(NamedTuple):
     """A cached turn, the visible turn that it became, and their matching tokens."""
@@ -49,27 +53,6 @@ class Pair(NamedTuple):
     cached: range
     visible: range
     blocks: list[Block]
-
-
-def best_pairing(rows: int, columns: int, gain: Callable[[int, int], int]) -> list[tuple[int, int]]:
-    """The order-keeping pairs of positive gain whose gains sum highest. Among equals, the earliest."""
-    # Scaled so that lateness only ever breaks ties.
-    scale = (rows + columns) ** 2
-    gains = [[max(0, scale * gain(i, j) - i - j) for j in range(columns)] for i in range(rows)]
-    best = [[0] * (columns + 1) for _ in range(rows + 1)]
-    for i in reversed(range(rows)):
-        for j in reversed(range(columns)):
-            best[i][j] = max(best[i + 1][j], best[i][j + 1], best[i + 1][j + 1] + gains[i][j])
-    pairs, i, j = [], 0, 0
-    while i < rows and j < columns:
-        if gains[i][j] and best[i][j] == best[i + 1][j + 1] + gains[i][j]:
-            pairs.append((i, j))
-            i, j = i + 1, j + 1
-        elif best[i][j] == best[i][j + 1]:
-            j += 1
-        else:
-            i += 1
-    return pairs
 
 
 def pair_turns(
@@ -88,17 +71,14 @@ def pair_turns(
         found = match_tokens(ours[i], theirs[j])
         return Pair(here, there, [Block(here.start + b.cached, there.start + b.visible, b.length) for b in found])
 
-    def gain(first_row: int, first_column: int, i: int, j: int) -> int:
-        candidate = pair(first_row + i, first_column + j)
+    def gain(i: int, j: int) -> int:
+        candidate = pair(i, j)
         return sum(block.length for block in candidate.blocks) if allowed(candidate) else 0
 
-    anchors = best_pairing(len(ours), len(theirs), lambda i, j: len(ours[i]) * (ours[i] == theirs[j]))
-    between = [
-        (row + 1 + i, column + 1 + j)
-        for (row, column), (next_row, next_column) in pairwise([(-1, -1), *anchors, (len(ours), len(theirs))])
-        for i, j in best_pairing(next_row - row - 1, next_column - column - 1, partial(gain, row + 1, column + 1))
-    ]
-    return [pair(i, j) for i, j in sorted(anchors + between)]
+    identical = pair_identical(ours, theirs, lambda i: len(ours[i]))
+    unpaired = between(identical, len(ours), len(theirs))
+    edited = [found for rows, columns in unpaired for found in pair_similar(rows, columns, gain)]
+    return [pair(i, j) for i, j in sorted(identical + edited)]
 
 
 def match_tokens(cached: Ids, visible: Ids) -> list[Block]:

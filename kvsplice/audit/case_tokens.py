@@ -1,34 +1,102 @@
-"""A stored audit case, laid out to show which tokens a policy keeps stale."""
+"""A stored audit case, laid out to show its edit and which tokens a policy keeps stale."""
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from kvsplice.audit.policies import KEEP_DOWNSTREAM
+from kvsplice.audit.policies import KEEP_ALL, KEEP_DOWNSTREAM
 from kvsplice.audit.records import Records
-from kvsplice.audit.summary import stale_runs
+from kvsplice.audit.rows import AnswerRow, CaseRow, Difference
+from kvsplice.audit.summary import notes_of
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.store.run import Run
 
 
-def lay_out_case(records: Records, case: str, policy: str | None) -> dict[str, Any]:
-    answers = {key[1]: row for key, row in records.answers.items() if key[0] == case}
-    if not answers:
-        known = ", ".join(key[0] for key in list(records.cases)[:3]) or "none"
+@dataclass(frozen=True)
+class Stretch:
+    text: str
+    stale: bool
+
+
+@dataclass(frozen=True)
+class DiffPart:
+    kind: Literal["unchanged", "removed", "added"]
+    text: str
+
+
+@dataclass(frozen=True)
+class CaseLayout:
+    case: str
+    policy: str
+    stretches: list[Stretch]
+    """The text of the state that `policy` answers from."""
+    differences: list[Difference]
+    diff: list[DiffPart]
+    """The whole way from the cached text to the visible one. It is empty in a folder that stores no cached text."""
+    expected: list[str]
+    notes: list[str]
+    answers: list[AnswerRow]
+    """Under every policy."""
+
+
+def lay_out_case(records: Records, case: str, policy: str | None) -> CaseLayout:
+    described, answers = records.case(case), records.answers_of(case, records.policies)
+    if not described or not answers:
+        known = ", ".join(name for (name,) in list(records.cases)[:3]) or "none"
         raise KvspliceError(f"This folder has no audit case {case!r}. Its cases: {known} …")
-    policy = policy or (KEEP_DOWNSTREAM if KEEP_DOWNSTREAM in answers else list(answers)[-1])
-    if policy not in answers:
+    if policy and policy not in answers:
         raise KvspliceError(f"This case has no policy {policy!r}. It has: {', '.join(answers)}.")
-    return {
-        "case": case,
-        "policy": policy,
-        "stretches": [{"text": text, "stale": stale} for text, stale in stale_runs(records, case, policy)],
-        "differences": records.cases[(case,)]["differences"],
-        "answers": list(answers.values()),
-    }
+    return _layout(described, answers, policy)
 
 
-def lay_out_cases(run: Run, summary: dict[str, Any]) -> list[dict[str, Any]]:
-    records = Records(run.path)
-    policy = KEEP_DOWNSTREAM if KEEP_DOWNSTREAM in summary["policies"] else None
-    return [{**case, **lay_out_case(records, str(case["case"]), policy)} for case in summary["cases"]]
+def lay_out_cases(run: Run, summary: Any) -> list[Any]:
+    """A `CaseLayout` for each case of an `AuditSummary`."""
+    records, policies = Records(run.path), list(summary.policies)
+    return [
+        _layout(records.cases[(str(result.case),)], records.answers_of(result.case, policies), None)
+        for result in summary.cases
+    ]
+
+
+def _layout(case: CaseRow, answers: dict[str, AnswerRow], policy: str | None) -> CaseLayout:
+    policy = policy or _default_policy(answers)
+    return CaseLayout(
+        case=str(case.case),
+        policy=policy,
+        stretches=_stretches(case, answers[policy]),
+        differences=case.differences,
+        diff=_diff(case),
+        expected=case.expected,
+        notes=notes_of(case),
+        answers=list(answers.values()),
+    )
+
+
+def _default_policy(answers: dict[str, AnswerRow]) -> str:
+    if KEEP_DOWNSTREAM in answers:
+        return KEEP_DOWNSTREAM
+    return max(answers, key=lambda policy: (answers[policy].stale_tokens, policy))
+
+
+def _stretches(case: CaseRow, row: AnswerRow) -> list[Stretch]:
+    tokens = case.keep_all_tokens if row.policy == KEEP_ALL else case.visible_tokens
+    stretches, position = [], 0
+    for start, end in [*row.stale, (len(tokens), len(tokens))]:
+        stretches.append(Stretch("".join(tokens[position:start]), stale=False))
+        stretches.append(Stretch("".join(tokens[start:end]), stale=True))
+        position = end
+    return [stretch for stretch in stretches if stretch.text]
+
+
+def _diff(case: CaseRow) -> list[DiffPart]:
+    cached, visible = case.cached_tokens, case.visible_tokens
+    if cached is None or case.unchanged is None:
+        return []
+    parts, in_cached, in_visible = [], 0, 0
+    for cached_start, visible_start, length in [*case.unchanged, (len(cached), len(visible), 0)]:
+        parts.append(DiffPart("removed", "".join(cached[in_cached:cached_start])))
+        parts.append(DiffPart("added", "".join(visible[in_visible:visible_start])))
+        in_cached, in_visible = cached_start + length, visible_start + length
+        parts.append(DiffPart("unchanged", "".join(visible[visible_start:in_visible])))
+    return [part for part in parts if part.text]

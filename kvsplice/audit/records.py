@@ -2,31 +2,77 @@
 
 from __future__ import annotations
 
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from kvsplice.beds.core.bed import Row
+from kvsplice.audit.policies import RECOMPUTE
+from kvsplice.audit.rows import AnswerRow, CaseRow, ProbeRow, Row
+from kvsplice.interventions.errors import KvspliceError
 from kvsplice.store.files import append_lines
 from kvsplice.store.run import read_lines
 
 CASES, ANSWERS, PROBES = "audit_cases.jsonl", "audit.jsonl", "audit_probes.jsonl"
-_KEYS = {CASES: ("case",), ANSWERS: ("case", "policy"), PROBES: ("case", "policy", "probe", "order")}
 
 
 class Records:
-    """Each file's rows, by the fields that name one. Without `stored`, additions stay in memory."""
+    """Each file's rows, by the fields that name one. Without `stored`, additions stay in memory.
+
+    Answers are judged from their text as they are read, so every folder is scored by the same rules.
+    """
 
     def __init__(self, folder: Path, *, stored: bool = False) -> None:
-        self._folder = folder if stored else None
-        self._files = {name: dict(read_lines(folder / name, partial(_keyed, name))) for name in _KEYS}
-        self.cases, self.answers, self.probes = (self._files[name] for name in (CASES, ANSWERS, PROBES))
+        self._folder, self._stored = folder, stored
+        self.cases: dict[tuple[str], CaseRow] = {}
+        self.answers: dict[tuple[str, str], AnswerRow] = {}
+        """By case and policy."""
+        self.probes: dict[tuple[str, str, str, int | None], ProbeRow] = {}
+        """By case, policy, probe and order."""
+        for case in read_lines(folder / CASES, CaseRow.model_validate):
+            self.cases[(str(case.case),)] = case
+        self._hold_answers(list(read_lines(folder / ANSWERS, AnswerRow.model_validate)))
+        self._hold_probes(list(read_lines(folder / PROBES, ProbeRow.model_validate)))
 
-    def add(self, name: str, rows: list[Row]) -> None:
-        if rows and self._folder:
+    @property
+    def policies(self) -> list[str]:
+        """In the order in which they were first run."""
+        return list(dict.fromkeys(policy for _, policy in self.answers))
+
+    def case(self, name: str | int) -> CaseRow | None:
+        return self.cases.get((str(name),))
+
+    def answers_of(self, name: str | int, policies: Sequence[str]) -> dict[str, AnswerRow]:
+        """By policy, of those that the case has."""
+        return {policy: row for policy in policies if (row := self.answers.get((str(name), policy)))}
+
+    def add_case(self, case: CaseRow) -> None:
+        self._append(CASES, [case])
+        self.cases[(str(case.case),)] = case
+
+    def add_answers(self, rows: list[AnswerRow]) -> None:
+        self._append(ANSWERS, self._hold_answers(rows))
+
+    def add_probes(self, rows: list[ProbeRow]) -> None:
+        self._append(PROBES, rows)
+        self._hold_probes(rows)
+
+    def _hold_answers(self, rows: list[AnswerRow]) -> list[AnswerRow]:
+        """Returns them as judged."""
+        self.answers.update(((str(row.case), row.policy), row) for row in rows)
+        judged = [self._judged(row) for row in rows]
+        self.answers.update(((str(row.case), row.policy), row) for row in judged)
+        return judged
+
+    def _judged(self, row: AnswerRow) -> AnswerRow:
+        case, reference = self.case(row.case), self.answers.get((str(row.case), RECOMPUTE))
+        if not case:
+            raise KvspliceError(f"{self._folder / CASES} is missing, or lacks the case {row.case!r} of {ANSWERS}.")
+        if not reference:
+            raise KvspliceError(f"{self._folder / ANSWERS} lacks the {RECOMPUTE} row of the case {row.case!r}.")
+        return row.judged(case, reference)
+
+    def _hold_probes(self, rows: list[ProbeRow]) -> None:
+        self.probes.update(((str(row.case), row.policy, row.probe, row.order), row) for row in rows)
+
+    def _append(self, name: str, rows: Sequence[Row]) -> None:
+        if rows and self._stored:
             append_lines(self._folder / name, rows)
-        self._files[name].update(_keyed(name, row) for row in rows)
-
-
-def _keyed(name: str, row: Row) -> tuple[tuple[Any, ...], Row]:
-    return (str(row["case"]), *(row[field] for field in _KEYS[name][1:])), row

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,94 +12,140 @@ from scipy.special import expit
 
 from kvsplice.analysis.checks import check_summary
 from kvsplice.audit.policies import KEEP_ALL, RECOMPUTE, window_of
+from kvsplice.audit.reading.case_file import BadCase
 from kvsplice.audit.records import Records
-from kvsplice.beds.core.bed import Row
-from kvsplice.stats.bootstrap import mean
+from kvsplice.audit.results import AuditSummary, CaseResult, Gate, PolicyResult, ProbeResult
+from kvsplice.audit.rows import AnswerRow, CaseRow, ProbeRow
+from kvsplice.stats.bootstrap import Clusters, Values, mean
+from kvsplice.stats.estimate import Estimate
 from kvsplice.stats.rates import rate
 from kvsplice.store.manifest import FORMAT_VERSION
 from kvsplice.store.run import Run
 
 CAVEAT = "This simulates each policy on your transcripts. It does not observe any server."
+_CALLS_IGNORED = "This model's template leaves out the tool calls."
 
 
-def stored_summary(run: Run) -> dict[str, Any] | None:
-    """Over every case and policy in the folder."""
+def stored_summary(run: Run) -> Any:
+    """The `AuditSummary` of every case and policy in the folder, or None if it has no audit."""
     records = Records(run.path)
-    cases, policies = (list(dict.fromkeys(key[part] for key in records.answers)) for part in (0, 1))
-    return summarise(run, records, cases, policies) if cases else None
+    names = [name for (name,) in records.cases]
+    return summarise(run, records, names, records.policies) if records.answers else None
 
 
-def summarise(run: Run, records: Records, cases: Sequence[str], policies: Sequence[str]) -> dict[str, Any]:
-    """Only cases with every policy count, so that the policies' rates compare."""
-    done = [case for case in cases if all((case, policy) in records.answers for policy in policies)]
-    return {
-        "format_version": FORMAT_VERSION,
-        "model": run.manifest.model,
-        "settings": run.manifest.audit.model_dump() if run.manifest.audit else {},
-        "n": len(done),
-        "caveat": CAVEAT,
-        "checks": check_summary(run),
-        "policies": {policy: _policy([records.answers[case, policy] for case in done]) for policy in policies if done},
-        "cases": [_case(records, case, policies) for case in done],
-        "probes": _probes(records, set(done), policies),
-    }
+def summarise(
+    run: Run, records: Records, names: Sequence[str], policies: Sequence[str], skipped: Sequence[BadCase] = ()
+) -> AuditSummary:
+    """Each policy is summarised over those of the named cases that were run under it."""
+    answers = {name: of_case for name in names if (of_case := records.answers_of(name, policies))}
+    cases = [_case_result(records.cases[(name,)], rows) for name, rows in answers.items()]
+    tested = {str(case.case) for case in cases if case.tested_by}
+    results, probes, probe_rows = {}, [], _probe_rows(records)
+    for policy in policies:
+        rows = [of_case[policy] for of_case in answers.values() if policy in of_case]
+        counted = [row for row in rows if row.tested or (policy == RECOMPUTE and str(row.case) in tested)]
+        if rows:
+            results[policy] = _policy_result(records, rows, counted)
+        for probe, by_case in probe_rows[policy].items():
+            if asked := [by_case[str(row.case)] for row in counted if str(row.case) in by_case]:
+                probes.append(_probe_result(probe, policy, asked))
+    return AuditSummary(
+        format_version=FORMAT_VERSION,
+        model=run.manifest.model,
+        settings=run.manifest.audit,
+        n=len(cases),
+        tested=len(tested),
+        cut=sum(any(row.truncated for row in rows.values()) for rows in answers.values()),
+        caveat=CAVEAT,
+        checks=check_summary(run),
+        policies=results,
+        cases=cases,
+        probes=sorted(probes, key=lambda result: result.probe),
+        skipped=list(skipped),
+    )
 
 
-def _policy(rows: list[Row]) -> dict[str, Any]:
-    def column(name: str) -> np.typing.NDArray[np.float64]:
-        return np.array([row.get(name, np.nan) for row in rows], dtype=float)
-
-    cases = np.arange(len(rows))
-    return {
-        "flips": asdict(rate(column("differs"), cases)),
-        "kl": asdict(mean(column("kl"), cases)),
-        "correct": asdict(rate(column("correct"), cases)),
-        "choice_correct": asdict(rate(column("choice_correct"), cases)),
-        "stale_share": float((column("stale_tokens") / column("tokens")).mean()),
-    }
+def gated(summary: AuditSummary, limit: float) -> AuditSummary:
+    """With the outcome of `--fail-over`. An audit that tested nothing does not pass."""
+    risks = {policy: result.risk.value for policy, result in summary.policies.items()}
+    over = [policy for policy, risk in risks.items() if risk is not None and risk > limit]
+    return replace(summary, gate=Gate(limit, passed=summary.tested > 0 and not over, over=over))
 
 
-def _case(records: Records, case: str, policies: Sequence[str]) -> dict[str, Any]:
-    described, answers = records.cases[(case,)], {policy: records.answers[case, policy] for policy in policies}
-    windows = {size: answers[policy] for policy in policies if (size := window_of(policy)) is not None}
-    smallest = min((size for size, row in windows.items() if not row["differs"]), default=None)
-    causes = [difference["cause"] for difference in described["differences"]]
-    return {
-        "case": described["case"],
-        "user_edits": causes.count("user"),
-        "template_edits": causes.count("template"),
-        "tool_calls_ignored": described["tool_calls_ignored"],
-        "reference": answers[RECOMPUTE]["text"],
-        "flipped_by": [policy for policy, row in answers.items() if row["differs"]],
-        "smallest_window": smallest,
-        "larger_window_flips": smallest is not None and any(r["differs"] for n, r in windows.items() if n > smallest),
-    }
+def saved_tokens(case: CaseRow, row: AnswerRow) -> int:
+    """How many fewer tokens the policy encodes than a prefix cache does."""
+    if row.policy != KEEP_ALL or not row.stale:
+        return row.stale_tokens
+    prefix, cached = row.stale[0]
+    by_a_prefix_cache, by_keep_all = len(case.visible_tokens) - prefix, row.tokens - cached
+    return by_a_prefix_cache - by_keep_all
 
 
-def _probes(records: Records, cases: set[str], policies: Sequence[str]) -> list[dict[str, Any]]:
-    orders: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
-    for (case, policy, probe, _), row in records.probes.items():
-        if case in cases and policy in policies:
-            orders[probe, policy][case].append(row)
-    figures = []
-    for (probe, policy), by_case in orders.items():
-        log_odds = [[row["log_odds"] for row in rows] for rows in by_case.values()]
-        units = np.arange(len(log_odds))
-        figures.append(
-            {
-                "probe": probe,
-                "policy": policy,
-                "probability": asdict(mean(np.array([expit(pair).mean() for pair in log_odds]), units)),
-                "log_odds": asdict(mean(np.array([np.mean(pair) for pair in log_odds]), units)),
-                "mass": float(np.median([row["mass"] for rows in by_case.values() for row in rows])),
-            }
-        )
-    return figures
+def _policy_result(records: Records, rows: list[AnswerRow], counted: list[AnswerRow]) -> PolicyResult:
+    harms = Counter(row.harm for row in counted)
+    return PolicyResult(
+        cases=len(rows),
+        tested=sum(row.tested for row in rows),
+        flips=_estimate(rate, (row.differs for row in counted)),
+        harmful=harms["harmful"],
+        harmless=harms["harmless"],
+        unknown=harms["unknown"],
+        risk=_estimate(rate, (row.harm in ("harmful", "unknown") for row in counted)),
+        cut=sum(row.truncated or records.answers[str(row.case), RECOMPUTE].truncated for row in counted),
+        kl=_estimate(mean, (row.kl for row in counted)),
+        correct=_estimate(rate, (row.correct for row in counted)),
+        choice_correct=_estimate(rate, (row.choice_correct for row in counted)),
+        saved_tokens=sum(saved_tokens(records.cases[(str(row.case),)], row) for row in rows),
+        stale_share=float(np.mean([row.stale_tokens / row.tokens for row in rows])),
+    )
 
 
-def stale_runs(records: Records, case: str, policy: str) -> list[tuple[str, bool]]:
-    """The state's text in stretches, each with whether it is stale."""
-    tokens = records.cases[(case,)]["keep_all_tokens" if policy == KEEP_ALL else "visible_tokens"]
-    cuts = [0, *(position for span in records.answers[case, policy]["stale"] for position in span), len(tokens)]
-    stretches = [("".join(tokens[cuts[i] : cuts[i + 1]]), i % 2 == 1) for i in range(len(cuts) - 1)]
-    return [stretch for stretch in stretches if stretch[0]]
+def _case_result(case: CaseRow, answers: dict[str, AnswerRow]) -> CaseResult:
+    windows = {size: row for policy, row in answers.items() if (size := window_of(policy)) is not None}
+    smallest = min((size for size, row in windows.items() if row.tested and not row.differs), default=None)
+    flipping = [size for size, row in windows.items() if row.differs]
+    causes = Counter(difference.cause for difference in case.differences)
+    return CaseResult(
+        case=case.case,
+        user_edits=causes["user"],
+        template_edits=causes["template"],
+        tool_calls_ignored=case.tool_calls_ignored,
+        reference=answers[RECOMPUTE].text,
+        tested_by=[policy for policy, row in answers.items() if row.tested],
+        flipped_by=[policy for policy, row in answers.items() if row.differs],
+        harmed_by=[policy for policy, row in answers.items() if row.harm == "harmful"],
+        unknown_by=[policy for policy, row in answers.items() if row.harm == "unknown"],
+        smallest_window=smallest,
+        larger_window_flips=smallest is not None and any(size > smallest for size in flipping),
+        full_recompute_windows=sorted(size for size, row in windows.items() if not row.tested),
+        notes=notes_of(case),
+    )
+
+
+def notes_of(case: CaseRow) -> list[str]:
+    return [_CALLS_IGNORED, *case.notes] if case.tool_calls_ignored else case.notes
+
+
+def _probe_rows(records: Records) -> dict[str, dict[str, dict[str, list[ProbeRow]]]]:
+    """By policy, probe and case, a row for each order."""
+    grouped: dict[str, dict[str, dict[str, list[ProbeRow]]]] = defaultdict(dict)
+    for (name, policy, probe, _), row in records.probes.items():
+        grouped[policy].setdefault(probe, {}).setdefault(name, []).append(row)
+    return grouped
+
+
+def _probe_result(probe: str, policy: str, cases: list[list[ProbeRow]]) -> ProbeResult:
+    log_odds = [np.array([row.log_odds for row in orders]) for orders in cases]
+    return ProbeResult(
+        probe=probe,
+        policy=policy,
+        probability=_estimate(mean, (expit(orders).mean() for orders in log_odds)),
+        log_odds=_estimate(mean, (orders.mean() for orders in log_odds)),
+        mass=float(np.median([row.mass for orders in cases for row in orders])),
+    )
+
+
+def _estimate(statistic: Callable[[Values, Clusters], Estimate], values: Iterable[float | None]) -> Estimate:
+    """Over cases, without those whose value is None."""
+    column = np.array(list(values), dtype=float)
+    return statistic(column, np.arange(len(column)))

@@ -1,60 +1,154 @@
-"""An audit's results as tables of text."""
+"""An audit's results as sentences and tables of text, which the terminal and the report show alike."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable
 
+from kvsplice.audit.case_tokens import CaseLayout
+from kvsplice.audit.policies import EXACT, RECOMPUTE, window_of
+from kvsplice.audit.results import AuditSummary, CaseResult, PolicyResult
+from kvsplice.audit.rows import AnswerRow
 from kvsplice.render.formats import interval, number, with_interval
 from kvsplice.render.tables import TextTable, text_table
+from kvsplice.stats.estimate import Estimate
 
-Figures = Mapping[str, Any]
+NOT_TESTED = "not tested"
+LEGEND = (
+    "A policy tests a case when it keeps a stale token. A flip is a greedy answer that differs from recompute's. "
+    "Risk is the share of tested cases with a harmful or unknown flip, with its exact 95% interval. "
+    "Saved tokens are those beyond what a prefix cache saves."
+)
 
 
-def audit_tables(summary: Figures) -> list[TextTable]:
-    """By policy, by case, and by self-report probe."""
-    policies = (
-        (
-            *(policy, _count(f["flips"]), number(f["flips"]["value"]), interval(f["flips"], kind="exact_")),
-            *(with_interval(f["kl"], "kl"), _count(f["correct"]), _count(f["choice_correct"])),
-            f"{f['stale_share']:.0%}",
+def findings(summary: AuditSummary) -> list[str]:
+    """The answer, in a few sentences."""
+    tested = {policy: result for policy, result in summary.policies.items() if result.tested}
+    if not tested:
+        return [f"Not tested: no policy kept a stale token in the {_cases(summary.n)} run, so this shows no safety."]
+    sentences = []
+    if harmful := [
+        f"{name} ({result.harmful} of {result.tested})" for name, result in tested.items() if result.harmful
+    ]:
+        sentences.append(f"Harmful flips under {', '.join(harmful)}.")
+    if clean := [policy for policy, result in tested.items() if not result.risk.count]:
+        best = max(clean, key=lambda policy: (tested[policy].saved_tokens, policy))
+        result = tested[best]
+        sentences.append(
+            f"Of the policies with no harmful or unknown flip, {best} saves most: {result.saved_tokens:,} tokens. "
+            f"It was tested on {_cases(result.tested)}, so its risk may still be up to {result.risk.exact_hi:.0%}."
         )
-        for policy, f in summary["policies"].items()
-    )
-    cases = (
-        (case["case"], case["user_edits"], case["template_edits"] or "", _window(case), ", ".join(case["flipped_by"]))
-        for case in summary["cases"]
-    )
-    probes = (
-        (
-            p["probe"],
-            p["policy"],
-            p["log_odds"]["n"],
-            number(p["probability"]["value"], "probability"),
-            with_interval(p["log_odds"]),
-            number(p["mass"]),
+    else:
+        sentences.append("Every policy that was tested had a harmful or unknown flip.")
+    return sentences
+
+
+def cautions(summary: AuditSummary) -> list[str]:
+    """What the figures leave out, or rest on."""
+    sentences = []
+    if untested := summary.n - summary.tested:
+        sentences.append(f"Not tested, and in no rate: {untested} of {_cases(summary.n)}, with nothing stale.")
+    if summary.cut:
+        limit = f" {summary.settings.max_tokens}" if summary.settings else ""
+        sentences.append(
+            f"Answers were cut at --max-tokens{limit} in {summary.cut} of {_cases(summary.n)}. "
+            "A difference after the cut is not seen."
         )
-        for p in summary["probes"]
+    for policy, result in summary.policies.items():
+        if result.cases < summary.n:
+            sentences.append(f"{policy} was run on only {result.cases} of the {summary.n} cases.")
+    if summary.skipped:
+        sentences.append(f"Skipped as bad: {_cases(len(summary.skipped))}.")
+    notes = Counter(note for case in summary.cases for note in case.notes)
+    return sentences + [f"{note} ({_cases(count)})" for note, count in notes.items()]
+
+
+def harm_table(summary: AuditSummary) -> TextTable:
+    """What each policy saves, beside the harm that it does."""
+    header = ("policy", "tested", "tokens saved", "harmful", "harmless", "unknown", "cut", "risk")
+    rows = (_harm_row(policy, result) for policy, result in summary.policies.items() if policy != RECOMPUTE)
+    return text_table(header, rows)
+
+
+def detail_table(summary: AuditSummary) -> TextTable:
+    rows = (
+        (
+            policy,
+            _count(result.flips),
+            with_interval(result.kl, "kl"),
+            _count(result.correct),
+            _count(result.choice_correct),
+            f"{result.stale_share:.0%}",
+        )
+        for policy, result in summary.policies.items()
+        if result.flips.n
     )
-    return [
-        text_table(
-            ("policy", "flips", "rate", "95% exact", "mean KL", "has expected", "right choice", "stale"), policies
-        ),
-        text_table(("case", "your edits", "template's", "smallest window that restores", "flipped by"), cases),
-        text_table(("self-report", "policy", "n", "p", "log-odds", "mass"), probes),
-    ]
+    return text_table(("policy", "flips", "mean KL", "has expected", "right choice", "stale"), rows)
 
 
-def case_table(case: Figures) -> TextTable:
-    rows = ((row["policy"], row["stale_tokens"], number(row["kl"], "kl"), repr(row["text"])) for row in case["answers"])
-    return text_table(("policy", "stale tokens", "KL", "answer"), rows)
+def cases_table(cases: Iterable[CaseResult]) -> TextTable:
+    rows = ((case.case, case.user_edits, case.template_edits or "", _window(case), _flips(case)) for case in cases)
+    return text_table(("case", "edits", "template's", "window that restores", "flips"), rows)
 
 
-def _window(case: Figures) -> str:
-    if case["smallest_window"] is None:
-        return "none of those tried"
-    return f"{case['smallest_window']}{' (a larger one flips)' if case['larger_window_flips'] else ''}"
+def probe_table(summary: AuditSummary) -> TextTable:
+    rows = (
+        (
+            result.probe,
+            result.policy,
+            result.log_odds.n,
+            number(result.probability.value, "probability"),
+            with_interval(result.log_odds),
+            number(result.mass),
+        )
+        for result in summary.probes
+    )
+    return text_table(("self-report", "policy", "n", "p", "log-odds", "mass"), rows)
 
 
-def _count(estimate: Figures) -> str:
-    return f"{estimate['count']}/{estimate['n']}" if estimate["n"] else ""
+def answer_table(case: CaseLayout) -> TextTable:
+    rows = (
+        (row.policy, row.stale_tokens, number(row.kl, "kl"), _outcome(row), repr(row.text) + " [cut]" * row.truncated)
+        for row in case.answers
+    )
+    return text_table(("policy", "stale", "KL", "flip", "answer"), rows)
+
+
+def _harm_row(policy: str, result: PolicyResult) -> tuple[object, ...]:
+    tested = f"{result.tested}/{result.cases}"
+    if not result.tested:
+        return policy, tested, 0, "", "", "", "", "exact" if policy in EXACT else NOT_TESTED
+    risk = f"{number(result.risk.value)} {interval(result.risk, kind='exact_')}"
+    return policy, tested, result.saved_tokens, result.harmful, result.harmless, result.unknown, result.cut, risk
+
+
+def _window(case: CaseResult) -> str:
+    if not case.tested_by:
+        return ""
+    if case.smallest_window is not None:
+        return f"{case.smallest_window}{' (a larger one flips)' if case.larger_window_flips else ''}"
+    if case.full_recompute_windows:
+        return f"none ({case.full_recompute_windows[0]} is a full recompute)"
+    return "none tried does" if any(window_of(policy) is not None for policy in case.tested_by) else ""
+
+
+def _flips(case: CaseResult) -> str:
+    if not case.tested_by:
+        return NOT_TESTED
+    harmless = [policy for policy in case.flipped_by if policy not in (*case.harmed_by, *case.unknown_by)]
+    kinds = (("harmful", case.harmed_by), ("unknown", case.unknown_by), ("harmless", harmless))
+    return "; ".join(f"{kind}: {', '.join(policies)}" for kind, policies in kinds if policies) or "none"
+
+
+def _outcome(row: AnswerRow) -> str:
+    if row.policy in EXACT:
+        return "reference" if row.policy == RECOMPUTE else "exact"
+    return (row.harm or "none") if row.tested else NOT_TESTED
+
+
+def _count(estimate: Estimate) -> str:
+    return f"{estimate.count}/{estimate.n}" if estimate.n else ""
+
+
+def _cases(count: int) -> str:
+    return "1 case" if count == 1 else f"{count:,} cases"

@@ -1,5 +1,6 @@
 """Short ways to write audit cases."""
 
+from kvsplice.audit.reading.case_file import read_cases
 from tests.cli import as_json, lines, on, write_lines
 
 
@@ -25,8 +26,21 @@ def case(cached, visible, **fields):
     return {"id": "one", "cached": cached, "visible": visible, **fields}
 
 
-def audit(model, folder, cases, *options):
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def tool(name):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}}
+    return {"type": "function", "function": {"name": name, "description": f"Gives the {name}.", "parameters": schema}}
+
+
+def read(folder, entries, **options):
+    return read_cases(write_lines(folder / "log.jsonl", entries), **options)
+
+
+def audit(model, folder, cases, *options, code=0):
     """The summary, and the stored rows by case and policy."""
     file = write_lines(folder / "cases.jsonl", cases)
-    summary = as_json("audit", file, "--max-tokens", 6, *on(model, folder / "run"), *options)
+    summary = as_json("audit", file, "--max-tokens", 6, *on(model, folder / "run"), *options, code=code)
     return summary, {(row["case"], row["policy"]): row for row in lines(folder / "run" / "audit.jsonl")}

@@ -1,9 +1,10 @@
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvsplice.audit.alignment import MIN_RUN, Block, gaps, joined, match_tokens, pair_turns
+from kvsplice.audit.pairing import pair_identical
 
 quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 tokens = st.lists(st.integers(0, 2), max_size=30).map(tuple)
@@ -51,3 +52,22 @@ def test_a_chance_match_inside_an_edit_is_not_stale():
 def test_a_deleted_turn_does_not_lend_its_header():
     first, removed, last = (0, 11, 12, 1), (0, 21, 22, 23, 1), (0, 31, 32, 1)
     assert align([first, removed, last], [first, last])[2] == [Block(0, 0, 4), Block(9, 4, 4)]
+
+
+@quick
+@given(st.lists(st.integers(1, 4), max_size=7), st.lists(st.integers(1, 4), max_size=7))
+def test_identical_items_are_paired_for_the_greatest_weight(ours, theirs):
+    def subsequences(items):
+        return {picked for size in range(len(items) + 1) for picked in combinations(items, size)}
+
+    pairs = pair_identical(ours, theirs, ours.__getitem__)
+    assert all(ours[i] == theirs[j] for i, j in pairs)
+    assert all(a[0] < b[0] and a[1] < b[1] for a, b in pairwise(pairs))
+    assert sum(ours[i] for i, _ in pairs) == max(map(sum, subsequences(ours) & subsequences(theirs)))
+
+
+def test_a_long_conversation_of_alike_replies_keeps_every_turn_around_several_deletions():
+    cached = [turn for index in range(200) for turn in ((0, 10 + index, 1), (2, 3, 4, 1))]
+    visible = cached[:40] + cached[100:200] + cached[300:]
+    _, kept, blocks = align(cached, visible)
+    assert (sum(block.length for block in blocks), len(blocks)) == (len(kept), 3)

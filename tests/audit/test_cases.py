@@ -2,7 +2,8 @@ import json
 
 import pytest
 
-from kvsplice.audit.cases import EXAMPLES, read_cases
+from kvsplice.audit.cases import EXAMPLES
+from kvsplice.audit.reading.case_file import read_cases
 from tests.audit.conversations import audit, case, chat, tool_chat
 from tests.cli import as_json, invoke, on, refusal, write_lines
 from tests.tiny import SMOL
@@ -23,7 +24,7 @@ OTHER = {**GOOD, "id": "two"}
         ({**OTHER, "visible": GOOD["cached"]}, "must end in a user or tool turn"),
         ({**OTHER, "cached": [{"role": "bot", "content": "x"}]}, "cached.0.role"),
         ({**OTHER, "cached": [{"role": "user", "text": "x"}]}, "needs content"),
-        ({**OTHER, "cached": [{"role": "user", "content": [{"type": "image_url"}]}]}, "only text"),
+        ({**OTHER, "cached": [{"role": "user", "content": [{"type": "image_url"}]}]}, "type 'image_url'"),
         ({**OTHER, "choices": [1, 10]}, "'1' starts '10'"),
         ({**OTHER, "expected_answer": "a"}, "did you mean 'expected'"),
         ({**OTHER, "choices": ["a", "b"], "expected": "c"}, "not among the choices"),
@@ -61,7 +62,7 @@ def test_logged_forms_read_like_clean_ones(tmp_path):
         "\ufeff\r\n" + json.dumps({**GOOD, "cached": parts, "expected": 7, "note": 1}) + "\r\n"
     )
     clean = write_lines(tmp_path / "clean.jsonl", [{**GOOD, "expected": ["7"]}])
-    assert list(read_cases(tmp_path / "logged.jsonl").values()) == list(read_cases(clean).values())
+    assert read_cases(tmp_path / "logged.jsonl").cases == read_cases(clean).cases != []
 
 
 def test_an_audit_resumes_and_never_mixes(tiny, tmp_path):
@@ -70,8 +71,8 @@ def test_an_audit_resumes_and_never_mixes(tiny, tmp_path):
         tiny("plain"), tmp_path, [GOOD, OTHER], "--policy", "keep-downstream", "--policy", "window:99"
     )
     assert (len(after), before.items() <= after.items()) == (6, True)
-    assert summary["cases"][0]["smallest_window"] == (99 if after["one", "keep-downstream"]["differs"] else 0)
-    assert summary["policies"]["window:99"]["flips"]["exact_hi"] == pytest.approx(1 - 0.025**0.5)
+    assert summary["cases"][0]["smallest_window"] == (None if after["one", "keep-downstream"]["differs"] else 0)
+    assert summary["policies"]["recompute"]["flips"]["exact_hi"] == pytest.approx(1 - 0.025**0.5)
 
     command = ["audit", tmp_path / "cases.jsonl", "--max-tokens", 6, *on(tiny("plain"), tmp_path / "run")]
     assert "does not observe any server" in invoke(*command).stdout
@@ -83,5 +84,5 @@ def test_an_audit_resumes_and_never_mixes(tiny, tmp_path):
 
 
 def test_the_examples_run_under_the_default_models_template(tmp_path, no_weights):
-    assert len(read_cases(EXAMPLES)) == 30
+    assert len(read_cases(EXAMPLES).cases) == 30
     assert as_json("audit", "examples", *on(SMOL, tmp_path), "--dry-run")["encoded_tokens"] > 3000

@@ -5,9 +5,12 @@ from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 
 from kvsplice.audit.cases import Case
+from kvsplice.audit.differences import differences
 from kvsplice.audit.policies import serve
+from kvsplice.audit.rows import Difference
 from kvsplice.audit.transcript import Transcript
-from tests.audit.conversations import case, chat
+from tests.audit import templates
+from tests.audit.conversations import case, chat, system
 
 
 def call(*cities):
@@ -29,8 +32,7 @@ def qwen(tiny):
 
 
 def aligned(model, cached, visible, **fields):
-    parsed = Case.model_validate(case(cached, visible, **fields))
-    return Transcript(model, parsed.messages("cached"), parsed.messages("visible"), None, parsed.first_new)
+    return Transcript.of(model, Case.model_validate(case(cached, visible, **fields)))
 
 
 def stale(model, transcript, policy="keep-downstream"):
@@ -72,19 +74,19 @@ def test_editing_the_last_question_and_regenerating_keeps_its_rest_stale(qwen):
     rest = " o'clock, and I must be there on time. When should I leave?"
     transcript = aligned(qwen, chat(f"It opens at nine{rest}", "At eight."), chat(f"It opens at ten{rest}"))
     assert stale(qwen, transcript) == [f"{rest}<|im_end|>\n"]
-    assert {"cause": "user", "cached": " nine", "visible": " ten"} in transcript.differences()
+    assert Difference(cause="user", cached=" nine", visible=" ten") in differences(transcript)
 
 
 def test_a_truncated_loop_takes_its_cache_from_the_identical_turns(qwen):
     transcript = aligned(qwen, trip("Oslo", "Rome"), trip("Rome", "Lima"))
     (text,) = stale(qwen, transcript)
-    assert ("Rome is mild" in text, "Lima" in text, len(transcript.differences())) == (True, False, 1)
+    assert ("Rome is mild" in text, "Lima" in text, len(differences(transcript))) == (True, False, 1)
 
 
 def test_a_second_parallel_result_is_no_edit(qwen):
     cached = [*chat("How warm is it?"), call("Oslo", "Rome"), result("Oslo")]
     transcript = aligned(qwen, cached, [*cached, result("Rome")])
-    assert [difference["cause"] for difference in transcript.differences()] == ["template"]
+    assert [difference.cause for difference in differences(transcript)] == ["template"]
     assert serve("keep-all", transcript) == serve("prefix", transcript)
     edited = aligned(qwen, cached, [*chat("How cold is it?"), *cached[1:], result("Rome")])
     assert stale(qwen, edited)[0].endswith("Oslo is mild\n</tool_response>")
@@ -101,3 +103,20 @@ def test_keep_all_is_the_old_conversation_continued(tiny, family, held):
 def test_characters_that_span_tokens_are_shown_whole(tiny):
     model = Chat(open_checkpoint(str(tiny("plain"))))
     assert "".join(model.pieces(model.encode("a 🦙 鬱."))) == "a 🦙 鬱."
+
+
+@pytest.mark.parametrize("rule", ["Be brief.", "You mind a lighthouse on a rock, and you log every ship that passes."])
+def test_dropping_the_oldest_exchange_is_one_deletion_where_the_system_text_shares_its_turn(tiny, rule):
+    model = templates.chat_of(tiny("plain", template=templates.MERGED_SYSTEM))
+    old = chat("The lamp burns oil.", "Noted.", "Order more of it soon.", "I shall.")
+    transcript = aligned(model, [system(rule), *old], [system(rule), *old[2:], *chat("Of what?")])
+    assert [difference.visible for difference in differences(transcript)] == [""]
+    assert stale(model, transcript) == ["Order more of it soon.<|im_end|>\n<|im_start|>assistant\nI shall.<|im_end|>\n"]
+
+
+def test_a_summary_is_shown_in_place_of_the_turns_that_it_replaces(tiny):
+    model, summary = templates.chat_of(tiny("plain")), "So far: oil lamp, fog at dawn."
+    old = chat("The lamp burns oil.", "Noted.", "Fog comes at dawn.", "I will watch.")
+    (difference,) = differences(aligned(model, old, chat(summary, "Right.", "Which ship?")))
+    assert ("Fog comes" in difference.cached, summary in difference.visible) == (True, True)
+    assert "Which ship?" not in difference.visible

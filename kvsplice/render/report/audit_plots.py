@@ -3,22 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
+import numpy as np
+
+from kvsplice.audit.results import AuditSummary
 from kvsplice.render.report.contents import Contents
-from kvsplice.render.report.style import BLUE, Plot, panels, values_of
+from kvsplice.render.report.style import BLUE, GREY, ORANGE, RED, Plot, panels, values_of
+
+_CAPTION = (
+    "Each policy on the cases in which it kept a stale token, whose number stands beside its name. "
+    "Intervals are exact 95% ones for all flips together, and bootstrap ones for KL."
+)
 
 
 def audit_plots(contents: Contents) -> Iterator[Plot]:
-    if not contents.audit or not (policies := contents.audit["policies"]):
-        return
-    title = f"Audit on {contents.label}, {contents.audit['n']} cases"
-    figure, ((flips, divergence),) = panels(title, 1, 2, 4.4, 0.28 * len(policies) + 0.7, sharey=True)
-    for axes, name, kind, label in (
-        (flips, "flips", "exact_", "share of answers that differ from recompute's"),
-        (divergence, "kl", "", "mean next-token KL (nats)"),
-    ):
-        value, error = values_of([figures[name] for figures in policies.values()], kind)
-        axes.barh(list(policies), value, xerr=error, color=BLUE, capsize=2)
-        axes.set_xlabel(label)
+    summary: Any = contents.audit
+    if summary and summary.tested:
+        yield _harm_and_saving(summary, contents.label)
+
+
+def _harm_and_saving(summary: AuditSummary, model: str) -> Plot:
+    tested = {policy: result for policy, result in summary.policies.items() if result.tested}
+    labels, results = [f"{policy} ({result.tested})" for policy, result in tested.items()], list(tested.values())
+    title = f"Audit on {model}: {summary.tested} of {summary.n} cases tested"
+    figure, ((flips, saving, divergence),) = panels(title, 1, 3, 3.1, 0.28 * len(tested) + 1.0, sharey=True)
+
+    shares = np.array(
+        [np.array([result.harmful, result.unknown, result.harmless]) / result.tested for result in results]
+    )
+    for column, (kind, colour) in enumerate((("harmful", RED), ("unknown", ORANGE), ("harmless", GREY))):
+        flips.barh(labels, shares[:, column], left=shares[:, :column].sum(axis=1), color=colour, label=kind)
+    value, error = values_of([result.flips for result in results], "exact_")
+    flips.errorbar(value, labels, xerr=error, fmt="none", ecolor="black", capsize=2)
+    flips.set_xlabel("share of answers that flip")
     flips.invert_yaxis()
-    yield Plot("the audit", "audit", "Exact 95% intervals for flips, and bootstrap intervals for KL.", figure)
+    figure.legend(loc="outside lower left", ncols=3)
+
+    saving.barh(labels, [result.saved_tokens for result in results], color=BLUE)
+    saving.set_xlabel("tokens saved beyond the common prefix")
+
+    value, error = values_of([result.kl for result in results])
+    divergence.barh(labels, value, xerr=error, color=BLUE, capsize=2)
+    divergence.set_xlabel("mean next-token KL (nats)")
+    return Plot("the audit", "audit", _CAPTION, figure)

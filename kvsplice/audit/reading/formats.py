@@ -1,0 +1,171 @@
+"""Converts OpenAI Responses items, Anthropic blocks and ShareGPT turns to OpenAI chat messages.
+
+Each item says what it is by its own keys, so no format is guessed. What cannot be converted raises ValueError.
+"""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from kvsplice.audit.messages import Json
+
+_ROLES = {
+    "developer": "system",
+    "human": "user",
+    "gpt": "assistant",
+    "function": "tool",
+    "function_response": "tool",
+    "observation": "tool",
+    "ipython": "tool",
+}
+ENCRYPTED_REASONING = "encrypted reasoning"
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
+
+
+class Converter:
+    """Gathers one side's `messages`, and in `unread` the kinds of content that only their provider can read."""
+
+    def __init__(self, items: Any, name: str) -> None:
+        self.messages: list[Json] = []
+        self.unread: set[str] = set()
+        # In the Responses format, one assistant turn is several items: reasoning, text and calls.
+        self._only_reasoning = False
+        if not isinstance(items, list):
+            raise ValueError(f"{name}: expected a list of messages")
+        for index, item in enumerate(items):
+            try:
+                self._add(item)
+            except KeyError as missing:
+                raise ValueError(f"{name}.{index}: it has no {missing}") from None
+            except (TypeError, AttributeError):
+                raise ValueError(f"{name}.{index}: this is not a message in a known format") from None
+            except ValueError as error:
+                raise ValueError(f"{name}.{index}: {error}") from None
+
+    def _add(self, item: Json) -> None:
+        kind = item.get("type")
+        if "role" in item:
+            self._add_message(item)
+        elif "from" in item:
+            self._add_sharegpt_turn(item)
+        elif kind == "function_call":
+            call = _call(item["name"], item.get("arguments", {}), item.get("call_id"))
+            self._open_reply().setdefault("tool_calls", []).append(call)
+            self._only_reasoning = False
+        elif kind == "function_call_output":
+            self._append({"role": "tool", "tool_call_id": item.get("call_id"), "content": text_of(item["output"])})
+        elif kind == "reasoning":
+            self._add_reasoning(item)
+        else:
+            raise ValueError(f"an item of type {kind!r} cannot be audited" if kind else "a message needs a role")
+
+    def _add_message(self, item: Json) -> None:
+        message = {**item, "role": _role(item["role"])}
+        if legacy := message.pop("function_call", None):
+            message["tool_calls"] = [*(message.get("tool_calls") or []), _call(legacy["name"], legacy["arguments"])]
+        if message.get("audio"):
+            raise ValueError("only text content can be audited, and this is audio")
+        if message.get("refusal") and not message.get("content"):
+            message["content"] = message["refusal"]
+        for key in ("reasoning", "thinking"):
+            if isinstance(message.get(key), str) and not message.get("reasoning_content"):
+                message["reasoning_content"] = message[key]
+        if isinstance(message.get("content"), list):
+            self._add_blocks(message)
+        else:
+            self._append(message)
+
+    def _add_blocks(self, message: Json) -> None:
+        """Anthropic puts tool results in a user message, ahead of its text. Each becomes a message."""
+        texts, thoughts, calls, results = [], [], [], []
+        for block in message["content"]:
+            kind = block.get("type") if isinstance(block, dict) else "text"
+            if kind == "tool_use":
+                calls.append(_call(block["name"], block.get("input", {}), block.get("id")))
+            elif kind == "tool_result":
+                results.append(block)
+            elif kind == "thinking":
+                thoughts.append(text_of(block["thinking"]))
+            elif kind == "redacted_thinking":
+                self.unread.add(ENCRYPTED_REASONING)
+            else:
+                texts.append(block)
+        for result in results:
+            content = text_of(result.get("content"))
+            self._append({"role": "tool", "tool_call_id": result.get("tool_use_id"), "content": content})
+            if result.get("is_error"):
+                self.unread.add("is_error")
+        if thoughts:
+            message["reasoning_content"] = "\n".join(thoughts)
+        if calls:
+            message["tool_calls"] = [*(message.get("tool_calls") or []), *calls]
+        if texts or calls or thoughts or not results:
+            self._append({**message, "content": text_of(texts)})
+
+    def _add_sharegpt_turn(self, turn: Json) -> None:
+        if turn["from"] != "function_call":
+            self._append({"role": _role(turn["from"]), "content": turn["value"]})
+            return
+        called = from_json_text(turn["value"], "a function call")
+        functions = called if isinstance(called, list) else [called]
+        calls = [_call(function["name"], function.get("arguments", {})) for function in functions]
+        self._append({"role": "assistant", "content": "", "tool_calls": calls})
+
+    def _add_reasoning(self, item: Json) -> None:
+        if not item.get("content") and item.get("encrypted_content"):
+            self.unread.add(ENCRYPTED_REASONING)
+        if thought := text_of(item.get("content") or item.get("summary")):
+            self._append({"role": "assistant", "content": "", "reasoning_content": thought})
+            self._only_reasoning = True
+
+    def _append(self, message: Json) -> None:
+        if self._only_reasoning and message["role"] == "assistant":
+            earlier = self.messages.pop()["reasoning_content"]
+            thoughts = filter(None, [earlier, message.get("reasoning_content")])
+            message = {**message, "reasoning_content": "\n".join(thoughts)}
+        self.messages.append(message)
+        self._only_reasoning = False
+
+    def _open_reply(self) -> Json:
+        if not self.messages or self.messages[-1]["role"] != "assistant":
+            self._append({"role": "assistant", "content": ""})
+        return self.messages[-1]
+
+
+def text_of(content: Any) -> str:
+    """Text, or parts of text joined by line breaks, as vLLM and llama.cpp join them."""
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list):
+        raise ValueError("content must be text, or a list of parts")
+    return "\n".join(map(_part_text, content))
+
+
+def from_json_text(value: Any, what: str) -> Any:
+    """ShareGPT files hold tools and calls as JSON inside a string."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError(f"{what} is text that is not valid JSON") from None
+
+
+def _part_text(part: Any) -> str:
+    text = part.get("text", part.get("refusal")) if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        raise ValueError(f"only text content can be audited, and this has a part of type {kind!r}")
+    return text
+
+
+def _role(name: object) -> str:
+    role = str(name).strip().lower()
+    return _ROLES.get(role, role)
+
+
+def _call(name: str, arguments: Any, call_id: str | None = None) -> Json:
+    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {"id": call_id, **call} if call_id else call

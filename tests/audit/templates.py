@@ -1,0 +1,46 @@
+"""Chat templates with the habits that matter to an audit, and tiny models under them."""
+
+import shutil
+
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.models.checkpoint import open_checkpoint
+from tokenizers import Tokenizer
+
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+_PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+
+# Shows tools and calls, allows one call a turn, and keeps reasoning only after the last real question.
+AGENT = (
+    "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% set asked = namespace(at=0) %}{% for m in messages %}"
+    "{% if m.role == 'user' and not m.content.startswith('<tool_response>') %}{% set asked.at = loop.index %}"
+    "{% endif %}{% endfor %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.role == 'tool' %}<tool_response>{{ m.content }}</tool_response>"
+    "{% elif loop.index < asked.at %}{{ m.content.split('</think>')[-1] }}"
+    "{% else %}{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% endif %}"
+    "{% for call in m.tool_calls or [] %}{% if not loop.first %}{{ raise_exception('One call at a time.') }}"
+    "{% endif %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
+) + _PROMPT
+ALWAYS_THINKING = AGENT + "{% if add_generation_prompt %}<think>\n{% endif %}"
+SWITCHED = AGENT + "{% if add_generation_prompt and not enable_thinking %}<think></think>{% endif %}"
+# Has no system turn: the system text opens the first user turn.
+MERGED_SYSTEM = (
+    "{% set lead = messages[0].content + '\n\n' if messages[0].role == 'system' else '' %}"
+    "{% for m in messages if m.role != 'system' %}<|im_start|>{{ m.role }}\n"
+    "{{ lead if loop.first }}{{ m.content }}<|im_end|>\n{% endfor %}"
+) + _PROMPT
+
+
+def chat_of(folder):
+    return Chat(open_checkpoint(str(folder)))
+
+
+def with_tags_as_tokens(model, folder):
+    """A copy whose tokenizer has a token for each tag. Its weights lack them, so it only tokenises."""
+    shutil.copytree(model, folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_tokens(TAGS)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
