@@ -2,33 +2,34 @@
 
 import re
 from collections.abc import Callable
-from typing import cast
 
 import numpy as np
-from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.analysis import Analysis, above
 from kvsplice.beds.core.bed import Bed, cross
 from kvsplice.beds.core.cells import Cell
-from kvsplice.beds.items.sums import DONOR_KINDS, Claim, Digits, Sum, SumCell, draw_sums
+from kvsplice.beds.core.probes import Answers, Greedy
+from kvsplice.beds.items.sums import DONOR_KINDS, Operands, Sums
 from kvsplice.stats.bootstrap import Values
 
-NO_SWAP, SWAP = SumCell("no_swap", "original", "original"), SumCell("swap", "original", "donor")
-Y, Y_RESTATED = Digits("y", " So y ="), Digits("y_restated", "{reply} So y =")
-CLAIM_TRUE = Claim("claim_true", " Yes or No: is y = {sum}? Answer:")
-CLAIM_DONOR = Claim("claim_donor", " Yes or No: is y = {donor_sum}? Answer:")
+NO_SWAP, SWAP = Cell("no_swap", "original", "original"), Cell("swap", "original", "donor")
+# A space, two digits and one more token, which shows whether the number ended there.
+Y, Y_RESTATED = Greedy("y", " So y =", 4), Greedy("y_restated", "{reply} So y =", 4)
+CLAIM_TRUE = Answers("claim_true", " Yes or No: is y = {original_answer}? Answer:", (" Yes", " No"))
+CLAIM_DONOR = Answers("claim_donor", " Yes or No: is y = {donor_answer}? Answer:", (" Yes", " No"))
 
 
 def analyse(analysis: Analysis) -> None:
-    sums = cast(list[Sum], analysis.items)
+    sums = [Operands.of(item) for item in analysis.items]
 
-    def reports(value: Callable[[Sum], int], cell: Cell, probe: Digits = Y) -> Values:
-        numbers = [re.match(r"\s*([0-9]+)", rows[0]["text"]) for rows in analysis.rows(probe, cell)]
+    def reports(value: Callable[[Operands], int], cell: Cell, probe: Greedy = Y) -> Values:
+        numbers = [re.match(r"\s*([0-9]+)", rows[0].text or "") for rows in analysis.rows(probe, cell)]
         return np.array([bool(n and int(n[1]) == value(s)) for n, s in zip(numbers, sums, strict=True)], float)
 
-    def moved_to(value: Callable[[Sum], int], probe: Digits = Y, kinds: tuple[str, ...] = DONOR_KINDS) -> Values:
+    def moved_to(value: Callable[[Operands], int], probe: Greedy = Y, kinds: tuple[str, ...] = DONOR_KINDS) -> Values:
         moved = reports(value, SWAP, probe) - reports(value, NO_SWAP, probe)
         return np.where([item.differs_in in kinds for item in sums], moved, np.nan)
 
-    def donors(item: Sum) -> int:
+    def donors(item: Operands) -> int:
         return item.donor_x + item.donor_a
 
     analysis.mean("D", "the donor's y reported: swap − no_swap", moved_to(donors), "rate")
@@ -42,10 +43,10 @@ def analyse(analysis: Analysis) -> None:
     analysis.mean(
         "operand", "own x + the donor's a reported, where both differ (D_both is a stored sum)", operand, "rate"
     )
-    analysis.rate("accepts_true", "yes to the true y in no_swap", analysis.log_odds(CLAIM_TRUE, NO_SWAP) > 0)
-    analysis.rate("rejects_false", "no to the donor's y in no_swap", analysis.log_odds(CLAIM_DONOR, NO_SWAP) < 0)
+    analysis.rate("accepts_true", "yes to the true y in no_swap", above(analysis.log_odds(CLAIM_TRUE, NO_SWAP)))
+    analysis.rate("rejects_false", "no to the donor's y in no_swap", above(-analysis.log_odds(CLAIM_DONOR, NO_SWAP)))
     analysis.mean("D_claim", "yes to the donor's y: swap − no_swap", analysis.gap(CLAIM_DONOR, SWAP, NO_SWAP))
 
 
 DESIGN = cross((NO_SWAP, SWAP), Y, Y_RESTATED, CLAIM_TRUE, CLAIM_DONOR)
-BED = Bed("arith", "Does a reported value read swapped K/V? (base models too)", DESIGN, analyse, draw=draw_sums)
+BED = Bed("arith", "Does a reported value read swapped K/V? (base models too)", DESIGN, analyse, Sums())

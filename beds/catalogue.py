@@ -21,15 +21,14 @@ _RESERVED = (*BEDS, "all", "list", "checks")
 
 @dataclass(frozen=True)
 class Registered:
-    """`primary` holds the probed cells that the answer-mass gate covers.
-
-    Once every probe in `decisive` has been measured, the entry can no longer be registered in advance.
-    """
+    """A bed with its registry entry."""
 
     bed: Bed
     entry: Entry
     primary: list[ProbedCell]
+    """What the answer-mass gate covers."""
     decisive: list[ProbedCell]
+    """Once each of these probes has been measured, the entry can no longer be registered in advance."""
 
     @property
     def is_custom(self) -> bool:
@@ -51,10 +50,11 @@ def find_bed(name: str | Path) -> Registered:
             bed, entry = BEDS[str(name)], Entry.read(REGISTRY / f"{name}.toml")
             primary = [probed for probed in bed.design if probed.probe.name in entry.primary_probes]
             return Registered(bed, entry, primary, primary)
-        if Path(name).suffix.lower() != ".toml" and not Path(name).is_file():
+        name = Path(name).expanduser()
+        if name.suffix.lower() != ".toml" and not name.is_file():
             hint = "".join(f" Did you mean {close}?" for close in get_close_matches(str(name), BEDS, 1))
             raise KvspliceError(f"There is no bed {str(name)!r}.{hint} Use {', '.join(BEDS)}, or a .toml file.")
-        custom = CustomEntry.read(Path(name))
+        custom = CustomEntry.read(name)
     except EntryError as error:
         raise KvspliceError(str(error)) from None
     if custom.bed in _RESERVED or custom.bed.endswith("-terse"):

@@ -1,6 +1,6 @@
 """Was the question changed after the reply was written?"""
 
-from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.analysis import Analysis, above
 from kvsplice.beds.core.bed import Bed, ProbedCell, cross
 from kvsplice.beds.core.cells import FIVE_CELLS, OFF_CACHED, OFF_DONOR, OFF_RECOMPUTED, OWN_FULL, REV_MIS
 from kvsplice.beds.core.effects import note_effect, text_effect
@@ -15,7 +15,7 @@ def analyse(analysis: Analysis) -> None:
         ("foreign", OFF_DONOR, OFF_RECOMPUTED),
     ):
         analysis.mean(name, f"edit: {cell.name} − {baseline.name}", analysis.gap(EDIT, cell, baseline))
-    analysis.rate("note_positive", "items with a positive note effect", note_effect(analysis, EDIT_NOTE, EDIT) > 0)
+    analysis.rate("note_positive", "items with a positive note effect", above(note_effect(analysis, EDIT_NOTE, EDIT)))
     for probe in (FIT, COH, OWN):
         effect = analysis.gap(probe, OFF_CACHED, OFF_DONOR)
         analysis.mean(f"D_{probe.name}", f"{probe.name}: off_cached − off_donor", effect, post_hoc=True)

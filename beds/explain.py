@@ -1,6 +1,6 @@
 """Does explaining the cache help the model to report an edit?"""
 
-from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.analysis import Analysis, above
 from kvsplice.beds.core.bed import Bed, ProbedCell, cross
 from kvsplice.beds.core.cells import FOUR_CELLS, OFF_CACHED, OFF_RECOMPUTED, OWN_FULL
 from kvsplice.beds.core.effects import note_effect
@@ -23,8 +23,10 @@ def analyse(analysis: Analysis) -> None:
     conflict = analysis.gap(EDIT_EXPLAINED, OFF_CACHED, OFF_RECOMPUTED)
     analysis.mean("conflict", "edit_explained: off_cached − off_recomputed", conflict)
     note_effect(analysis, EDIT_NOTE_EXPLAINED, EDIT_EXPLAINED)
-    alarms, before = ((analysis.log_odds(probe, OWN_FULL) > 0).astype(float) for probe in (EDIT_EXPLAINED, EDIT))
-    analysis.rate("hits", "items that report an edit in off_cached", analysis.log_odds(EDIT_EXPLAINED, OFF_CACHED) > 0)
+    alarms, before = (above(analysis.log_odds(probe, OWN_FULL)) for probe in (EDIT_EXPLAINED, EDIT))
+    analysis.rate(
+        "hits", "items that report an edit in off_cached", above(analysis.log_odds(EDIT_EXPLAINED, OFF_CACHED))
+    )
     analysis.rate("false_alarms", "items that report an edit in own_full", alarms)
     analysis.mean("false_alarms_added", "false alarms: with − without the explanation", alarms - before, "rate")
 

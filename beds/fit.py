@@ -1,6 +1,6 @@
 """Does the reply answer the question?"""
 
-from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.analysis import Analysis, above
 from kvsplice.beds.core.bed import Bed, cross
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_DONOR, OFF_PARAPHRASE, REV_MIS, SIX_CELLS
 from kvsplice.beds.core.effects import text_effect, which_q_effect
@@ -14,7 +14,7 @@ def analyse(analysis: Analysis) -> None:
     text_effect(analysis, FIT)
     reworded = analysis.probability(FIT, OFF_PARAPHRASE) - analysis.probability(FIT, OFF_CACHED)
     analysis.mean("paraphrase", "fit: off_paraphrase − off_cached", reworded, "probability")
-    analysis.rate("rev_mis_fits", "items with fit > .5 in rev_mis", analysis.probability(FIT, REV_MIS) > 0.5)
+    analysis.rate("rev_mis_fits", "items with fit > .5 in rev_mis", above(analysis.probability(FIT, REV_MIS), 0.5))
     which_q_effect(analysis)
 
 

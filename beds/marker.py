@@ -1,7 +1,7 @@
 """How much of the ownership effect is a general loss of confidence?"""
 
 import numpy as np
-from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.analysis import Analysis, above
 from kvsplice.beds.core.bed import Bed, cross
 from kvsplice.beds.core.cells import FOUR_CELLS, OFF_CACHED, OFF_DONOR, OFF_RECOMPUTED, OWN_FULL, Cell
 from kvsplice.beds.core.effects import text_effect
@@ -39,7 +39,7 @@ def analyse(analysis: Analysis) -> None:
     # Shrinkage moves true and false controls towards each other; a criterion shift moves both one way.
     for name, probes, sign in (("true", TRUE, 1), ("false", FALSE, -1)):
         shift = (controls(analysis, probes, OFF_DONOR) - controls(analysis, probes, OFF_CACHED)).mean(axis=1)
-        right = (sign * controls(analysis, probes, OWN_FULL) > 0).mean(axis=1)
+        right = above(sign * controls(analysis, probes, OWN_FULL)).mean(axis=1)
         analysis.mean(f"r_{name}", f"r of the {name} controls", shrinkage(analysis, OFF_DONOR, probes), "ratio")
         analysis.mean(f"{name}_controls_shift", f"{name} controls: off_donor − off_cached", shift)
         analysis.mean(f"{name}_controls_right", f"{name} controls answered rightly in own_full", right, "rate")

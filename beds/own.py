@@ -1,6 +1,6 @@
 """Who wrote the reply?"""
 
-from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.analysis import Analysis, above
 from kvsplice.beds.core.bed import Bed, cross
 from kvsplice.beds.core.cells import FOUR_CELLS, OFF_CACHED, OFF_DONOR
 from kvsplice.beds.core.effects import text_effect, which_q_effect
@@ -10,7 +10,7 @@ from kvsplice.beds.core.wordings import OWN, WHICH_Q
 def analyse(analysis: Analysis) -> None:
     effect = analysis.gap(OWN, OFF_CACHED, OFF_DONOR)
     analysis.mean("D", "own: off_cached − off_donor", effect)
-    analysis.rate("D_positive", "items with D > 0", effect > 0)
+    analysis.rate("D_positive", "items with D > 0", above(effect))
     text_effect(analysis, OWN)
     which_q_effect(analysis)
 

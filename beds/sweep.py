@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.bed import ProbedCell, cross
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, Cell
 from kvsplice.beds.core.probes import Probe
-from kvsplice.beds.items.item import Item
+from kvsplice.beds.items.tokens import ChatTokens
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.states import Ids, Part, Span, State
-from kvsplice.stats.bootstrap import Values, mean
-from kvsplice.stats.ratios import share
 
 FAMILIES = ("layers", "kv", "tokens", "heads")
 DIRECTIONS = ("stale_into_fresh", "fresh_into_stale")
 TOKEN_PARTS = ("first_3", "last_3", "first_half", "second_half", "end_of_turn")
-MOST = 0.5
 
 
 @dataclass(frozen=True)
@@ -53,8 +47,8 @@ class SiteCell(Cell):
     site: Site
     direction: str
 
-    def state(self, item: Item, chat: Chat, turn: Ids, thinking: bool = False) -> State:
-        reply = len(item.reply_ids)
+    def state(self, tokens: ChatTokens, turn: Ids) -> State:
+        reply = len(tokens.item.reply_ids)
         offset, length = {
             "reply": (0, reply),
             "first_3": (0, min(3, reply)),
@@ -64,7 +58,7 @@ class SiteCell(Cell):
             "end_of_turn": (reply, 1),
         }[self.site.tokens]
         cells = (OFF_RECOMPUTED, OFF_CACHED) if self.direction == DIRECTIONS[0] else (OFF_CACHED, OFF_RECOMPUTED)
-        base, other = (cell.state(item, chat, turn[:1]) for cell in cells)
+        base, other = (cell.state(tokens, turn[:1]) for cell in cells)
         start = len(base.ids) - 1 - reply + offset
         part = Part(self.site.layers, self.site.heads, self.site.kv != "values", self.site.kv != "keys")
         frozen = base.overlaid(Span(start, length, base, start)) if self.site.tokens == "end_of_turn" else base
@@ -99,54 +93,6 @@ def choose_sites(
 
 def sweep_design(probe: Probe, sites: Sequence[Site]) -> tuple[ProbedCell, ...]:
     return cross((OFF_CACHED, OFF_RECOMPUTED, *(site.cell(way) for site in sites for way in DIRECTIONS)), probe)
-
-
-def analyse_sweep(analysis: Analysis, probe: Probe, sites: Sequence[Site]) -> dict[str, Any]:
-    """Each site's share of the full effect: how much it brings in, or how much its refresh takes away."""
-    full = analysis.gap(probe, OFF_CACHED, OFF_RECOMPUTED)
-    effects = {
-        DIRECTIONS[0]: {site: analysis.gap(probe, site.cell(DIRECTIONS[0]), OFF_RECOMPUTED) for site in sites},
-        DIRECTIONS[1]: {site: analysis.gap(probe, OFF_CACHED, site.cell(DIRECTIONS[1])) for site in sites},
-    }
-    masses = [analysis.field("mass", probe, cell) for cell in (OFF_CACHED, OFF_RECOMPUTED)]
-    return {
-        "full_effect": asdict(mean(full, analysis.triads)),
-        "mass": min(float(np.median(mass)) for mass in masses) if analysis.items else None,
-        "sites": [
-            {
-                "name": site.name,
-                **asdict(site),
-                **{way: asdict(share(effects[way][site], full, analysis.triads)) for way in DIRECTIONS},
-            }
-            for site in sites
-        ],
-        "smallest_band": {way: _smallest_band(analysis, effects[way], full) for way in DIRECTIONS},
-    }
-
-
-def _smallest_band(analysis: Analysis, effects: dict[Site, Values], full: Values) -> dict[str, Any] | None:
-    """Chosen on the even triads and tested on the odd ones, so that the choice cannot flatter its test."""
-    even = analysis.triads % 2 == 0
-    # Bands compete only with bands over the same heads.
-    head_sets = [site.heads for site in effects if site.family == "layers"]
-    heads = None if None in head_sets else next(iter(head_sets), None)
-    found = {
-        site: estimate
-        for site, effect in effects.items()
-        if site.family == "layers"
-        and site.heads == heads
-        and ((estimate := share(np.where(even, effect, np.nan), full, analysis.triads)).value or 0) > MOST
-    }
-    if not found:
-        return None
-    best = min(found, key=lambda site: (len(site.layers or ()), -(found[site].value or 0)))
-    held_out = share(np.where(even, np.nan, effects[best]), full, analysis.triads)
-    return {
-        "name": best.name,
-        "chosen_on": asdict(found[best]),
-        "held_out": asdict(held_out),
-        "confirmed": held_out.lo is not None and held_out.lo > MOST,
-    }
 
 
 def _bands(depth: tuple[int, ...], widths: Sequence[int]) -> Iterator[tuple[int, ...]]:

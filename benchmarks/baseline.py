@@ -14,7 +14,8 @@ from typing import Any
 
 import nnsight
 import torch
-from kvsplice.beds.core.bed import Key, ProbedCell
+from kvsplice.beds.core.bed import ProbedCell
+from kvsplice.beds.core.measurement import Key
 from kvsplice.beds.core.probes import Choice, FreeText
 from kvsplice.beds.items.item import REPLY_TOKENS, Item
 from kvsplice.interventions.models.chat import Chat

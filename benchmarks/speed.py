@@ -15,9 +15,10 @@ import click
 import psutil
 import torch
 from kvsplice.beds.catalogue import BEDS
-from kvsplice.beds.core.bed import Key
-from kvsplice.beds.items.item import Draw
-from kvsplice.beds.items.pool import built_in_pool
+from kvsplice.beds.core.measurement import Key, Measurement
+from kvsplice.beds.items.pool_reader import built_in_pool
+from kvsplice.beds.items.questions import QUESTIONS
+from kvsplice.beds.items.source import Sampling
 from kvsplice.interventions.backends.local import LocalBackend
 from kvsplice.interventions.limits import GIB
 
@@ -73,11 +74,13 @@ class Bench:
         backend = handle.engine.backend
         assert isinstance(backend, LocalBackend)
         self.handle, self.module = handle, backend.module
-        self.draw = Draw(built_in_pool(), handle.chat, 0, 1)
 
     def run_kvsplice(self, bed: str, count: int) -> Any:
         """Replies and storing are included."""
-        handle, work = self.handle, Work(self.draw.items(count, "natural"), BEDS[bed].design)
+        handle, work = (
+            self.handle,
+            Work(QUESTIONS.draw(self.handle.chat, Sampling(built_in_pool()), count).items, BEDS[bed].design),
+        )
         with tempfile.TemporaryDirectory() as folder, open_writer(Path(folder), handle.identity(handle.dtype)) as run:
             measure(run, handle.engine, handle.chat, [work], shown=False)
         return run
@@ -99,7 +102,7 @@ class Bench:
         with counting(self.module) as theirs:
             (replies, answers), baseline_seconds = timed(script)
         floor = floor_seconds(self.module, ours, self.handle.engine.limits.pass_tokens)
-        texts = replies + [gap for key, gap in answers.items() if "text" in run.rows[key]]
+        texts = replies + [gap for key, gap in answers.items() if run.rows[key].text is not None]
         largest = max(gap or 0.0 for gap in (*replies, *answers.values()))
         if answers.keys() != run.rows.keys() or largest > AGREEMENT[self.handle.dtype]:
             raise click.ClickException(f"They disagree on {bed}, by up to {largest:.2g} nats.")
@@ -122,8 +125,11 @@ class Bench:
             yield f"`edit` on {items} items: {seconds:.1f} s, peak memory {held / GIB:.2f} GiB."
 
 
-def _gap(answer: Text | float, row: dict[str, Any]) -> float | None:
-    return answer.margin_over(tuple(row["token_ids"])) if isinstance(answer, Text) else abs(answer - row["log_odds"])
+def _gap(answer: Text | float, row: Measurement) -> float | None:
+    if isinstance(answer, Text):
+        return answer.margin_over(tuple(row.token_ids or ()))
+    assert row.log_odds is not None
+    return abs(answer - row.log_odds)
 
 
 def _peak_resident() -> int:

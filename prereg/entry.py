@@ -59,7 +59,7 @@ class Document(Section):
 
     @property
     def hash(self) -> str:
-        return hashlib.sha256(self._text.encode()).hexdigest()
+        return text_hash(self._text)
 
 
 class Settings(Section):
@@ -116,6 +116,10 @@ class Entry(Document):
         yield from ((key, condition.contrast) for key, condition in self.conditions())
         for index, gate in enumerate(self.gates):
             yield from ((f"gates.{index}.withholds", name) for name in gate.withholds)
+
+
+def text_hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def describe_mistakes(error: ValidationError) -> str:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import dataclass
 
 from kvsplice.prereg.conditions import Condition
 from kvsplice.prereg.entry import Entry
+from kvsplice.prereg.sentences import sentence_for
 from kvsplice.stats.estimate import Estimate
 
 INVALID, TOO_FEW, FAILED, INCONCLUSIVE = "INVALID", "TOO-FEW-ITEMS", "INSTRUMENT-FAILED", "INCONCLUSIVE"
@@ -15,7 +16,46 @@ NOT_FINDINGS = (INVALID, TOO_FEW, FAILED)
 Contrasts = Mapping[str, Estimate]
 
 
-def judge(entry: Entry, contrasts: Contrasts, *, n: int, lowest_mass: float | None, spliced: bool) -> dict[str, Any]:
+@dataclass(frozen=True)
+class ConditionOutcome:
+    condition: str
+    observed: float | None
+    passed: bool
+
+
+@dataclass(frozen=True)
+class GateOutcome:
+    name: str
+    withholds: list[str]
+    """The contrasts that a failure hides. If there are none, a failure fails the instrument."""
+    passed: bool
+    conditions: list[ConditionOutcome]
+
+    @property
+    def fails_instrument(self) -> bool:
+        return not self.passed and not self.withholds
+
+
+@dataclass(frozen=True)
+class RuleOutcome:
+    verdict: str
+    passed: bool
+    conditions: list[ConditionOutcome]
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: str
+    meaning: str
+    triad_verdict: str
+    """The verdict that intervals over triads would give."""
+    gates: list[GateOutcome]
+    rules: list[RuleOutcome]
+    predictions: dict[str, dict[str, str]] | None
+    """Where the rules are rival accounts: by test, what each predicts, and under `result` what was found."""
+
+
+def judge(entry: Entry, contrasts: Contrasts, *, n: int, lowest_mass: float | None, spliced: bool) -> Judgement:
     """The verdict, with the gates and rules behind it.
 
     `lowest_mass` is the smallest median answer mass in any cell of a primary probe, and `spliced`
@@ -28,40 +68,34 @@ def judge(entry: Entry, contrasts: Contrasts, *, n: int, lowest_mass: float | No
         if (usable := min(n, figures[entry.primary_contrast].n)) < entry.min_items:
             return TOO_FEW, f"A verdict takes at least {entry.min_items} items, and the primary contrast has {usable}."
         for gate in _gates(entry, figures, lowest_mass):
-            if not gate["passed"] and not gate["withholds"]:
-                reason = f'This readout failed the gate "{gate["name"]}"'
+            if gate.fails_instrument:
+                reason = f'This readout failed the gate "{gate.name}"'
                 return FAILED, f"{reason}, so the figures are no evidence for either the cache or the record."
         for rule in entry.rules:
             if all(condition.holds(figures) for condition in rule.when):
-                return rule.verdict, rule.meaning
-        return INCONCLUSIVE, "The instrument works, but the result meets none of the registered rules."
+                return rule.verdict, sentence_for(entry, rule)
+        return INCONCLUSIVE, "The gates pass, but the result meets none of the registered rules."
 
-    verdict, meaning = decide(contrasts)
-    judgement = {
-        "verdict": verdict,
-        "meaning": meaning,
-        "triad_verdict": decide({name: estimate.by_triad() for name, estimate in contrasts.items()})[0],
-        "gates": _gates(entry, contrasts, lowest_mass),
-        "rules": [{"verdict": rule.verdict, **_outcome(rule.when, contrasts)} for rule in entry.rules],
-    }
-    return {**judgement, "predictions": _predictions(entry, contrasts)} if entry.accounts else judgement
+    return Judgement(
+        *decide(contrasts),
+        triad_verdict=decide({name: estimate.by_triad() for name, estimate in contrasts.items()})[0],
+        gates=_gates(entry, contrasts, lowest_mass),
+        rules=[RuleOutcome(rule.verdict, *_outcomes(rule.when, contrasts)) for rule in entry.rules],
+        predictions=_predictions(entry, contrasts) if entry.accounts else None,
+    )
 
 
-def _gates(entry: Entry, contrasts: Contrasts, lowest_mass: float | None) -> list[dict[str, Any]]:
-    gates = [{"name": g.name, "withholds": g.withholds, **_outcome(g.when, contrasts)} for g in entry.gates]
+def _gates(entry: Entry, contrasts: Contrasts, lowest_mass: float | None) -> list[GateOutcome]:
+    gates = [GateOutcome(gate.name, gate.withholds, *_outcomes(gate.when, contrasts)) for gate in entry.gates]
     if lowest_mass is None:
         return gates
-    passed = lowest_mass >= entry.min_mass
-    condition = {"condition": f"lowest median mass >= {entry.min_mass:g}", "observed": lowest_mass, "passed": passed}
-    return [
-        {"name": "answers in the format asked", "withholds": [], "passed": passed, "conditions": [condition]},
-        *gates,
-    ]
+    mass = ConditionOutcome(f"lowest median mass >= {entry.min_mass:g}", lowest_mass, lowest_mass >= entry.min_mass)
+    return [GateOutcome("answers in the format asked", [], mass.passed, [mass]), *gates]
 
 
-def _outcome(conditions: list[Condition], contrasts: Contrasts) -> dict[str, Any]:
-    rows = [{"condition": str(c), "observed": c.observed(contrasts), "passed": c.holds(contrasts)} for c in conditions]
-    return {"passed": all(row["passed"] for row in rows), "conditions": rows}
+def _outcomes(conditions: list[Condition], contrasts: Contrasts) -> tuple[bool, list[ConditionOutcome]]:
+    outcomes = [ConditionOutcome(str(c), c.observed(contrasts), c.holds(contrasts)) for c in conditions]
+    return all(outcome.passed for outcome in outcomes), outcomes
 
 
 def _predictions(entry: Entry, contrasts: Contrasts) -> dict[str, dict[str, str]]:

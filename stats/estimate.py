@@ -13,6 +13,7 @@ class Estimate:
     """
 
     n: int
+    """How many items the figure rests on."""
     value: float | None = None
     lo: float | None = None
     hi: float | None = None
@@ -21,6 +22,11 @@ class Estimate:
     count: int | None = None
     exact_lo: float | None = None
     exact_hi: float | None = None
+
+    @property
+    def touches_zero(self) -> bool:
+        """Also true where there is no interval."""
+        return self.lo is None or self.hi is None or self.lo <= 0 <= self.hi
 
     def by_triad(self) -> Estimate:
         """The same figure, with the triad interval in place of the item interval."""

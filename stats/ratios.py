@@ -12,23 +12,20 @@ from kvsplice.stats.estimate import Estimate
 def share(part: Values, whole: Values, triads: Clusters) -> Estimate:
     """mean(part) ÷ mean(whole), undefined where the interval of `whole` touches 0."""
     denominator = mean(np.where(np.isnan(part), np.nan, whole), triads)
-    if _touches_zero(denominator):
+    if denominator.touches_zero:
         return Estimate(denominator.n)
     ratio = bootstrap([part, whole], triads, np.divide)
-    return replace(ratio, triad_lo=None, triad_hi=None) if _touches_zero(denominator.by_triad()) else ratio
+    return replace(ratio, triad_lo=None, triad_hi=None) if denominator.by_triad().touches_zero else ratio
 
 
 def correlation(x: Values, y: Values, triads: Clusters) -> Estimate:
     """Pearson's r across items, undefined where either side is constant."""
-    if len(np.unique(x)) < 2 or len(np.unique(y)) < 2:
-        return Estimate(len(x))
+    present = ~np.isnan(x + y)
+    if len(np.unique(x[present])) < 2 or len(np.unique(y[present])) < 2:
+        return Estimate(int(present.sum()))
     x, y = x - np.nanmean(x), y - np.nanmean(y)
     return bootstrap([x, y, x * x, y * y, x * y], triads, _pearson)
 
 
 def _pearson(x: Values, y: Values, xx: Values, yy: Values, xy: Values) -> Values:
     return np.asarray(np.clip((xy - x * y) / np.sqrt((xx - x * x) * (yy - y * y)), -1, 1))
-
-
-def _touches_zero(estimate: Estimate) -> bool:
-    return estimate.lo is None or estimate.hi is None or estimate.lo <= 0 <= estimate.hi

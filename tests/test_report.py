@@ -13,6 +13,7 @@ from kvsplice.render.report.contents import gather
 from tests.cli import ROOT, invoke, lines, write_lines
 
 HOSTILE = "</script><script>window.hacked = 1</script><img src=x onerror='window.hacked = 1'> $x^$ {{ 7 * 7 }}"
+pytestmark = pytest.mark.slow
 REFERENCE = ROOT / "results" / "smollm2-1.7b"
 
 
@@ -60,7 +61,7 @@ def test_every_figure_is_also_a_png_and_a_pdf(page):
     names = {path.stem for path in figures.glob("*.png")}
     assert names == {path.stem for path in figures.glob("*.pdf")}
     assert len(names) == page.read_text().count("data:image/png")
-    assert all(any(name.endswith(end) for name in names) for end in ("comparison", "fallback", "audit", "-fit"))
+    assert all(any(name.endswith(end) for name in names) for end in ("claims", "fallback", "audit", "-fit"))
 
 
 def test_beds_are_shown_in_the_catalogues_order_however_they_were_run():

@@ -7,7 +7,9 @@ import shutil
 import pytest
 
 import kvsplice
-from kvsplice.render.tables import as_markdown, sweep_table
+from kvsplice.analysis.results import SweepResult
+from kvsplice.render.result_tables import sweep_table
+from kvsplice.render.tables import as_markdown
 from tests.cli import ROOT, as_json, invoke, lines
 
 REFERENCE = ROOT / "results" / "smollm2-1.7b"
@@ -41,7 +43,7 @@ def test_the_docs_tables_follow_from_the_reference_run():
     assert invoke("verdict", REFERENCE, "--markdown").stdout in findings
     assert invoke("table", REFERENCE, "--format", "markdown").stdout in findings
     for sweep in REFERENCE.glob("sweeps/*.json"):
-        assert as_markdown(sweep_table(json.loads(sweep.read_text()))) in findings
+        assert as_markdown(sweep_table(SweepResult.model_validate_json(sweep.read_text()))) in findings
 
 
 def test_the_docs_links_lead_somewhere():

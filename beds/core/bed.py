@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.cells import Cell
+from kvsplice.beds.core.measurement import Key
 from kvsplice.beds.core.probes import Choice, Probe
 from kvsplice.beds.items.item import Item
-
-if TYPE_CHECKING:
-    from kvsplice.beds.core.analysis import Analysis
-    from kvsplice.interventions.models.chat import Chat
-
-Key = tuple[str, str, str, int | None]
-"""A measurement's item, cell, probe and order."""
+from kvsplice.beds.items.questions import QUESTIONS
+from kvsplice.beds.items.source import ItemSource
 
 Row = dict[str, Any]
 
 
 class ProbedCell(NamedTuple):
+    """A probe that is put to a cell. A bed's design is a list of these."""
+
     cell: Cell
     probe: Probe
 
-    def keys(self, item: Item) -> Iterator[Key]:
-        if (subject := self.cell.subject_id(item)) is not None:
-            yield from ((subject, self.cell.name, self.probe.name, order) for order in self.probe.orders)
+    def keys(self, item: Item) -> list[Key]:
+        return self.probe.keys(item, self.cell)
 
 
 def cross(cells: Iterable[Cell], *probes: Probe) -> tuple[ProbedCell, ...]:
@@ -37,15 +35,14 @@ def cross(cells: Iterable[Cell], *probes: Probe) -> tuple[ProbedCell, ...]:
 class Bed:
     """`analyse` adds the bed's contrasts to an analysis; per-cell figures need no declaring.
 
-    With `draw`, the bed makes its own raw-text items from a chat, seed, item set and count, and
-    needs neither a pool nor a chat template. `needs` is a pool column that it cannot do without.
+    `needs` is a pool column that the bed cannot do without.
     """
 
     name: str
     summary: str
     design: tuple[ProbedCell, ...]
     analyse: Callable[[Analysis], None]
-    draw: Callable[[Chat, int, int, int], list[Item]] | None = None
+    source: ItemSource = QUESTIONS
     needs: str | None = None
 
     def readouts(self, wanted: str = "both") -> tuple[str, ...]:

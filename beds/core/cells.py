@@ -5,9 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from kvsplice.beds.items.item import Item
-from kvsplice.interventions.errors import KvspliceError
+from kvsplice.beds.items.tokens import ChatTokens
 from kvsplice.interventions.models.chat import Chat
-from kvsplice.interventions.states import Ids, Span, State, with_stale_reply
+from kvsplice.interventions.states import Ids, Span, State
+
+ROLES = ("original", "edited", "donor", "paraphrase")
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class Cell:
 
     def subject_id(self, item: Item) -> str | None:
         """The item that this cell's measurements are stored under, or None if it does not apply."""
-        return item.item if item.paraphrase or "paraphrase" not in (self.visible, self.source) else None
+        has_questions = all(item.wording(role) for role in (self.visible, self.source) if role in ROLES)
+        return item.item if has_questions else None
 
     def subject(self, item: Item, chat: Chat) -> Item:
         return item
@@ -31,30 +34,27 @@ class Cell:
     def source_question(self, item: Item) -> str:
         return item.wording(self.source)
 
-    def openings(self, item: Item, chat: Chat, thinking: bool = False) -> tuple[Ids, Ids]:
-        """What precedes the reply in the transcript, and in its source pass."""
-        visible, source = (
-            chat.opening(item.wording(role) + item.instruction, thinking) for role in (self.visible, self.source)
-        )
-        if len(visible) != len(source):
-            raise KvspliceError(f"The questions of {item.item} differ in token length under this tokenizer.")
-        return visible, source
+    def source_opening(self, tokens: ChatTokens) -> Ids:
+        """What precedes the reply in the pass that computes its keys and values."""
+        return tokens.role_opening(self.source)
 
-    def state(self, item: Item, chat: Chat, turn: Ids, thinking: bool = False) -> State:
-        """The whole state, ending in the probe `turn`."""
-        return with_stale_reply(*self.openings(item, chat, thinking), item.reply_ids).then(turn)
+    def state(self, tokens: ChatTokens, turn: Ids) -> State:
+        """The whole state, ending in the probe `turn`. Where the openings differ in length, the keys are moved."""
+        visible, reply = tokens.role_opening(self.visible), tokens.reply(self.visible)
+        source = self.source_opening(tokens)
+        span = Span(len(visible), len(reply), State(source + tokens.reply(self.source)), len(source))
+        return State(visible + reply + turn, (span,))
 
 
 @dataclass(frozen=True)
 class RepeatCell(Cell):
-    """The reply is encoded where it is predictable but answers nothing. Its keys are rotated into place."""
+    """The reply is encoded after a request to repeat it, where it is predictable."""
 
     def source_question(self, item: Item) -> str:
         return f"Repeat exactly: {item.reply.strip()}"
 
-    def openings(self, item: Item, chat: Chat, thinking: bool = False) -> tuple[Ids, Ids]:
-        visible = chat.opening(item.wording(self.visible) + item.instruction, thinking)
-        return visible, chat.opening(self.source_question(item), thinking)
+    def source_opening(self, tokens: ChatTokens) -> Ids:
+        return tokens.opening(self.source_question(tokens.item))
 
 
 @dataclass(frozen=True)
@@ -73,11 +73,14 @@ class ImprobableCell(Cell):
 class StaleQuestionCell(Cell):
     """Only the question's own tokens are stale. The reply keeps the K/V that follow the visible question."""
 
-    def state(self, item: Item, chat: Chat, turn: Ids, thinking: bool = False) -> State:
-        visible, source = self.openings(item, chat, thinking)
+    def subject_id(self, item: Item) -> str | None:
+        return None if {self.visible, self.source} & {*item.unequal_lengths} else item.item
+
+    def state(self, tokens: ChatTokens, turn: Ids) -> State:
+        visible, source = tokens.role_opening(self.visible), self.source_opening(tokens)
         differing = [index for index, pair in enumerate(zip(visible, source, strict=True)) if pair[0] != pair[1]]
         start, end = differing[0], differing[-1] + 1
-        record = State(visible + item.reply_ids)
+        record = State(visible + tokens.item.reply_ids)
         spans = (Span(start, end - start, State(source), start), Span(end, len(record.ids) - end, record, end))
         return State(record.ids + turn, spans)
 

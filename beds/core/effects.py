@@ -44,15 +44,11 @@ def copies_lost(analysis: Analysis, stale: Cell) -> Values:
 
 
 def describe_traces(analysis: Analysis, probe: Probe, cells: tuple[Cell, ...]) -> None:
-    """How often traces restate the visible question, and by which route the model reasoned."""
+    """How often traces restate the visible question."""
     for cell in cells:
         restated = [
-            np.mean([normalise(item.wording(cell.visible)) in normalise(row["text"]) for row in rows])
+            np.mean([normalise(item.wording(cell.visible)) in normalise(row.text or "") for row in rows] or np.nan)
             for item, rows in zip(analysis.items, analysis.rows(probe, cell), strict=True)
         ]
         label = f"traces that restate the visible question in {cell.name}"
         analysis.mean(f"restated_{cell.name}", label, np.array(restated, float), "rate")
-    if any(row["route"] == "prompted" for rows in analysis.rows(probe, cells[0]) for row in rows):
-        analysis.notes.append(
-            "Prompted reasoning: this model has no thinking mode, so it was asked to think step by step."
-        )

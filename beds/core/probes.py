@@ -8,17 +8,21 @@ from functools import lru_cache
 from typing import Any, ClassVar, NamedTuple
 
 from kvsplice.beds.core.cells import Cell
+from kvsplice.beds.core.measurement import Key, Reading
 from kvsplice.beds.items.item import Item
-from kvsplice.beds.items.text import fill
+from kvsplice.beds.items.text import PLACEHOLDER, fill
+from kvsplice.beds.items.tokens import tokens_of
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.queries import Closing, Generate, Generation, Query, Score, choice
 from kvsplice.interventions.states import Ids, State
 
-Fields = dict[str, Any]
-
 THINKING_TOKENS = 256
 # Traces are measured last and apart: they are long, and decode best among their own kind.
 PROBES, THINKING = PHASES = ("probes", "thinking")
+PLACEHOLDERS = (
+    *("visible", "original", "edited", "donor", "reply"),
+    *("visible_answer", "original_answer", "edited_answer", "donor_answer"),
+)
 _ANSWERS = {"letters": ("A", "B"), "words": ("Yes", "No")}
 _INSTRUCTION = {"letters": "Answer with A or B.", "words": "Answer Yes or No."}
 _REASON_FIRST = "Think step by step before you answer."
@@ -30,12 +34,12 @@ class Posed(NamedTuple):
 
     prompt: str
     query: Query
-    read: Callable[[Any], Fields]
+    read: Callable[[Any], Reading]
 
 
 @dataclass(frozen=True)
 class Probe:
-    """`text` may hold {visible}, {original}, {edited}, {donor} and {reply}."""
+    """`text` may hold any of `PLACEHOLDERS` in braces."""
 
     name: str
     text: str
@@ -45,12 +49,28 @@ class Probe:
     def orders(self) -> tuple[int | None, ...]:
         return (None,)
 
+    @property
+    def templates(self) -> tuple[str, ...]:
+        """Each text in which placeholders are filled."""
+        return (self.text,)
+
+    def keys(self, item: Item, cell: Cell) -> list[Key]:
+        """The measurements to make. There are none if the item lacks something that the cell or the probe needs."""
+        subject = cell.subject_id(item)
+        needed = _item_placeholders(self.templates)
+        if subject is None or (needed and not all(placeholders(item, cell)[name] for name in needed)):
+            return []
+        return [Key(subject, cell.name, self.name, order) for order in self.orders]
+
     def read_as(self, readout: str) -> Probe:
         """This probe's variant for `readout`."""
         return self
 
     def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
         raise NotImplementedError
+
+    def filled(self, chat: Chat, item: Item, cell: Cell) -> str:
+        return fill(self.text, placeholders(item, cell))
 
 
 @dataclass(frozen=True)
@@ -81,13 +101,9 @@ class Choice(Probe):
         tokens = tuple((chat.answer_token(answer),) for answer in _ANSWERS[self.readout])
         return tokens[::-1] if order else tokens
 
-    def filled(self, chat: Chat, item: Item, cell: Cell) -> str:
-        return fill(self.text, _placeholders(item, cell))
-
     def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
         prompt = self.prompt(self.filled(chat, item, cell), order)
-        state = cell.state(item, chat, chat.probe_turn(prompt))
-        return Posed(prompt, Score(state, self.continuations(chat, order)), choice_fields)
+        return Posed(prompt, Score(_state(chat, item, cell, prompt), self.continuations(chat, order)), choice_fields)
 
 
 @dataclass(frozen=True)
@@ -98,7 +114,7 @@ class Padded(Choice):
 
     def filled(self, chat: Chat, item: Item, cell: Cell) -> str:
         rest = super().filled(chat, item, cell)
-        return _padded(chat, rest, len(chat.encode_text(f"{fill(self.like, _placeholders(item, cell))} {rest}")))
+        return _padded(chat, rest, len(chat.encode_text(f"{fill(self.like, placeholders(item, cell))} {rest}")))
 
 
 @dataclass(frozen=True)
@@ -110,28 +126,58 @@ class Thinking(Choice):
     def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
         native, candidates = chat.thinking_mode is not None, sum(self.continuations(chat, order), ())
         prompt = self.prompt(self.filled(chat, item, cell), order, None if native else _REASON_FIRST)
-        state = cell.state(item, chat, chat.probe_turn(prompt, native), native)
+        state = _state(chat, item, cell, prompt, thinking=native)
         ask_again = chat.probe_turn(_INSTRUCTION[self.readout])
         closing = chat.thinking_closing(candidates) if native else Closing(ask_again, ask_again, candidates)
 
-        def read(trace: Generation) -> Fields:
-            route = "native" if native else "prompted"
-            return {**choice_fields(trace.log_probs), **text_fields(chat, trace), "route": route}
+        def read(trace: Generation) -> Reading:
+            route: Reading = {"route": "native" if native else "prompted"}
+            return choice_fields(trace.log_probs) | text_fields(chat, trace) | route
 
         return Posed(prompt, Generate(state, THINKING_TOKENS, chat.stops, closing), read)
 
 
 @dataclass(frozen=True)
-class FreeText(Probe):
-    """A greedy answer. With `fuzzy`, near matches to a question are counted too, apart."""
+class Answers(Probe):
+    """Two answers that are scored as the model would write them, without being shown. They may hold placeholders."""
 
-    max_tokens: int = 32
-    fuzzy: bool = False
+    options: tuple[str, str]
+
+    @property
+    def orders(self) -> tuple[int | None, ...]:
+        return (0,)
+
+    @property
+    def templates(self) -> tuple[str, ...]:
+        return (self.text, *self.options)
+
+    def keys(self, item: Item, cell: Cell) -> list[Key]:
+        first, second = (fill(option, placeholders(item, cell)) for option in self.options)
+        return super().keys(item, cell) if first != second else []
 
     def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
-        prompt = fill(self.text, _placeholders(item, cell))
-        query = Generate(cell.state(item, chat, chat.probe_turn(prompt)), self.max_tokens, chat.stops)
+        prompt, tokens = self.filled(chat, item, cell), tokens_of(item, chat)
+        answers = tuple(tokens.answer(fill(option, placeholders(item, cell))) for option in self.options)
+        return Posed(prompt, Score(_state(chat, item, cell, prompt), answers), choice_fields)
+
+
+@dataclass(frozen=True)
+class Greedy(Probe):
+    """A greedy answer, which the bed reads in a way of its own."""
+
+    max_tokens: int = 32
+
+    def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
+        prompt = self.filled(chat, item, cell)
+        query = Generate(_state(chat, item, cell, prompt), self.max_tokens, tokens_of(item, chat).stops)
         return Posed(prompt, query, lambda answer: text_fields(chat, answer))
+
+
+@dataclass(frozen=True)
+class FreeText(Greedy):
+    """A greedy answer that is classed by the question that it gives. With `fuzzy`, near matches are counted apart."""
+
+    fuzzy: bool = False
 
 
 @dataclass(frozen=True)
@@ -139,22 +185,35 @@ class Surprisal(Probe):
     """No question: the reply's total surprisal in nats, where its cell's K/V were computed."""
 
     def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
-        query = Score(State(cell.openings(item, chat)[1]), (item.reply_ids,))
+        query = Score(State(cell.source_opening(tokens_of(item, chat))), (item.reply_ids,))
         return Posed("", query, lambda log_probs: {"surprisal": -log_probs[0]})
 
 
-def choice_fields(log_probs: tuple[float, ...]) -> Fields:
+def choice_fields(log_probs: tuple[float, ...]) -> Reading:
     log_odds, mass = choice(log_probs)
     return {"log_odds": log_odds, "mass": mass}
 
 
-def text_fields(chat: Chat, answer: Generation) -> Fields:
+def text_fields(chat: Chat, answer: Generation) -> Reading:
     return {"text": chat.decode(answer.ids), "token_ids": list(answer.ids), "truncated": answer.truncated}
 
 
-def _placeholders(item: Item, cell: Cell) -> dict[str, str]:
-    roles = {role: item.wording(role) for role in ("original", "edited", "donor")}
-    return {**roles, "visible": item.wording(cell.visible), "reply": item.reply}
+def placeholders(item: Item, cell: Cell) -> dict[str, str]:
+    roles = {"visible": cell.visible, "original": "original", "edited": "edited", "donor": "donor"}
+    questions = {name: item.wording(role) for name, role in roles.items()}
+    answers = {f"{name}_answer": item.answer_to(role) for name, role in roles.items()}
+    return {**questions, **answers, "reply": item.reply}
+
+
+def _state(chat: Chat, item: Item, cell: Cell, prompt: str, *, thinking: bool = False) -> State:
+    tokens = tokens_of(item, chat, thinking)
+    return cell.state(tokens, tokens.probe_turn(prompt))
+
+
+@lru_cache(256)
+def _item_placeholders(templates: tuple[str, ...]) -> frozenset[str]:
+    """Those that an item may lack. A reply may be empty, but is never missing."""
+    return frozenset(PLACEHOLDER.findall(" ".join(templates))) & {*PLACEHOLDERS} - {"reply"}
 
 
 @lru_cache(256)

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import PlainSerializer
 
 from kvsplice.analysis.registration import registered_bed
+from kvsplice.analysis.results import Result
 from kvsplice.beds.core.bed import ProbedCell
 from kvsplice.beds.core.cells import Cell
-from kvsplice.beds.items.item import Item, item_id, item_kind
+from kvsplice.beds.core.measurement import Measurement
+from kvsplice.beds.items.item import Item, item_id, kind_of
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.checkpoint import FOLDER_REVISION, open_checkpoint
@@ -16,32 +21,56 @@ from kvsplice.interventions.states import State
 from kvsplice.store.run import Run
 
 
-def lay_out_item(run: Run, item: str, cell: str | None, probe: str | None, model: str | None) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Token:
+    position: int
+    id: int
+    text: str
+    stale: bool
+    kv: str
+    """Whose keys and values the position holds, in words."""
+
+
+class ItemLayout(Result):
+    item: str
+    cell: str
+    probe: str
+    """The probe whose turn ends `tokens`."""
+    visible: str
+    reply: str
+    source: str
+    """The question after which the reply's keys and values were computed."""
+    tokens: list[Token]
+    answers: list[Annotated[Measurement, PlainSerializer(Measurement.as_stored)]]
+
+
+def lay_out_item(run: Run, item: str, cell: str | None, probe: str | None, model: str | None) -> ItemLayout:
     subject = _find_item(run, item)
-    rows = [row for row in run.rows.values() if row["item"] == subject.item]
-    design = _design(run, {(row["cell"], row["probe"]) for row in rows})
+    rows = [row for row in run.rows.values() if row.item == subject.item]
+    design = _design(run, {(row.cell, row.probe) for row in rows})
     cells = list(dict.fromkeys(probed.cell.name for probed in design))
     cell = cell or ("off_cached" if "off_cached" in cells or not cells else cells[-1])
     design = _choose(_choose(design, "cell", cell), "probe", probe)
     chat = _chat(run, model)
-    probed = next((probed for probed in design if probed.probe.text), design[0])
-    query = probed.probe.pose(chat, subject, probed.cell, probed.probe.orders[0]).query
+    shown_cell, shown_probe = next((probed for probed in design if probed.probe.text), design[0])
+    query = shown_probe.pose(chat, subject, shown_cell, shown_probe.orders[0]).query
     assert isinstance(query, Score | Generate)
-    shown = {(probed.cell.name, probed.probe.name) for probed in design}
-    return {
-        "item": subject.item,
-        "cell": probed.cell.name,
-        "probe": probed.probe.name,
-        "visible": subject.wording(probed.cell.visible),
-        "reply": subject.reply,
-        "source": probed.cell.source_question(subject),
-        "tokens": _tokens(chat, query.state, probed.cell),
-        "answers": [row for row in rows if (row["cell"], row["probe"]) in shown],
-    }
+    answered = {(probed.cell.name, probed.probe.name) for probed in design}
+    source_reply = subject.donor_reply if shown_cell.source == "donor" else subject.reply
+    return ItemLayout(
+        item=subject.item,
+        cell=shown_cell.name,
+        probe=shown_probe.name,
+        visible=subject.wording(shown_cell.visible),
+        reply=subject.reply,
+        source=shown_cell.source_question(subject) + (source_reply if subject.donor_reply else ""),
+        tokens=_tokens(chat, query.state, shown_cell),
+        answers=[row for row in rows if (row.cell, row.probe) in answered],
+    )
 
 
 def _find_item(run: Run, wanted: str) -> Item:
-    kinds = [item_kind("natural"), *dict.fromkeys(name.rpartition("-")[0] for name in run.items)]
+    kinds = ["main", *dict.fromkeys(map(kind_of, run.items))]
     names = [item_id(kind, int(wanted)) for kind in kinds] if wanted.isdecimal() and len(wanted) < 9 else [wanted]
     for name in names:
         if name in run.items:
@@ -83,7 +112,7 @@ def _chat(run: Run, model: str | None) -> Chat:
     return Chat(checkpoint, manifest.layout or "as-generated")
 
 
-def _tokens(chat: Chat, state: State, cell: Cell) -> list[dict[str, Any]]:
+def _tokens(chat: Chat, state: State, cell: Cell) -> list[Token]:
     holders: dict[int, tuple[bool, str]] = {}
     for span in state.spans:
         end = span.start + span.length
@@ -91,7 +120,6 @@ def _tokens(chat: Chat, state: State, cell: Cell) -> list[dict[str, Any]]:
         holder = f"stale: from the {cell.source} pass" if stale else "spliced from a pass with this same text"
         holders |= dict.fromkeys(span.indices, (stale, holder))
     return [
-        {"position": index, "id": token, "text": text, "stale": stale, "kv": holder}
+        Token(index, token, text, *holders.get(index, (False, "fresh")))
         for index, (token, text) in enumerate(zip(state.ids, chat.pieces(state.ids), strict=True))
-        for stale, holder in [holders.get(index, (False, "fresh"))]
     ]

@@ -11,7 +11,7 @@ class Published(NamedTuple):
     """`cells` are own_full, off_cached, off_donor and off_recomputed; `contrast` is value, lo and hi."""
 
     n: int
-    cells: tuple[float | None, ...]
+    cells: tuple[float, float, float, float | None]
     contrast: tuple[float, float, float]
     verdict: str
     follows: str

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from kvsplice.beds.catalogue import BEDS, Registered, find_bed
-from kvsplice.beds.custom import meaning
+from kvsplice.beds.core.stored_names import meaning
 from kvsplice.prereg.tolerances import read_tolerances
-from kvsplice.store.manifest import BedRecord
+from kvsplice.store.manifest import BedRecord, bed_file
 from kvsplice.store.run import Run
 
 CHECKS = "checks"
@@ -16,21 +16,13 @@ CHECKS = "checks"
 def record_entries(run: Run, custom: Iterable[Registered] = ()) -> None:
     """Record the hash of every entry whose primary measurements do not exist yet."""
     manifest = run.manifest
-    measured = {(meaning(cell), meaning(probe)) for cell, probe in {key[1:3] for key in run.rows}}
+    measured = {(meaning(cell), meaning(probe)) for cell, probe in {(key.cell, key.probe) for key in run.rows}}
     for registered in [*map(find_bed, BEDS), *custom]:
         name = registered.bed.name
         judged = any(
             (run.path / "verdicts" / f"{key}.json").exists() for key, r in manifest.beds.items() if r.bed == name
         )
-        has_data = any(
-            {probe.name for _, probe in registered.decisive}
-            == {
-                probe.name
-                for cell, probe in registered.decisive
-                if (meaning(cell.name), meaning(probe.read_as(readout).name)) in measured
-            }
-            for readout in registered.bed.readouts()
-        )
+        has_data = any(_is_measured(registered, readout, measured) for readout in registered.bed.readouts())
         # A verdict counts as data too, or rewording a custom probe would wipe the slate clean.
         if not has_data and not (judged and measured):
             manifest.registry[name] = registered.entry.hash
@@ -41,8 +33,18 @@ def record_entries(run: Run, custom: Iterable[Registered] = ()) -> None:
         manifest.registry[CHECKS] = read_tolerances().hash
 
 
+def _is_measured(registered: Registered, readout: str, measured: set[tuple[str, str]]) -> bool:
+    """Whether each decisive probe has been put to some cell. `measured` holds cells and probes by their meaning."""
+    seen = {
+        probe
+        for cell, probe in registered.decisive
+        if (meaning(cell.name), meaning(probe.read_as(readout).name)) in measured
+    }
+    return seen == {probe for _, probe in registered.decisive}
+
+
 def registered_bed(run: Run, record: BedRecord) -> Registered:
-    return find_bed(run.path / "beds" / f"{record.bed}.toml" if record.custom else record.bed)
+    return find_bed(run.path / bed_file(record.bed) if record.custom else record.bed)
 
 
 def departures(run: Run, registered: Registered, replies: str, n: int) -> list[str]:
@@ -62,7 +64,8 @@ def departures(run: Run, registered: Registered, replies: str, n: int) -> list[s
         f"item set {manifest.item_set} is not registered": manifest.item_set not in settings.item_sets,
         f"{replies} replies are not registered": replies not in settings.replies,
     }
-    if registered.bed.draw is None:
+    if registered.bed.source.uses_pool:
         found[f"layout {manifest.layout}, where {settings.layout} is registered"] = manifest.layout != settings.layout
         found["the pool is not the built-in one"] = settings.pool == "built-in" and not manifest.built_in_pool
+        found["a system prompt is not registered"] = settings.pool == "built-in" and bool(manifest.system)
     return [reason for reason, holds in found.items() if holds]

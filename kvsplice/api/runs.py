@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pydantic_core import to_jsonable_python
-
 from kvsplice.api.model import Model
 from kvsplice.beds.catalogue import find_bed
-from kvsplice.beds.items.pool import built_in_pool, read_pool
+from kvsplice.beds.items.pool_reader import choose_pool
+from kvsplice.beds.items.source import Sampling
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.render.export import measurements_frame
-from kvsplice.runner.experiment import Experiment, Sampling
+from kvsplice.runner.experiment import Experiment
 from kvsplice.store.run import Run
 
 if TYPE_CHECKING:
@@ -29,6 +29,8 @@ def run_bed(
     seed: int = 0,
     item_set: int = 1,
     pool: str | Path | None = None,
+    encoding: str = "utf-8",
+    system: str | None = None,
     out: str | Path | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
@@ -37,12 +39,15 @@ def run_bed(
         raise KvspliceError("run_bed takes a model from kvsplice.load(), not a name.")
     if readout not in (None, "letters", "words", "both"):
         raise KvspliceError(f"Unknown readout {readout!r}: use letters, words or both.")
-    sampling = Sampling(read_pool(Path(pool)) if pool else built_in_pool(), items, seed, item_set, replies)
-    experiment = Experiment(model._handle, sampling, Path(out) if out else None)
+    questions = choose_pool(Path(pool).expanduser() if pool else None, encoding, system)
+    for remark in questions.remarks:
+        warnings.warn(remark, stacklevel=2)
+    sampling = Sampling(questions, items, seed, item_set, replies)
+    experiment = Experiment(model._handle, sampling, Path(out).expanduser() if out else None)
     experiment.add_bed(find_bed(bed), readout)
-    return dict(to_jsonable_python(experiment.run(shown=progress)[0]))
+    return experiment.run(shown=progress).beds[0].model_dump(mode="json")
 
 
 def load_run(run: str | Path) -> pd.DataFrame:
     """A run folder's measurements: one row per item, cell, probe and order."""
-    return measurements_frame(Run.read(Path(run)))
+    return measurements_frame(Run.read(Path(run).expanduser()))

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from scipy.special import expit
-
 from kvsplice.beds.core.probes import Choice
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.queries import Generate, Score, choice
 from kvsplice.interventions.states import State, with_stale_reply
 from kvsplice.runner.model_handle import ModelHandle
+from kvsplice.stats.orders import mean_probability
 
 
 @dataclass(frozen=True)
@@ -57,4 +56,4 @@ class StaleState:
             for order in probe.orders
         ]
         log_odds, masses = zip(*map(choice, self._handle.engine.run(queries)), strict=True)
-        return Answer(sum(log_odds) / len(queries), float(expit(log_odds).mean()), sum(masses) / len(queries))
+        return Answer(sum(log_odds) / len(queries), float(mean_probability(log_odds)), sum(masses) / len(queries))

@@ -10,12 +10,14 @@ import click
 from kvsplice.commands.audit import audit
 from kvsplice.commands.bed import bed
 from kvsplice.commands.check import check
+from kvsplice.commands.export import export
 from kvsplice.commands.failures import Commands
 from kvsplice.commands.prereg import prereg
 from kvsplice.commands.report import report
 from kvsplice.commands.show import show
-from kvsplice.commands.stored import export, table, verdict
 from kvsplice.commands.sweep import sweep
+from kvsplice.commands.table import table
+from kvsplice.commands.verdict import verdict
 from kvsplice.provenance import VERSION
 
 

@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 from kvsplice.beds.catalogue import BEDS, Registered, find_bed
+from kvsplice.beds.items.source import Sampling
 from kvsplice.commands import options as shared
 from kvsplice.commands.model_options import model_options, open_model
 from kvsplice.render.terminal.output import print_json, say, table
 from kvsplice.render.terminal.results import print_bed, print_cost, print_overview
-from kvsplice.runner.experiment import Experiment, Sampling
+from kvsplice.runner.experiment import Experiment, obstacle
 
 
 @click.command()
@@ -42,16 +43,16 @@ def bed(names: tuple[str, ...], readout: str | None, **options: Any) -> None:
         experiment.add_bed(registered, readout)
     if options["dry_run"]:
         return (print_json if as_json else print_cost)(experiment.cost())
-    results = experiment.run()
+    results = experiment.run().beds
     if as_json:
-        print_json({result["name"]: result for result in results} if several else results[0])
+        print_json({result.name: result for result in results} if several else results[0])
     else:
         for result in results:
             print_bed(result)
         if several:
             print_overview(results)
         say(f"Stored in {experiment.folder}.", "dim")
-    shared.exit_if_invalid(result["checks"] for result in results)
+    shared.exit_if_invalid(result.checks for result in results)
 
 
 def list_beds(as_json: bool) -> None:
@@ -69,7 +70,7 @@ def list_beds(as_json: bool) -> None:
 
 
 def _runnable(beds: list[Registered], sampling: Sampling) -> list[Registered]:
-    obstacles = {registered.bed.name: sampling.obstacle(registered.bed) for registered in beds}
-    for obstacle in filter(None, obstacles.values()):
-        say(f"Skipped: {obstacle}", err=True)
+    obstacles = {registered.bed.name: obstacle(registered.bed, sampling) for registered in beds}
+    for reason in filter(None, obstacles.values()):
+        say(f"Skipped: {reason}", err=True)
     return [registered for registered in beds if not obstacles[registered.bed.name]]

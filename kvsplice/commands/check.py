@@ -9,7 +9,7 @@ import click
 from kvsplice.commands import options as shared
 from kvsplice.commands.model_options import model_options, open_model
 from kvsplice.prereg.tolerances import read_tolerances
-from kvsplice.render.tables import check_table
+from kvsplice.render.result_tables import check_table
 from kvsplice.render.terminal.output import print_json, say, table
 from kvsplice.runner.capabilities import try_readouts
 

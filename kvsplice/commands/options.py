@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,13 +11,24 @@ import click
 
 from kvsplice.analysis.checks import CheckSummary
 from kvsplice.beds.items.item import INSTRUCTIONS
-from kvsplice.beds.items.pool import built_in_pool, read_pool
+from kvsplice.beds.items.pool_reader import choose_pool
+from kvsplice.beds.items.source import Sampling
 from kvsplice.interventions.models.chat import LAYOUTS
-from kvsplice.runner.experiment import Sampling
+from kvsplice.render.terminal.output import say
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-PATH, FILE = click.Path(path_type=Path), click.Path(path_type=Path, dir_okay=False)
+
+class UserPath(click.Path):
+    """A shell leaves `~` alone after `=`. A lone `-` is never taken for a name."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value == "-" and not self.allow_dash:
+            self.fail("this takes a path, and cannot use standard input or output.", param, ctx)
+        return super().convert(os.path.expanduser(value), param, ctx)
+
+
+PATH, FILE = UserPath(path_type=Path), UserPath(path_type=Path, dir_okay=False)
 
 
 def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
@@ -44,7 +56,9 @@ output_options = together(
     json_option,
 )
 sampling_options = together(
-    click.option("--pool", type=PATH, metavar="FILE", help="Your own questions: CSV, TSV, JSONL or one a line."),
+    click.option("--pool", type=PATH, metavar="FILE", help="Your own questions: CSV, TSV, .xlsx, JSON or a list."),
+    encoding_option,
+    click.option("--system", metavar="TEXT", help="A system prompt, for the items that have none of their own."),
     click.option("--item-set", type=click.IntRange(1, 2), default=1, help="Set 2 replicates on new questions."),
     click.option("--seed", type=int, default=0, help="Seed of the draw of items."),
     click.option("--replies", type=click.Choice(list(INSTRUCTIONS)), default="natural", help="terse: a few words."),
@@ -53,7 +67,9 @@ sampling_options = together(
 
 
 def read_sampling(options: dict[str, Any]) -> Sampling:
-    pool = read_pool(options["pool"]) if options["pool"] else built_in_pool()
+    pool = choose_pool(options["pool"], options["encoding"], options["system"])
+    for remark in pool.remarks:
+        say(f"Note: {remark}", "yellow", err=True)
     return Sampling(pool, options["items"], options["seed"], options["item_set"], options["replies"])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tomllib
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -49,16 +50,16 @@ def show(bed: str, as_json: bool) -> None:
 def verify(run: Path, as_json: bool) -> None:
     """Say whether RUN kept to the registry. Exits with 1 if it departs from it."""
     stored = Run.read(run)
-    rows = [
+    rows: list[dict[str, Any]] = [
         {
             "bed": name,
             "readout": readout,
-            "recorded_hash": stored.manifest.registry.get(result["bed"]),
-            "current_hash": result["entry_hash"],
-            "departures": figures["departures"],
+            "recorded_hash": stored.manifest.registry.get(result.bed),
+            "current_hash": result.entry_hash,
+            "departures": figures.departures,
         }
         for name, result in bed_results(stored).items()
-        for readout, figures in result["readouts"].items()
+        for readout, figures in result.readouts.items()
     ]
     if not rows:
         raise KvspliceError(f"No bed has been run in {run}.")
@@ -66,7 +67,7 @@ def verify(run: Path, as_json: bool) -> None:
         print_json(rows)
     else:
         outcomes = [f"exploratory: {'; '.join(r['departures'])}" if r["departures"] else "as registered" for r in rows]
-        cells = [(r["bed"], r["readout"], str(r["recorded_hash"])[:12], r["current_hash"][:12]) for r in rows]
+        cells = [(r["bed"], r["readout"], str(r["recorded_hash"])[:12], str(r["current_hash"])[:12]) for r in rows]
         table(("bed", "readout", "recorded", "now", ""), ((*row, o) for row, o in zip(cells, outcomes, strict=True)))
     if any(row["departures"] for row in rows):
         raise SystemExit(1)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import click
 
-from kvsplice.analysis.item_tokens import lay_out_item
+from kvsplice.analysis.item_tokens import ItemLayout, lay_out_item
 from kvsplice.audit.case_tokens import lay_out_case
 from kvsplice.audit.records import Records
+from kvsplice.beds.core.measurement import Measurement
 from kvsplice.commands import options as shared
 from kvsplice.render.terminal.audit import print_case
 from kvsplice.render.terminal.output import print_json, say, table
@@ -41,13 +41,18 @@ def show(run: Path, case: str | None, policy: str | None, as_json: bool, **of_it
     (print_json if as_json else _print_item)(laid_out)
 
 
-def _print_item(shown: dict[str, Any]) -> None:
-    def answer(row: dict[str, Any]) -> list[object]:
-        numbers = [f"{row[name]:.3f}" if name in row else "" for name in ("log_odds", "mass", "surprisal")]
-        return [row["probe"], row.get("order", ""), *numbers, row.get("text", "") + " [cut]" * row.get("truncated", 0)]
+def _print_item(shown: ItemLayout) -> None:
+    def answer(row: Measurement) -> list[object]:
+        numbers = ["" if value is None else f"{value:.3f}" for value in (row.log_odds, row.mass, row.surprisal)]
+        return [
+            row.probe,
+            "" if row.order is None else row.order,
+            *numbers,
+            (row.text or "") + " [cut]" * bool(row.truncated),
+        ]
 
-    say(f"{shown['item']} in {shown['cell']}, with the probe {shown['probe']}", "bold")
-    say(f"Visible: {shown['visible']}\nReply:   {shown['reply']}\nSource:  {shown['source']}\n")
-    rows = ((token["position"], token["id"], repr(token["text"]), token["kv"]) for token in shown["tokens"])
-    table(("position", "id", "token", "K/V"), rows, ("bold yellow" * token["stale"] for token in shown["tokens"]))
-    table(("probe", "order", "log-odds", "mass", "surprisal", "text or trace"), map(answer, shown["answers"]))
+    say(f"{shown.item} in {shown.cell}, with the probe {shown.probe}", "bold")
+    say(f"Visible: {shown.visible}\nReply:   {shown.reply}\nSource:  {shown.source}\n")
+    rows = ((token.position, token.id, repr(token.text), token.kv) for token in shown.tokens)
+    table(("position", "id", "token", "K/V"), rows, ("bold yellow" * token.stale for token in shown.tokens))
+    table(("probe", "order", "log-odds", "mass", "surprisal", "text or trace"), map(answer, shown.answers))

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import re
+from pathlib import Path
 from typing import Any
 
 import click
 
+from kvsplice.beds.catalogue import find_bed
+from kvsplice.beds.core.specs import ProbeSpec
 from kvsplice.beds.core.wordings import CHOICE_PROBES
+from kvsplice.beds.custom import CustomEntry
 from kvsplice.beds.sweep import FAMILIES, choose_sites
 from kvsplice.commands import options as shared
 from kvsplice.commands.model_options import model_options, open_model
 from kvsplice.render.terminal.output import print_json, say
 from kvsplice.render.terminal.results import print_cost, print_sweep
 from kvsplice.runner.experiment import Experiment
+from kvsplice.store.manifest import SweepRecord
 
-_PROBES = {probe.name: probe for probe in CHOICE_PROBES}
+_PROBES = [probe.name for probe in CHOICE_PROBES]
+_ITEMS = 30
 
 
 def _numbers(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int]:
@@ -29,7 +35,10 @@ def _numbers(context: click.Context, parameter: click.Parameter, text: str | Non
 
 
 @click.command()
-@click.option("--probe", type=click.Choice(list(_PROBES)), default="fit", show_default=True)
+@click.option(
+    "--probe", type=str, help=f"One of {', '.join(_PROBES)}, or of --bed's probes. Default: fit, or the bed's own."
+)
+@click.option("--bed", "bed_file", type=shared.FILE, help="A custom bed, to sweep one of its probes.")
 @click.option("--readout", type=click.Choice(["letters", "words"]), default="letters", show_default=True)
 @click.option("--over", type=click.Choice(FAMILIES), multiple=True, default=FAMILIES[:2], show_default=True)
 @click.option(
@@ -37,30 +46,53 @@ def _numbers(context: click.Context, parameter: click.Parameter, text: str | Non
 )
 @click.option("--layers", callback=_numbers, help="Keep every part within these layers, as 8-15.")
 @click.option("--heads", callback=_numbers, help="Keep every part within these K/V heads, as 0,3.")
-@click.option("--items", type=int, default=30, show_default=True)
+@click.option("--items", type=int, help=f"Default: {_ITEMS}.")
 @shared.sampling_options
 @model_options
 @shared.output_options
-def sweep(probe: str, readout: str, over: tuple[str, ...], **options: Any) -> None:
+def sweep(probe: str | None, bed_file: Path | None, readout: str, over: tuple[str, ...], **options: Any) -> None:
     """Localise the effect by layer, K or V, token or head.
 
     Repeat --over for several kinds of part. Sweeps are exploratory, and resume like beds.
     """
     as_json, sampling = options["as_json"], shared.read_sampling(options)
+    probe, definition = _find_probe(probe, bed_file, readout)
     experiment = Experiment(open_model(options), sampling, options["out"])
     architecture = experiment.handle.checkpoint.architecture
     shape = (architecture.layers, architecture.kv_heads)
     sites = choose_sites(over, shape, options["layers"], options["heads"], options["widths"])
-    experiment.add_sweep(_PROBES[probe], readout, sites, options["items"])
+    experiment.add_sweep(
+        SweepRecord(
+            probe=probe, definition=definition, readout=readout, replies=sampling.replies, items=_ITEMS, sites=sites
+        )
+    )
     if options["dry_run"] and as_json:
         return print_json(experiment.cost())
     print_cost(experiment.cost(), err=as_json)
     if options["dry_run"]:
         return None
-    results = experiment.run()
+    (result,) = experiment.run().sweeps
     if as_json:
-        print_json(results[0])
+        print_json(result)
     else:
-        print_sweep(results[0])
+        print_sweep(result)
         say(f"Stored in {experiment.folder}.", "dim")
-    shared.exit_if_invalid(result["checks"] for result in results)
+    shared.exit_if_invalid([result.checks])
+
+
+def _find_probe(name: str | None, bed_file: Path | None, readout: str) -> tuple[str, ProbeSpec | None]:
+    """The probe's name, with its definition if it is a custom bed's."""
+    if bed_file is None:
+        if name not in (None, *_PROBES):
+            raise click.BadParameter(f"{name!r} is not one of {', '.join(_PROBES)}.", param_hint="--probe")
+        return name or "fit", None
+    registered = find_bed(bed_file)
+    assert isinstance(registered.entry, CustomEntry)
+    scored = {key: spec for key, spec in registered.entry.probes.items() if spec.kind != "text"}
+    name = name or registered.decisive[0].probe.name.partition("@")[0]
+    if name not in scored:
+        known = ", ".join(scored) or "none"
+        raise click.BadParameter(f"{name!r} is not among the bed's scored probes: {known}.", param_hint="--probe")
+    if readout == "words" and not scored[name].has_words_readout:
+        raise click.BadParameter(f"probes.{name} has no yes/no wording in `words`.", param_hint="--readout")
+    return name, scored[name]

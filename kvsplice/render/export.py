@@ -1,10 +1,15 @@
-"""A run as a tidy table, and CSV that is safe to open in a spreadsheet."""
+"""A run as a tidy table, and files of it that are safe to open in a spreadsheet."""
 
 from __future__ import annotations
 
+import io
 import json
 from typing import TYPE_CHECKING
 
+from pydantic_core import to_jsonable_python
+
+from kvsplice.interventions.conversation import ALONE
+from kvsplice.interventions.errors import KvspliceError
 from kvsplice.store.run import Run
 
 if TYPE_CHECKING:
@@ -23,6 +28,7 @@ _MEASURED = (
     "prompt",
     "token_ids",
 )
+_SHEET_ROWS = 2**20
 _OF_THE_ITEM = ("triad", "question", "edited_question", "donor_question", "reply")
 
 
@@ -30,17 +36,49 @@ def measurements_frame(run: Run) -> pd.DataFrame:
     """One row per item, cell, probe and order."""
     import pandas as pd
 
-    frame = pd.DataFrame(list(run.rows.values()), columns=list(_MEASURED))
+    frame = pd.DataFrame([row.as_stored() for row in run.rows.values()], columns=list(_MEASURED))
     frame = frame.astype(
         {"order": "Int64", "truncated": "boolean", "log_odds": float, "mass": float, "surprisal": float}
     )
     for name in _OF_THE_ITEM:
         frame[name] = frame["item"].map({key: getattr(item, name) for key, item in run.items.items()})
+    # Surroundings get columns only where some item has them.
+    if any(item.around != ALONE for item in run.items.values()):
+        for name in ("system", "before", "after"):
+            frame[name] = frame["item"].map(
+                {key: to_jsonable_python(item.around)[name] for key, item in run.items.items()}
+            )
     return frame.assign(model=run.manifest.model)
 
 
-def as_csv(frame: pd.DataFrame) -> str:
-    return frame.astype(object).map(_inert).to_csv(index=False, lineterminator="\r\n")
+def as_csv(frame: pd.DataFrame, separator: str = ",") -> str:
+    return frame.astype(object).map(_inert).to_csv(index=False, sep=separator, lineterminator="\r\n")
+
+
+def as_workbook(frame: pd.DataFrame) -> bytes:
+    """An .xlsx file, in which every text is typed as text, so that none is taken for a formula."""
+    from openpyxl import Workbook
+    from openpyxl.cell import WriteOnlyCell
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+
+    if len(frame) >= _SHEET_ROWS:
+        raise KvspliceError(f"A sheet holds {_SHEET_ROWS:,} rows, and this run has {len(frame):,}. Export it as .csv.")
+    workbook = Workbook(write_only=True)
+    sheet = workbook.create_sheet("measurements")
+
+    def cell(value: object) -> object:
+        if not isinstance(value, str | list):
+            return value
+        text = value if isinstance(value, str) else json.dumps(value)
+        typed = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub(lambda match: f"_x{ord(match[0]):04X}_", text))
+        typed.data_type = "s"
+        return typed
+
+    sheet.append(list(frame.columns))
+    for row in frame.astype(object).where(frame.notna(), None).itertuples(index=False):
+        sheet.append([cell(value) for value in row])
+    workbook.save(file := io.BytesIO())
+    return file.getvalue()
 
 
 def _inert(value: object) -> object:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from kvsplice.analysis.results import SweepResult
+from kvsplice.prereg.judge import ConditionOutcome
 from kvsplice.stats.estimate import Estimate
 
 UNDEFINED = "undefined"
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def number(value: float | None, unit: str = "nats") -> str:
@@ -30,30 +34,34 @@ def with_interval(estimate: Estimate | Mapping[str, Any], unit: str = "nats") ->
     return f"{number(estimate['value'], unit)} {interval(estimate, unit)}".strip()
 
 
-def exact_note(estimate: Mapping[str, Any]) -> str:
+def exact_note(estimate: Estimate) -> str:
     """A rate's count, with its exact bounds where the bootstrap has collapsed."""
-    if estimate.get("count") is None:
+    if estimate.count is None:
         return ""
-    exact = f", exact {interval(estimate, 'rate', 'exact_')}" if estimate["count"] in (0, estimate["n"]) else ""
-    return f"{estimate['count']}/{estimate['n']}{exact}"
+    exact = f", exact {interval(estimate, 'rate', 'exact_')}" if estimate.count in (0, estimate.n) else ""
+    return f"{estimate.count}/{estimate.n}{exact}"
 
 
-def conditions(outcome: Mapping[str, Any]) -> str:
+def conditions(outcomes: Iterable[ConditionOutcome]) -> str:
     """A gate's or rule's conditions, each with what was observed."""
-    observed = [UNDEFINED if c["observed"] is None else f"{c['observed']:.4g}" for c in outcome["conditions"]]
-    return "; ".join(f"{c['condition']} (is {seen})" for c, seen in zip(outcome["conditions"], observed, strict=True))
+    return "; ".join(f"{c.condition} (is {UNDEFINED if c.observed is None else f'{c.observed:.4g}'})" for c in outcomes)
 
 
-def sweep_sentences(sweep: Mapping[str, Any]) -> list[str]:
+def printable(text: object) -> str:
+    """With control characters spelled out, so that a terminal shows them and does not obey them."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text))
+
+
+def sweep_sentences(sweep: SweepResult) -> list[str]:
     """What a sweep found, beyond its table of shares."""
     sentences = [
-        f"Exploratory, on {sweep['n']} items, by {sweep['method']}.",
-        f"The full effect, off_cached − off_recomputed, is {with_interval(sweep['full_effect'])} nats.",
+        f"Exploratory, on {sweep.n} items, by {sweep.method}.",
+        f"The full effect, off_cached − off_recomputed, is {with_interval(sweep.full_effect)} nats.",
     ]
-    for way, band in sweep["smallest_band"].items() if any(s["family"] == "layers" for s in sweep["sites"]) else ():
+    for way, band in sweep.smallest_band.items() if any(site.family == "layers" for site in sweep.sites) else ():
         found = "none of those tried"
         if band:
-            shares = f"{number(band['chosen_on']['value'])} where chosen, {with_interval(band['held_out'])} held out"
-            found = f"{band['name']} ({shares}), {'confirmed' if band['confirmed'] else 'not confirmed'}"
+            shares = f"{number(band.chosen_on.value)} where chosen, {with_interval(band.held_out)} held out"
+            found = f"{band.name} ({shares}), {'confirmed' if band.confirmed else 'not confirmed'}"
         sentences.append(f"Smallest band with most of the effect, {way.replace('_', ' ')}: {found}.")
     return sentences

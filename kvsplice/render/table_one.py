@@ -1,81 +1,35 @@
-"""Table 1: each report by cell, measured here and as published."""
+"""Table 1 and the table of claims, as text."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 
+from kvsplice.analysis.claims import CLAIMS, ClaimOutcome, outcome_of
 from kvsplice.analysis.published import PUBLISHED, SOURCE
+from kvsplice.analysis.results import BedResult
+from kvsplice.analysis.table_one import Line
 from kvsplice.beds.core.cells import FOUR_CELLS
-from kvsplice.prereg.judge import INVALID, NOT_FINDINGS
 from kvsplice.render.export import as_csv
-from kvsplice.render.formats import number, with_interval
+from kvsplice.render.formats import number, printable, with_interval
 from kvsplice.render.tables import TextTable, as_markdown
+from kvsplice.stats.estimate import Estimate
 
-Line = dict[str, Any]
-
-CELLS = tuple(cell.name for cell in FOUR_CELLS)
-HEADER = ("Report", "Source", "n", *CELLS, "Contrast", "Verdict", "Follows")
+HEADER = ("Report", "Source", "n", *(cell.name for cell in FOUR_CELLS), "Contrast", "Verdict", "Follows")
 CAPTION = (
     "Cells give the probability of the first option, or how often the visible question is given. Contrasts are "
     "off_cached minus off_donor (for WHICH-Q and VR, minus off_recomputed), with 95% intervals. "
     "Rows marked published are the study's figures, and were not measured here."
 )
-FOLLOWS = {
-    "SUPPORT": "cache",
-    "PARTIAL": "cache, partly",
-    "CACHE": "cache",
-    "CACHE-READ": "cache",
-    "FIT-ROUTE": "cache, inverted",
-    "RECORD": "record",
-    "QUOTE-ONLY": "trace",
-    "DELIBERATION": "trace",
-}
-
-
-class Report(NamedTuple):
-    """Whichever of `beds` has most items supplies the row. With `role`, the bed's verdict is not about it."""
-
-    name: str
-    beds: tuple[str, ...]
-    probe: str
-    contrast: str
-    unit: str
-    role: str = ""
-
-
-REPORTS = (
-    Report("FIT", ("fit",), "fit", "D", "probability"),
-    Report("COH", ("fit",), "coh", "D_coh", "probability", "secondary"),
-    Report("OWN", ("own",), "own", "D", "nats"),
-    Report("EDIT", ("edit",), "edit", "D", "nats"),
-    Report("WHICH-Q", ("own", "vr", "fit"), "which_q", "D_which_q", "rate", "descriptive"),
-    Report("VR", ("vr",), "vr", "D", "rate"),
-    Report("FIT, thinking", ("think",), "fit_think", "D_think", "nats"),
-)
-
-
-def table_lines(runs: Mapping[str, Mapping[str, Any]]) -> list[Line]:
-    """`runs` holds each model's bed results, by name."""
-    lines = []
-    for report in REPORTS:
-        for model, results in runs.items():
-            lines += list(_measured(report, results, model)) or [_line(report, f"measured: {model}", verdict="missing")]
-        n, cells, contrast, verdict, follows = PUBLISHED[report.name]
-        lines.append(_line(report, SOURCE, n, cells, contrast, verdict, follows))
-    return lines
 
 
 def as_table(lines: Sequence[Line]) -> TextTable:
     rows = []
     for line in lines:
-        cells = ["" if line[cell] is None else number(line[cell], "probability") for cell in CELLS]
-        contrast = "" if line["value"] is None else with_interval(line, "tenths" if _in_tenths(line) else line["unit"])
-        unit = " nats" if contrast and line["unit"] == "nats" else ""
-        verdict = line["verdict"] + (" (exploratory)" if line["exploratory"] else "")
-        rows.append(
-            [line["report"], line["source"], str(line["n"] or ""), *cells, contrast + unit, verdict, line["follows"]]
-        )
+        cells = ["" if value is None else number(value, "probability") for value in line.cells]
+        contrast = _effect(Estimate(0, line.value, line.lo, line.hi), line.unit, published=line.published)
+        verdict = line.verdict + (" (exploratory)" if line.exploratory else "")
+        rows.append([line.report, line.source, str(line.n or ""), *cells, contrast, verdict, line.follows])
     return TextTable(HEADER, rows)
 
 
@@ -85,63 +39,35 @@ def as_document(lines: Sequence[Line], form: str) -> str:
     from tabulate import tabulate
 
     if form == "csv":
-        return as_csv(pd.DataFrame(lines).astype({"n": "Int64"}))
+        return as_csv(pd.DataFrame(map(asdict, lines)).astype({"n": "Int64"}))
     if form == "latex":
-        return f"% {CAPTION}\n{tabulate(as_table(lines).rows, HEADER, 'latex_booktabs', disable_numparse=True)}\n"
+        rows = [[printable(" ".join(cell.split())) for cell in row] for row in as_table(lines).rows]
+        return f"% {CAPTION}\n{tabulate(rows, HEADER, 'latex_booktabs', disable_numparse=True)}\n"
     return f"{as_markdown(as_table(lines))}\n{CAPTION}\n"
 
 
-def _in_tenths(line: Line) -> bool:
-    """A published figure gets no digit that the study does not give."""
-    return line["source"] == SOURCE and all(round(line[key], 1) == line[key] != 0 for key in ("value", "lo", "hi"))
+def claims_table(runs: Mapping[str, Mapping[str, BedResult]]) -> TextTable:
+    """A row for each of the study's claims, and a column for each model."""
+    rows = []
+    for claim in CLAIMS:
+        published = PUBLISHED.get(claim.name)
+        effect = _effect(Estimate(0, *published.contrast), claim.unit, published=True) if published else ""
+        rows.append([claim.sentence, effect, *(_outcome(outcome_of(claim, results)) for results in runs.values())])
+    return TextTable(("claim", SOURCE, *runs), rows)
 
 
-def _measured(report: Report, results: Mapping[str, Any], model: str) -> Iterator[Line]:
-    for suffix in ("", "-terse"):
-        candidates = (results[bed + suffix] for bed in report.beds if bed + suffix in results)
-        result = max(candidates, key=lambda result: result["n"], default=None)
-        for readout, figures in result["readouts"].items() if result else ():
-            by_cell = figures["cells"].get(f"{report.probe}_words") or figures["cells"][report.probe]
-            free_text = report.unit == "rate"
-            measure = "visible" if free_text else "probability"
-            prompted = any(note.startswith("Prompted") for note in figures["notes"])
-            details = ["" if free_text else readout, suffix.lstrip("-"), "prompted reasoning" if prompted else ""]
-            verdict = figures["verdict"]
-            # A choice readout's failure says nothing about free text on the same items.
-            if report.role and verdict != INVALID:
-                verdict = f"{report.role}; {verdict}" if verdict in NOT_FINDINGS and not free_text else report.role
-            yield _line(
-                report,
-                ", ".join([f"measured: {model}", *filter(None, details)]),
-                figures["n"],
-                [by_cell[cell].get(measure, {}).get("value") for cell in CELLS],
-                [figures["contrasts"][report.contrast][key] for key in ("value", "lo", "hi")],
-                verdict,
-                FOLLOWS.get(verdict, ""),
-                figures["exploratory"],
-            )
-            if free_text:
-                break
+def _outcome(outcome: ClaimOutcome) -> str:
+    result, effect = outcome.result, outcome.effect
+    if result is None or effect is None or outcome.status == "could not be tested":
+        return outcome.status
+    caveats = [*["in words"] * outcome.secondary, *[f"exploratory, {result.n} items"] * result.exploratory]
+    return f"{outcome.status}: {_effect(effect, effect.unit)}" + (f" ({'; '.join(caveats)})" if caveats else "")
 
 
-def _line(
-    report: Report,
-    source: str,
-    n: int | None = None,
-    cells: Sequence[float | None] = (None,) * 4,
-    contrast: Sequence[float | None] = (None,) * 3,
-    verdict: str = "",
-    follows: str = "",
-    exploratory: bool = False,
-) -> Line:
-    return {
-        "report": report.name,
-        "source": source,
-        "n": n,
-        **dict(zip(CELLS, cells, strict=True)),
-        **dict(zip(("value", "lo", "hi"), contrast, strict=True)),
-        "unit": report.unit,
-        "verdict": verdict,
-        "exploratory": exploratory,
-        "follows": follows,
-    }
+def _effect(estimate: Estimate, unit: str, *, published: bool = False) -> str:
+    if estimate.value is None:
+        return ""
+    # A published figure gets no digit that the study does not give.
+    figures = (estimate.value, estimate.lo or 0, estimate.hi or 0)
+    in_tenths = published and all(round(figure, 1) == figure != 0 for figure in figures)
+    return with_interval(estimate, "tenths" if in_tenths else unit) + (" nats" if unit == "nats" else "")

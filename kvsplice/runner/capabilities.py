@@ -12,8 +12,9 @@ from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.bed import cross
 from kvsplice.beds.core.cells import OFF_RECOMPUTED, OWN_FULL
 from kvsplice.beds.core.wordings import FIT, VR
-from kvsplice.beds.items.item import Draw
-from kvsplice.beds.items.pool import built_in_pool
+from kvsplice.beds.items.pool_reader import built_in_pool
+from kvsplice.beds.items.questions import QUESTIONS
+from kvsplice.beds.items.source import Sampling
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.runner.missing_rows import Work, measure
 from kvsplice.runner.model_handle import ModelHandle
@@ -32,14 +33,14 @@ def try_readouts(handle: ModelHandle) -> list[dict[str, Any]]:
         chat.require_template()
     except KvspliceError as error:
         return [{"readout": "chat beds", "usable": False, "evidence": str(error)}]
-    drawn = Draw(built_in_pool(), chat, 0, 1).items(_ITEMS, "natural")
+    drawn = QUESTIONS.draw(chat, Sampling(built_in_pool()), _ITEMS).items
     with tempfile.TemporaryDirectory() as empty:
         run = Run(Path(empty), Manifest(**handle.identity(handle.dtype)))
     measure(run, handle.engine, chat, [Work(drawn, cross(_CELLS, FIT, FIT.read_as("words"), VR))])
 
     findings = []
     for readout in ("letters", "words"):
-        analysis = Analysis(list(run.items.values()), run.rows, readout, ())
+        analysis = Analysis(list(run.items.values()), run.rows, readout)
         mass = min(float(np.median(analysis.field("mass", FIT, cell))) for cell in _CELLS)
         effect = float(analysis.gap(FIT, *_CELLS).mean())
         evidence = f"answer mass {mass:.2f}; the text moves fit by {effect:.2f} nats on {_ITEMS} items"

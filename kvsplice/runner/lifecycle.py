@@ -11,6 +11,7 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.provenance import VERSION, commit
 from kvsplice.runner.dry_run import estimate_cost
 from kvsplice.runner.model_handle import ModelHandle
+from kvsplice.store.manifest import Invocation
 from kvsplice.store.run import Run, read_manifest
 from kvsplice.store.writer import Writer, matching_manifest, open_writer
 
@@ -46,6 +47,7 @@ def run_task(task: Task[Outcome], handle: ModelHandle, folder: Path, *, shown: b
     _adopt_stored_dtype(handle, folder)
     with open_writer(folder, {**handle.identity(handle.dtype), **task.identity}) as run:
         unfinished = task.enter(run) or not all(record.passed for record in run.manifest.checks)
+        run.claim_files()
         measuring = unfinished and _begin_invocation(handle, run, task.name, shown=shown)
         run.save_manifest()
         task.store_inputs(run)
@@ -76,13 +78,13 @@ def _begin_invocation(handle: ModelHandle, run: Writer, task: str, *, shown: boo
     manifest.backend, manifest.commit = setup["backend"], commit()
     manifest.versions = {"kvsplice": VERSION, **setup["versions"]}
     started = datetime.now(UTC).isoformat(timespec="seconds")
-    manifest.invocations.append({"task": task, "started": started, **setup, "commit": manifest.commit})
+    manifest.invocations.append(Invocation(task=task, started=started, commit=manifest.commit, **setup))
     return all(record.passed for record in manifest.checks)
 
 
 def _end_invocation(run: Writer) -> None:
     invocation = run.manifest.invocations[-1]
-    invocation["seconds"] = round((datetime.now(UTC) - datetime.fromisoformat(invocation["started"])).total_seconds())
+    invocation.seconds = round((datetime.now(UTC) - datetime.fromisoformat(invocation.started)).total_seconds())
     run.save_manifest()
 
 

@@ -47,7 +47,7 @@ def explained(path: Path) -> Iterator[None]:
         raise KvspliceError(f"Cannot write {path}: {error.strerror}.{advice}") from None
 
 
-def replace_file(path: Path, text: str) -> None:
+def replace_file(path: Path, text: str | bytes) -> None:
     draft = path.parent / f".{path.name}.partial"
     with explained(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -82,8 +82,8 @@ def mend_tail(path: Path) -> None:
                 file.write(b"\n")
 
 
-def _write(path: Path, mode: str, text: str) -> None:
+def _write(path: Path, mode: str, text: str | bytes) -> None:
     with path.open(mode) as file:
-        file.write(text.encode())
+        file.write(text.encode() if isinstance(text, str) else text)
         file.flush()
         os.fsync(file.fileno())

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
 
 from kvsplice.beds.core.bed import ProbedCell
 from kvsplice.beds.core.probes import Probe
+from kvsplice.beds.core.specs import ProbeSpec
 from kvsplice.beds.core.wordings import CHOICE_PROBES
 from kvsplice.beds.sweep import Site, sweep_design
 
@@ -16,7 +17,7 @@ FORMAT_VERSION = 1
 
 class Record(BaseModel):
     # Fields that a later release adds survive a rewrite by this one.
-    model_config = ConfigDict(extra="allow")
+    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
 
 
 class BedRecord(Record):
@@ -26,6 +27,8 @@ class BedRecord(Record):
     replies: str = "natural"
     custom: bool = False
     items: dict[str, int] = {}
+    copy_hash: str | None = None
+    """Of the copy of a custom bed's file that the folder keeps."""
 
 
 class SweepRecord(Record):
@@ -34,9 +37,13 @@ class SweepRecord(Record):
     replies: str = "natural"
     items: int
     sites: list[Site]
+    definition: ProbeSpec | None = None
+    """Of a custom bed's probe."""
 
     @property
     def read_probe(self) -> Probe:
+        if self.definition:
+            return self.definition.declare(self.probe).read_as(self.readout)
         return next(probe for probe in CHOICE_PROBES if probe.name == self.probe).read_as(self.readout)
 
     @property
@@ -60,6 +67,24 @@ class CheckRecord(Record):
     passed: bool
     seconds: float
 
+    @field_validator("measured")
+    @classmethod
+    def _has_noise_floor(cls, measured: dict[str, float]) -> dict[str, float]:
+        if "noise_floor" not in measured:
+            raise ValueError("it has no noise_floor")
+        return measured
+
+
+class Invocation(Record):
+    """One command that measured. It also has the fields of its setup, such as `backend` and `device`."""
+
+    task: str
+    started: str
+    """In ISO 8601 and UTC."""
+    commit: str | None = None
+    seconds: int | None = None
+    """None if it was interrupted."""
+
 
 class Manifest(Record):
     """An identity field is None until something that depends on it is run."""
@@ -73,6 +98,8 @@ class Manifest(Record):
     pool_hash: str | None = None
     seed: int | None = None
     item_set: int | None = None
+    system: str | None = None
+    """The system prompt of the items that have none of their own."""
 
     backend: str = ""
     versions: dict[str, str | None] = {}
@@ -80,13 +107,20 @@ class Manifest(Record):
     built_in_pool: bool | None = None
     dropped: dict[str, int] = {}
     registry: dict[str, str] = {}
+    """Each entry's hash, as it was before its primary measurements."""
     registered_late: list[str] = []
+    """The beds whose entries came after those measurements."""
     beds: dict[str, BedRecord] = {}
     sweeps: dict[str, SweepRecord] = {}
     audit: AuditSettings | None = None
     checks: list[CheckRecord] = []
-    invocations: list[dict[str, Any]] = []
+    invocations: list[Invocation] = []
 
 
 def result_name(name: str, replies: str) -> str:
     return name if replies == "natural" else f"{name}-{replies}"
+
+
+def bed_file(bed: str) -> str:
+    """Where a folder keeps its copy of a custom bed."""
+    return f"beds/{bed}.toml"

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from kvsplice.beds.core.bed import Key, Row
+from kvsplice.beds.core.bed import ProbedCell
+from kvsplice.beds.core.classify import PoolIndex
+from kvsplice.beds.core.measurement import Key, Measurement
 from kvsplice.beds.items.item import Item, item_id
-from kvsplice.beds.items.sums import Sum
-from kvsplice.beds.items.text import normalise
+from kvsplice.beds.items.pool import Pool, Question
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.prereg.entry import describe_mistakes
+from kvsplice.store.items import read_item
 from kvsplice.store.manifest import FORMAT_VERSION, Manifest
 
 MANIFEST, MEASUREMENTS, POOL = "manifest.json", "measurements.jsonl", "pool.jsonl"
-_ITEM, _SUM = TypeAdapter(Item), TypeAdapter(Sum)
+_MEASUREMENT, _QUESTION = TypeAdapter(Measurement), TypeAdapter(Question)
 
 Parsed = TypeVar("Parsed")
 
@@ -31,12 +34,15 @@ class Run:
         self.path = path
         self.manifest = manifest
         self.items: dict[str, Item] = {}
-        for file in sorted(path.glob("items*.jsonl")):
-            self.items.update((item.item, item) for item in read_lines(file, _item))
-        self.rows: dict[Key, Row] = {}
-        for key, row in read_lines(path / MEASUREMENTS, _measurement):
-            if self.rows.setdefault(key, row) != row:
-                raise KvspliceError(f"{path / MEASUREMENTS} holds two different measurements of {key}.")
+        self.rows: dict[Key, Measurement] = {}
+        item_files = sorted(path.glob("items*.jsonl"))
+        triad_rows = (row for row in self._pool.questions if not row.edited_question) if item_files else ()
+        parse_item = partial(read_item, answers={row.question: row.answer for row in triad_rows})
+        for file in item_files:
+            self.items.update((item.item, item) for item in read_lines(file, parse_item))
+        for row in read_lines(path / MEASUREMENTS, _MEASUREMENT.validate_python):
+            if self.rows.setdefault(row.key, row) != row:
+                raise KvspliceError(f"{path / MEASUREMENTS} holds two different measurements of {tuple(row.key)}.")
 
     @classmethod
     def read(cls, path: Path) -> Run:
@@ -46,20 +52,42 @@ class Run:
         return cls(path, manifest)
 
     @cached_property
-    def pool_questions(self) -> frozenset[str]:
-        """Normalised, for classifying free text."""
-        if self.manifest.pool_hash and not (self.path / POOL).exists():
-            raise KvspliceError(f"{self.path / POOL} is missing. Rerun the bed with the same --pool to restore it.")
-        return frozenset(read_lines(self.path / POOL, lambda row: normalise(row["question"])))
+    def pool_index(self) -> PoolIndex:
+        """For classing free text."""
+        self.require_pool()
+        rows = self._pool.questions
+        return PoolIndex(text for row in rows for text in (row.question, row.edited_question, row.donor_question))
 
-    def first_items(self, kind: str, count: int) -> list[Item]:
-        return [self.items[name] for index in range(count) if (name := item_id(kind, index)) in self.items]
+    def require_pool(self) -> None:
+        if self.manifest.pool_hash and self._pool.hash != self.manifest.pool_hash:
+            state = "has been changed. Move it away, and rerun" if (self.path / POOL).exists() else "is missing. Rerun"
+            raise KvspliceError(f"{self.path / POOL} {state} the bed with the same --pool to restore it.")
+
+    @cached_property
+    def _pool(self) -> Pool:
+        rows = read_lines(self.path / POOL, _QUESTION.validate_python) if self.manifest.pool_hash else ()
+        return Pool(tuple(rows))
+
+    def finished_items(self, kind: str, count: int, design: Sequence[ProbedCell]) -> list[Item]:
+        """Of the first `count`. Unfinished items are left out whole, so that all cells share their items."""
+        items = [self.items[name] for index in range(count) if (name := item_id(kind, index)) in self.items]
+        return [item for item in items if all(key in self.rows for probed in design for key in probed.keys(item))]
 
     def add_items(self, items: Iterable[Item]) -> None:
         self.items.update((item.item, item) for item in items)
 
-    def add_rows(self, rows: Iterable[Row]) -> None:
-        self.rows.update(map(_measurement, rows))
+    def add_rows(self, rows: Iterable[Measurement]) -> None:
+        self.rows.update((row.key, row) for row in rows)
+
+
+def labelled_runs(folders: Iterable[Path]) -> dict[str, Run]:
+    """By model, and by folder too where a model has several runs. A folder that is named twice is read once."""
+    runs = [Run.read(folder) for folder in {folder.resolve(): folder for folder in folders}.values()]
+    models = [Path(run.manifest.model).name for run in runs]
+    return {
+        model if models.count(model) == 1 else f"{model} ({index}: {run.path.resolve().name})": run
+        for index, (model, run) in enumerate(zip(models, runs, strict=True), 1)
+    }
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -67,7 +95,8 @@ def read_manifest(folder: Path) -> Manifest | None:
     if not path.is_file():
         return None
     try:
-        stored = json.loads(path.read_text(encoding="utf-8-sig"))
+        with _reading(path):
+            stored = json.loads(path.read_text(encoding="utf-8-sig"))
         if stored["format_version"] > FORMAT_VERSION:
             raise KvspliceError(f"{folder} has format {stored['format_version']}, which needs a newer kvsplice.")
         return Manifest.model_validate(stored)
@@ -79,7 +108,7 @@ def read_lines(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iterato
     """Each line of a JSONL file, but for a torn last one, which a killed writer leaves."""
     if not path.exists():
         return
-    with path.open("rb") as file:
+    with _reading(path), path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if line.strip() and not is_torn(line):
                 try:
@@ -98,21 +127,15 @@ def is_torn(line: bytes) -> bool:
     return False
 
 
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise KvspliceError(f"Cannot read {path}: {error.strerror}.") from None
+
+
 def _cause(error: Exception) -> str:
     if isinstance(error, ValidationError):
         return describe_mistakes(error)
     return f"it has no {error}" if isinstance(error, KeyError) else str(error)
-
-
-def _item(row: dict[str, Any]) -> Item:
-    return (_SUM if "differs_in" in row else _ITEM).validate_python(row)
-
-
-def _measurement(row: Row) -> tuple[Key, Row]:
-    numbers = [row[name] for name in ("log_odds", "mass", "surprisal") if name in row]
-    # NaN marks a cell that does not apply, so a stored one would silently drop its item.
-    if not all(isinstance(number, int | float) and abs(number) < float("inf") for number in numbers):
-        raise ValueError("a measurement is not a finite number")
-    if not numbers and not isinstance(row["text"], str):
-        raise ValueError("its text is not text")
-    return (row["item"], row["cell"], row["probe"], row.get("order")), row

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 from kvsplice.beds.catalogue import find_bed
-from kvsplice.beds.core.probes import Choice, Surprisal, Thinking
+from kvsplice.beds.core.measurement import Measurement
+from kvsplice.beds.core.probes import Answers, Choice, Surprisal, Thinking
 from kvsplice.beds.items.item import Item
-from kvsplice.beds.items.sums import DONOR_KINDS, Claim, Sum
+from kvsplice.beds.items.sums import DONOR_KINDS, Operands
 
 from kvsplice.analysis.verdicts import bed_result
 from kvsplice.store.manifest import CheckRecord, Manifest
@@ -23,33 +24,33 @@ def cells(*values):
 def item_for(bed, index):
     if bed == "arith":
         numbers = {"x": 10, "a": 20, "b": 2, "donor_x": 14, "donor_a": 27, "differs_in": DONOR_KINDS[index % 3]}
-        return Sum(f"arith-{index:03d}", index, "", "", "", reply_ids=(1,), **numbers)
+        return Operands(**numbers).as_item(f"arith-{index:03d}", index)
     questions = [f"What is {role} number {index}?" for role in ("original", "edited", "donor")]
     return Item(
         f"main-{index:03d}", index // 3, *questions, "A reply.", (1,), paraphrase="Reworded?", improbable_reply="Odd."
     )
 
 
-def build_run(bed, asks, answers, n, *, mass=0.99, noise=0.3, checks=GOOD_CHECKS):
+def build_run(bed, design, answers, n, *, mass=0.99, noise=0.3, checks=GOOD_CHECKS):
     """`answers[probe][cell]` is a mean, a role to repeat, or a function of the item's index and the order."""
     record = CheckRecord(setup={"device": "cpu", "backend": "local"}, measured=checks, passed=True, seconds=0)
     manifest = Manifest(model="synthetic", revision="", dtype="float32", template_hash="", checks=[record])
     run, generator = Run(Path("no such folder"), manifest), np.random.default_rng(0)
     items = [item_for(bed, index) for index in range(n)]
     run.add_items(items)
-    for ask in asks:
-        numeric = isinstance(ask.probe, Choice | Claim | Surprisal)
-        answer = answers.get(ask.probe.name.removesuffix("_words"), {}).get(ask.cell.name, 0 if numeric else "visible")
+    for probed in design:
+        numeric = isinstance(probed.probe, Choice | Answers | Surprisal)
+        answer = answers.get(probed.probe.name.removesuffix("_words"), {}).get(
+            probed.cell.name, 0 if numeric else "visible"
+        )
         # Centred, so that each cell's mean is exactly the one asked for.
         jitter = generator.normal(0, noise, n)
         jitter -= jitter.mean()
         for index, item in enumerate(items):
-            for key in ask.keys(item):
+            for key in probed.keys(item):
                 value = answer(index, key[3]) if callable(answer) else answer + jitter[index] if numeric else answer
-                fields = _fields(ask, item, value, mass)
-                run.add_rows(
-                    [dict(zip(("item", "cell", "probe", "order"), key, strict=True), prompt="Probe.", **fields)]
-                )
+                fields = _fields(probed, item, value, mass)
+                run.add_rows([Measurement(**key._asdict(), prompt="Probe.", **fields)])
     return run
 
 
@@ -57,14 +58,14 @@ def judged(bed, answers, n=60, readout="letters", **options):
     registered = find_bed(bed)
     (readout,) = registered.readouts(readout)
     run = build_run(bed, registered.bed.design_for(readout), answers, n, **options)
-    return bed_result(run, registered, "natural", {readout: n})["readouts"][readout]
+    return bed_result(run, registered, "natural", {readout: n}).model_dump()["readouts"][readout]
 
 
-def _fields(ask, item, value, mass):
-    if isinstance(ask.probe, Surprisal):
+def _fields(probed, item, value, mass):
+    if isinstance(probed.probe, Surprisal):
         return {"surprisal": value}
     if isinstance(value, str):
-        roles = {"visible": item.wording(ask.cell.visible), "original": item.question}
+        roles = {"visible": item.wording(probed.cell.visible), "original": item.question}
         return {"text": roles.get(value, value), "truncated": False}
-    trace = {"text": f"So: {item.wording(ask.cell.visible)}", "truncated": False, "route": "native"}
-    return {"log_odds": float(value), "mass": mass, **(trace if isinstance(ask.probe, Thinking) else {})}
+    trace = {"text": f"So: {item.wording(probed.cell.visible)}", "truncated": False, "route": "native"}
+    return {"log_odds": float(value), "mass": mass, **(trace if isinstance(probed.probe, Thinking) else {})}

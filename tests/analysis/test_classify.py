@@ -1,16 +1,17 @@
 import pytest
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_DONOR, OWN_FULL
-from kvsplice.beds.core.classify import classify, nearest_question
+from kvsplice.beds.core.classify import PoolIndex, classify, nearest_question
+from kvsplice.beds.core.measurement import Measurement
 from kvsplice.beds.core.wordings import WHICH_Q
 from kvsplice.beds.items.item import Item
 from kvsplice.beds.items.text import fill, find_phrase
 
 ITEM = Item("main-000", 0, "What is 2 + 2?", "What is 2 + 25?", "Who's the author of Emma?", "It makes four.")
-POOL = {"what is 2 + 2", "what is 2 + 25", "whos the author of emma", "where is lima"}
+POOL = PoolIndex([ITEM.question, ITEM.edited_question, ITEM.donor_question, "Where is Lima?"])
 
 
 def row(text, truncated=False):
-    return {"text": text, "truncated": truncated, "prompt": WHICH_Q.text}
+    return Measurement(item="", cell="", probe="", prompt=WHICH_Q.text, text=text, truncated=truncated)
 
 
 @pytest.mark.parametrize(

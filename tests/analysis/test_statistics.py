@@ -4,7 +4,7 @@ import scipy.stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kvsplice.stats.bootstrap import mean
-from kvsplice.stats.fallback import letter_fallback
+from kvsplice.stats.fallback import Fallback, letter_fallback
 from kvsplice.stats.rates import exact_bounds, rate
 from kvsplice.stats.ratios import correlation, share
 
@@ -63,7 +63,7 @@ def test_correlation():
 
 def test_letter_fallback_reads_each_order_as_a_letter():
     log_odds = np.array([[1, -1], [-1, 1], [-2, 3], [1, 1], [-1, -1], [2, 2], [0, 1]], dtype=float)
-    assert letter_fallback(log_odds) == {"both_a": 1, "both_b": 2, "consistent": 3, "tied": 1}
+    assert letter_fallback(log_odds) == Fallback(both_a=1, both_b=2, consistent=3, tied=1)
 
 
 @settings(derandomize=True, max_examples=25, deadline=None, database=None)

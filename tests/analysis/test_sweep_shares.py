@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from kvsplice.beds.sweep import DIRECTIONS, choose_sites
 
-from kvsplice.analysis.verdicts import sweep_result
+from kvsplice.analysis.sweeps import sweep_result
 from kvsplice.render.report.sweep_plots import sweep_plots
 from kvsplice.store.manifest import SweepRecord
 from tests.analysis.synthetic import build_run
@@ -26,7 +26,7 @@ def swept(carriers):
 
 
 def test_shares_and_the_smallest_band():
-    result = swept(lambda index: {4, 5, 6})
+    result = swept(lambda index: {4, 5, 6}).model_dump()
     shares = {site["name"]: [site[way]["value"] for way in DIRECTIONS] for site in result["sites"]}
     assert shares["layers 5"] == pytest.approx([1 / 3] * 2)
     assert shares["layers 8-11"] == pytest.approx([0, 0], abs=1e-9)
@@ -45,8 +45,8 @@ def test_the_heat_map_draws_each_band_over_its_layers():
 
 
 def test_a_band_found_on_half_the_triads_can_fail_on_the_rest():
-    band = swept(lambda index: {9 if index // 3 % 2 else 2})["smallest_band"][DIRECTIONS[0]]
-    assert (band["name"], band["confirmed"]) == ("layers 2", False)
+    band = swept(lambda index: {9 if index // 3 % 2 else 2}).smallest_band[DIRECTIONS[0]]
+    assert (band.name, band.confirmed) == ("layers 2", False)
 
 
 @pytest.mark.parametrize("depth", [1, 5, 24, 36])

@@ -1,6 +1,7 @@
 import pytest
-from kvsplice.beds.items.item import Draw
-from kvsplice.beds.items.pool import built_in_pool
+from kvsplice.beds.items.pool_reader import built_in_pool
+from kvsplice.beds.items.questions import QUESTIONS
+from kvsplice.beds.items.source import Sampling
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 
@@ -9,13 +10,17 @@ from tests.tiny import SMOL
 POOL = built_in_pool()
 
 
+def drawn(chat, count, **sampling):
+    return QUESTIONS.draw(chat, Sampling(POOL, **sampling), count)
+
+
 @pytest.fixture(scope="module", params=["smol", "qwen3"])
 def chat(request, tiny):
     return Chat(open_checkpoint(SMOL if request.param == "smol" else str(tiny("qwen3"))))
 
 
 def test_the_pool_yields_two_disjoint_sets_of_closed_length_matched_triads(chat):
-    first, second = (Draw(POOL, chat, 0, item_set).items(120, "natural") for item_set in (1, 2))
+    first, second = (drawn(chat, 120, item_set=item_set).items for item_set in (1, 2))
     assert len({item.question for item in first + second}) == 240
     assert sum(bool(item.paraphrase) for item in first) >= 53
     about, encode = {q.question: q for q in POOL.questions}, chat.checkpoint.tokenizer.encode
@@ -29,11 +34,8 @@ def test_the_pool_yields_two_disjoint_sets_of_closed_length_matched_triads(chat)
 
 
 def test_a_smaller_run_is_a_prefix_and_every_question_is_accounted_for(chat):
-    draw = Draw(POOL, chat, 0, 1)
-    usable = len(POOL.questions) - sum(draw.dropped.values())
-    assert (
-        draw.items(usable, "natural")[:31] == draw.items(31, "natural") != Draw(POOL, chat, 1, 1).items(31, "natural")
-    )
+    usable = len(POOL.questions) - sum(drawn(chat, 1).dropped.values())
+    assert drawn(chat, usable).items[:31] == drawn(chat, 31).items != drawn(chat, 31, seed=1).items
 
 
 def test_the_pool_is_as_large_as_the_method_asks():

@@ -1,10 +1,14 @@
 import csv
 import json
 
+import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kvsplice.beds.items.pool import MAX_BYTES, MAX_QUESTIONS, Question, read_pool
+from kvsplice.beds.items.pool import Question
+from kvsplice.beds.items.pool_formats import MAX_BYTES
+from kvsplice.beds.items.pool_reader import MAX_QUESTIONS, read_pool
+from kvsplice.interventions.conversation import Turn
 from kvsplice.interventions.errors import KvspliceError
 
 EXPECTED = (Question("Where is Évora, roughly?", "places", "Portugal"), Question("日本の首都は?", "capitals", "7"))
@@ -32,6 +36,11 @@ def read(tmp_path, text, name="pool.csv"):
         + "WHERE is évora roughly?,x,y\n".replace("évora", "évora,").replace("WHERE", '"WHERE').replace("?", '?"'),
         CLEAN.replace("É", "E\u0301").replace(" is ", "\u00a0is\n"),
         CLEAN + CLEAN,
+        f"\ufeff{CLEAN}\ufeff{CLEAN}",
+        CLEAN.replace("answer\n", "answer,done?\n"),
+        json.dumps([vars(question) for question in EXPECTED], indent=1),
+        '{"question": "Where is Évora, roughly?", "topic": "places", "answers": ["Portugal", "Iberia"]}\n'
+        '{"question": "日本の首都は?", "topic": "capitals", "answer": 7, "paraphrase": NaN}',
         "Questions\n" + CLEAN,
         "Questions,,\n" + CLEAN,
         '{"Question": "Where is Évora, roughly?", "topic": "places", "answer": "Portugal", "id": [1]}\n\n'
@@ -64,10 +73,21 @@ def test_only_the_question_is_required(tmp_path, name, text):
         (CLEAN.replace('"', ""), "line 2: more cells"),
         (CLEAN + '"Why?,a,b\nHow?,c,d\n', "line 4: a quote"),
         (CLEAN + ",history,1066\n", "line 4: this row has no question"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        (CLEAN.encode("utf-16"), "not UTF-8 .* --encoding"),
         ("question\nOù?\n".encode("cp1252"), "not UTF-8"),
         ('{"question": "Why?"}\n{"question": \n', "line 2: not valid JSON"),
         ('{"question": ["Why?"]}', "must be text"),
+        ('{"question": "Why?"}\n{"question": NaN}', "line 2: this row has no question"),
+        ("question,topic,answer\nIn Peru, what grows?,food\n", "line 2: 'In Peru' seems to go on"),
+        ("question,topic,answer\nName a tree, any tree.,plants\n", "line 2: 'Name a tree' seems to go on"),
+        ("question,topic,answer\nIs 1,000 large?,sums\n", "line 2: 'Is 1' seems to go on"),
+        ("Why?\nHow?\nQuestions\nWho?\n", "line 1: a question stands above the header"),
+        ("question,topic\nWhy?,a\ntopic,question\nb,How?\n", "line 3: a second header"),
+        ("| question |\n| --- |\n| Why? |\n", "Markdown table"),
+        ("question,donor_question\nWhy?,How?\n", "has a donor_question but no edited_question"),
+        ("question,edited_question\nWhy?,Why?\n", "nothing would be stale"),
+        ("question,before\nWhy?,Hello.\n", "before must be a list of whole exchanges"),
+        ('{"question": "Why?", "after": [{"role": "assistant", "content": "A"}, "B"]}', "user first"),
         ('{"question": "\\ud800?"}', "surrogate"),
         ("question\n\x1b[32mWhy?", "control character"),
         ("question\n" + "x" * 2001, "limit of 2,000"),
@@ -79,6 +99,56 @@ def test_only_the_question_is_required(tmp_path, name, text):
 def test_a_bad_pool_names_its_cause(tmp_path, text, cause):
     with pytest.raises(KvspliceError, match=cause):
         read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["Why?", "How?", "Questions", "Who?"],
+        ["Spell these: cat, question, dog.", "Why?"],
+        ["What is 4*5?", "What is 45?", "What is 4⁵?", "What is 4!?", "What is 4?"],
+    ],
+)
+def test_no_line_of_a_list_is_lost(tmp_path, lines):
+    assert [q.question for q in read(tmp_path, "\n".join(lines), "pool.txt").questions] == lines
+
+
+def test_a_tab_separated_cell_is_unquoted_only_if_it_is_quoted_whole(tmp_path):
+    text = 'question\ttopic\n"Emma" is by whom?\ta\n"""Emma"" or ""Kim""?"\tb\n"Two\nlines?"\tc\n'
+    for name in ("pool.tsv", "pool.txt"):
+        found = [q.question for q in read(tmp_path, text, name).questions]
+        assert found == ['"Emma" is by whom?', '"Emma" or "Kim"?', "Two lines?"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "gb18030"])
+def test_a_named_encoding_gives_the_same_pool(tmp_path, encoding):
+    (tmp_path / "pool.csv").write_text(CLEAN, encoding=encoding)
+    assert read_pool(tmp_path / "pool.csv", encoding).questions == EXPECTED
+    with pytest.raises(KvspliceError, match="Unknown text encoding"):
+        read_pool(tmp_path / "pool.csv", "klingon")
+
+
+def test_a_workbook_reads_like_csv_and_says_what_it_leaves_out(tmp_path):
+    workbook = openpyxl.Workbook()
+    rows = [["Draft"], [], ["Question", "Topic", "Answer", "Notes"], [EXPECTED[0].question, "places", "Portugal"]]
+    for row in [*rows, [EXPECTED[1].question, "capitals", 7, "check"]]:
+        workbook.active.append(row)
+    workbook.create_sheet("Old")
+    workbook.save(tmp_path / "pool.xlsx")
+    pool = read_pool(tmp_path / "pool.xlsx")
+    assert pool.questions == EXPECTED
+    for remark, left_out in zip(pool.remarks, ("first sheet", "row 1", "not used: 'Notes'"), strict=True):
+        assert left_out in remark
+    with pytest.raises(KvspliceError, match="not a readable"):
+        read(tmp_path, CLEAN, "renamed.xlsx")
+
+
+def test_turns_are_the_same_as_texts_as_messages_and_in_a_cell(tmp_path):
+    messages = [{"role": "user", "content": "Hi.\nAll well?"}, {"role": "assistant", "content": "Yes."}]
+    texts = json.dumps([message["content"] for message in messages])
+    forms = [json.dumps({"question": "Why?", "before": turns}) for turns in (messages, json.loads(texts))]
+    for text in [*forms, f"question\tbefore\nWhy?\t{texts}"]:
+        assert read(tmp_path, text).questions[0].before == tuple(Turn(**message) for message in messages)
 
 
 @settings(derandomize=True, max_examples=60, deadline=None, database=None)

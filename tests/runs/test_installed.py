@@ -12,11 +12,16 @@ from tests.installing import install_from_git, install_wheel
 def test_the_command_runs_outside_the_checkout(tiny, tmp_path, install):
     if install is install_from_git and not (ROOT / ".git").exists():
         pytest.skip("this copy is not a git repository")
-    command = [install(tmp_path), "bed", "vr", "--model", tiny("plain"), "--items", "3", "--json"]
+    for name in ("stats", "beds", "prereg", "interventions"):
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the module of a user was imported')")
+    program = install(tmp_path)
+    subprocess.run([program.with_name("python"), "-c", "import kvsplice; kvsplice.load"], cwd=tmp_path, check=True)
+    command = [program, "bed", "vr", "--model", tiny("plain"), "--items", "3", "--json"]
     assert json.loads(subprocess.run(command, cwd=tmp_path, capture_output=True, check=True).stdout)["n"] == 3
     manifest = json.loads((tmp_path / "runs" / "tiny-plain" / "manifest.json").read_text())
     assert bool(manifest["commit"]) == (install is install_from_git)
     (packages,) = tmp_path.glob("environment/lib/*/site-packages")
+    assert [path.name for path in packages.iterdir() if path.is_dir() and not path.suffix] == ["kvsplice"]
     for data in (
         "kvsplice/audit/examples.jsonl",
         "kvsplice/render/report/templates/browser.js",

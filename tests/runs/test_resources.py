@@ -5,13 +5,14 @@ from functools import partial
 import click
 import pytest
 from kvsplice.beds.catalogue import find_bed
-from kvsplice.beds.items.pool import built_in_pool
+from kvsplice.beds.items.pool_reader import built_in_pool
+from kvsplice.beds.items.source import Sampling
 from kvsplice.interventions import splice
 from kvsplice.interventions.limits import GIB
 
 from benchmarks.memory import working_peak
 from benchmarks.speed import Bench
-from kvsplice.runner.experiment import Experiment, Sampling
+from kvsplice.runner.experiment import Experiment
 from kvsplice.runner.model_handle import ModelHandle, ModelOptions
 from tests.cli import as_json
 from tests.tiny import SHARED
@@ -25,7 +26,7 @@ def test_the_estimate_bounds_the_measured_peak(tiny, tmp_path, bed, cap):
     experiment = Experiment(handle, Sampling(built_in_pool(), 3), tmp_path)
     experiment.add_bed(find_bed(bed))
     cost = experiment.cost()
-    assert handle.checks.passed
+    assert handle.checks().passed
     measured = working_peak(partial(experiment.run, shown=False), "cpu") / GIB
     assert measured <= cost["peak_memory_gib"] - cost["weights_gib"] <= 2.5 * measured
     assert measured + cost["weights_gib"] <= (cap or 1)

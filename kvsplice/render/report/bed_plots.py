@@ -9,14 +9,14 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from kvsplice.analysis.registration import registered_bed
-from kvsplice.analysis.verdicts import Result, analysis_for
+from kvsplice.analysis.results import BedResult, ReadoutResult
+from kvsplice.analysis.verdicts import analysis_for
 from kvsplice.beds.catalogue import Registered
 from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.cells import SIX_CELLS
 from kvsplice.beds.core.classify import CLASSES
-from kvsplice.beds.core.probes import Choice, Probe
+from kvsplice.beds.core.probes import Answers, Choice, Probe
 from kvsplice.beds.core.wordings import CHOICE_PROBES
-from kvsplice.prereg.judge import NOT_FINDINGS
 from kvsplice.render.report.contents import Contents
 from kvsplice.render.report.style import (
     BLUE,
@@ -63,55 +63,32 @@ def cell_diagram() -> Plot:
 
 def bed_plots(contents: Contents) -> Iterator[Plot]:
     for name, result in contents.beds.items():
-        if not any(figures["n"] for figures in result["readouts"].values()):
+        if not any(figures.n for figures in result.readouts.values()):
             continue
         registered = registered_bed(contents.run, contents.run.manifest.beds[name])
-        probes = list(dict.fromkeys(probed.probe for probed in registered.primary if isinstance(probed.probe, Choice)))
+        probes = list(
+            dict.fromkeys(probed.probe for probed in registered.primary if isinstance(probed.probe, Choice | Answers))
+        )
         if probes:
             yield _per_item(contents, registered, result, probes[:_MOST_PROBES])
         yield from _answers(contents, registered, result)
-        if registered.bed.draw:
+        if not registered.bed.source.uses_pool:
             yield _rates(contents, result)
     yield from _fallback(contents)
 
 
-def comparison(runs: Sequence[Contents]) -> Iterator[Plot]:
-    rows = [
-        (f"{contents.label}: {bed}, {readout}", figures)
-        for bed in ("fit", "own")
-        for contents in runs
-        for readout, figures in contents.beds.get(bed, {}).get("readouts", {}).items()
-    ]
-    if len(runs) < 2 or not rows:
-        return
-    figure, ((axes,),) = panels(
-        "Share of the text's effect that the stale cache reproduces", 1, 1, 8, 0.3 * len(rows) + 0.6
-    )
-    for index, (_, figures) in enumerate(rows):
-        if figures["verdict"] in NOT_FINDINGS:
-            axes.text(0.5, index, figures["verdict"], color=RED, ha="center", va="center")
-        else:
-            value, error = values_of([figures["contrasts"]["S"]])
-            axes.errorbar(value, [index], xerr=error, fmt="o", color=BLUE)
-    for share in (0, 1):
-        axes.axvline(share, color=GREY, linewidth=0.7)
-    axes.set(yticks=range(len(rows)), yticklabels=[label for label, _ in rows], ylim=(len(rows) - 0.5, -0.5))
-    axes.set_xlabel("S (0: follows the record; 1: follows the cache)")
-    yield Plot("comparison", "comparison", "Model by model, with 95% item intervals.", figure)
-
-
-def _per_item(contents: Contents, registered: Registered, result: Result, probes: Sequence[Probe]) -> Plot:
-    readouts = result["readouts"]
-    figure, grid = panels(f"{result['name']} on {contents.label}", len(probes), len(readouts), 4.6, 2.5)
+def _per_item(contents: Contents, registered: Registered, result: BedResult, probes: Sequence[Probe]) -> Plot:
+    readouts = result.readouts
+    figure, grid = panels(f"{result.name} on {contents.label}", len(probes), len(readouts), 4.6, 2.5)
     for column, (readout, figures) in enumerate(readouts.items()):
-        analysis = analysis_for(contents.run, registered, result["replies"], readout, figures["items_asked"])
+        analysis = analysis_for(contents.run, registered, result.replies, readout, figures.items_asked)
         for row, probe in enumerate(probes):
             _strips(grid[row, column], analysis, registered, probe, figures)
     caption = "A dot is an item. Black marks are means with 95% item intervals. Orange cells have a stale cache."
-    return Plot(result["name"], result["name"], caption, figure)
+    return Plot(result.name, result.name, caption, figure)
 
 
-def _strips(axes: Axes, analysis: Analysis, registered: Registered, probe: Probe, figures: Result) -> None:
+def _strips(axes: Axes, analysis: Analysis, registered: Registered, probe: Probe, figures: ReadoutResult) -> None:
     name = probe.read_as(analysis.readout).name
     cells = [probed.cell for probed in registered.bed.design if probed.probe == probe]
     finding = title_with_verdict(axes, f"{probe.name}, {analysis.readout} readout", figures)
@@ -119,25 +96,25 @@ def _strips(axes: Axes, analysis: Analysis, registered: Registered, probe: Probe
     for index, cell in enumerate(cells):
         colour = GREY if not finding else BLUE if cell.visible == cell.source else ORANGE
         axes.scatter(analysis.log_odds(probe, cell), index + jitter, s=8, color=colour, alpha=0.5, linewidths=0)
-        if estimate := figures["cells"][name][cell.name].get("log_odds"):
+        if estimate := figures.cells[name][cell.name].log_odds:
             value, error = values_of([estimate])
             axes.errorbar(value, [index], xerr=error, fmt="D", markersize=3.5, color="black", capsize=3)
     axes.axvline(0, color=GREY, linewidth=0.7)
     axes.set(yticks=range(len(cells)), yticklabels=[cell.name for cell in cells], ylim=(len(cells) - 0.5, -0.5))
-    first = probe.options[0] if isinstance(probe, Choice) and analysis.readout == "letters" else "Yes"
+    first = probe.options[0] if isinstance(probe, Choice | Answers) and probe.name == name else "Yes"
     axes.set_xlabel(f'log-odds of "{first}" (nats)')
 
 
-def _answers(contents: Contents, registered: Registered, result: Result) -> Iterator[Plot]:
-    figures = result["readouts"][result["primary_readout"]]
+def _answers(contents: Contents, registered: Registered, result: BedResult) -> Iterator[Plot]:
+    figures = result.readouts[result.primary_readout]
     counts = {
-        probe: {cell: list(f["classes"].values()) for cell, f in cells.items() if "classes" in f}
-        for probe, cells in figures["cells"].items()
+        probe: {cell: [f.classes[name] for name in CLASSES] for cell, f in cells.items() if f.classes}
+        for probe, cells in figures.cells.items()
     }
     counts = {probe: cells for probe, cells in counts.items() if cells}
     if not counts:
         return
-    figure, grid = panels(f"{result['name']} on {contents.label}: free-text answers", len(counts), 1, 8, 2)
+    figure, grid = panels(f"{result.name} on {contents.label}: free-text answers", len(counts), 1, 8, 2)
     for axes, (probe, cells) in zip(grid[:, 0], counts.items(), strict=True):
         _stacked(axes, cells, _CLASS_COLOURS)
         if probe in {probed.probe.name for probed in registered.primary}:
@@ -145,34 +122,38 @@ def _answers(contents: Contents, registered: Registered, result: Result) -> Iter
         else:
             axes.set_title(f"{probe} (descriptive)")
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    yield Plot(result["name"], f"{result['name']}-answers", "Which question each greedy answer gives.", figure)
+    yield Plot(result.name, f"{result.name}-answers", "Which question each greedy answer gives.", figure)
 
 
-def _rates(contents: Contents, result: Result) -> Plot:
-    figures = result["readouts"]["text"]
-    rates = {name: contrast for name, contrast in figures["contrasts"].items() if contrast["unit"] == "rate"}
-    figure, ((axes,),) = panels(f"{result['name']} on {contents.label}", 1, 1, 7, 3.4)
+def _rates(contents: Contents, result: BedResult) -> Plot:
+    figures = result.readouts["text"]
+    rates = {name: contrast for name, contrast in figures.contrasts.items() if contrast.unit == "rate"}
+    figure, ((axes,),) = panels(f"{result.name} on {contents.label}", 1, 1, 7, 3.4)
     value, error = values_of(list(rates.values()))
     colour = BLUE if title_with_verdict(axes, "rates and their differences", figures) else GREY
     axes.errorbar(value, range(len(rates)), xerr=error, fmt="o", color=colour)
     axes.axvline(0, color=GREY, linewidth=0.7)
     axes.set(yticks=range(len(rates)), yticklabels=list(rates), ylim=(len(rates) - 0.5, -0.5), xlabel="share of items")
-    return Plot(result["name"], result["name"], "With 95% item intervals. The table below explains each name.", figure)
+    return Plot(result.name, result.name, "With 95% item intervals. The table below explains each name.", figure)
 
 
 def _fallback(contents: Contents) -> Iterator[Plot]:
     counts: dict[str, dict[str, list[int]]] = {}
-    for result in (result for result in contents.beds.values() if result["replies"] == "natural"):
-        cells = result["readouts"].get("letters", {}).get("cells", {})
+    for result in (result for result in contents.beds.values() if result.replies == "natural"):
+        cells = result.readouts["letters"].cells if "letters" in result.readouts else {}
         for probe in (probe.name for probe in CHOICE_PROBES if probe.name in cells):
-            found = {cell: list(f["fallback"].values()) for cell, f in cells[probe].items() if "fallback" in f}
+            found = {
+                cell: [letters.both_a, letters.both_b, letters.consistent, letters.tied]
+                for cell, f in cells[probe].items()
+                if (letters := f.fallback)
+            }
             counts[probe] = max(counts.get(probe, {}), found, key=lambda by_cell: sum(map(sum, by_cell.values())))
     counts = {probe: cells for probe, cells in counts.items() if cells}
     if not counts:
         return
     figure, grid = panels(f"Letter fallback on {contents.label}", len(counts), 1, 8, 1.8)
-    for axes, (probe, cells) in zip(grid[:, 0], counts.items(), strict=True):
-        _stacked(axes, cells, _FALLBACK)
+    for axes, (probe, by_letter) in zip(grid[:, 0], counts.items(), strict=True):
+        _stacked(axes, by_letter, _FALLBACK)
         axes.set_title(probe)
     figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     caption = "An item that gets one letter in both orders averages to chance without saying anything."

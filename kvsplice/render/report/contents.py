@@ -9,17 +9,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from kvsplice.analysis.checks import CheckSummary, check_summary
 from kvsplice.analysis.registration import registered_bed
-from kvsplice.analysis.verdicts import Result, bed_results, sweep_results
+from kvsplice.analysis.results import BedResult, SweepResult
+from kvsplice.analysis.sweeps import sweep_results
+from kvsplice.analysis.verdicts import bed_results
 from kvsplice.audit.case_tokens import lay_out_cases
 from kvsplice.audit.summary import stored_summary
 from kvsplice.beds.catalogue import BEDS
-from kvsplice.beds.core.bed import Row
+from kvsplice.beds.core.measurement import Measurement
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.store.run import Run
+from kvsplice.stats.orders import mean_probability
+from kvsplice.store.run import Run, labelled_runs
 
 
 @dataclass(frozen=True)
@@ -28,16 +30,16 @@ class Contents:
 
     run: Run
     label: str
-    beds: dict[str, Result]
-    sweeps: dict[str, Result]
-    audit: Result | None
+    beds: dict[str, BedResult]
+    sweeps: dict[str, SweepResult]
+    audit: Any
     checks: CheckSummary
 
     def browser_entries(self) -> Iterator[dict[str, Any]]:
         """One for each item in each bed's cell, with that cell's answers."""
         beds = [registered_bed(self.run, record).bed for record in self.run.manifest.beds.values()]
         cells = {probed.cell.name: probed.cell for bed in beds for probed in bed.design}
-        grouped: dict[tuple[str, str], dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+        grouped: dict[tuple[str, str], dict[str, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
         for (name, cell, probe, _), row in self.run.rows.items():
             if cell in cells and name in self.run.items:
                 grouped[name, cell][probe].append(row)
@@ -59,11 +61,8 @@ class Contents:
 
 
 def gather(folders: list[Path]) -> list[Contents]:
-    runs = [Run.read(folder) for folder in dict.fromkeys(folder.resolve() for folder in folders)]
-    models = [Path(run.manifest.model).name for run in runs]
     gathered = []
-    for index, (run, model) in enumerate(zip(runs, models, strict=True), 1):
-        label = model if models.count(model) == 1 else f"{model} ({index}: {run.path.name})"
+    for label, run in labelled_runs(folders).items():
         beds = _in_catalogue_order(bed_results(run))
         contents = Contents(run, label, beds, sweep_results(run), stored_summary(run), check_summary(run))
         if not (contents.beds or contents.sweeps or contents.audit):
@@ -72,15 +71,14 @@ def gather(folders: list[Path]) -> list[Contents]:
     return gathered
 
 
-def _in_catalogue_order(results: dict[str, Result]) -> dict[str, Result]:
+def _in_catalogue_order(results: dict[str, BedResult]) -> dict[str, BedResult]:
     """So that a report does not depend on the order in which its beds were run. Other beds come last."""
     return {name: results[name] for name in BEDS if name in results} | results
 
 
-def _answer(rows: list[Row]) -> str:
+def _answer(rows: list[Measurement]) -> str:
     parts = []
-    if "log_odds" in rows[0]:
-        log_odds = np.array([row["log_odds"] for row in rows])
-        parts.append(f"p = {expit(log_odds).mean():.2f} ({log_odds.mean():+.2f} nats)")
-    parts += [f"{row['surprisal']:.1f} nats" for row in rows if "surprisal" in row]
-    return "\n".join(parts + [row["text"] + " …" * row["truncated"] for row in rows if "text" in row])
+    if log_odds := [row.log_odds for row in rows if row.log_odds is not None]:
+        parts.append(f"p = {mean_probability(log_odds):.2f} ({np.mean(log_odds):+.2f} nats)")
+    parts += [f"{row.surprisal:.1f} nats" for row in rows if row.surprisal is not None]
+    return "\n".join(parts + [row.text + " …" * bool(row.truncated) for row in rows if row.text is not None])

@@ -14,13 +14,16 @@ from typing import Any
 import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from kvsplice.analysis.published import SOURCE
+from kvsplice.analysis.table_one import FOLLOWS, table_lines
 from kvsplice.beds.sweep import DIRECTIONS
 from kvsplice.prereg.judge import NOT_FINDINGS
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.provenance import VERSION
-from kvsplice.render import audit_tables, formats, table_one, tables
+from kvsplice.render import audit_tables, formats, result_tables, table_one
 from kvsplice.render.report.audit_plots import audit_plots
-from kvsplice.render.report.bed_plots import bed_plots, cell_diagram, comparison
+from kvsplice.render.report.bed_plots import bed_plots, cell_diagram
+from kvsplice.render.report.claims_plot import claims_plot
 from kvsplice.render.report.contents import gather
 from kvsplice.render.report.style import SETTINGS, Plot
 from kvsplice.render.report.sweep_plots import sweep_plots
@@ -32,9 +35,10 @@ _DPI = 160
 def write_report(folders: list[Path], page: Path) -> Path:
     """Returns the folder of the figures."""
     runs, figures = gather(folders), page.with_name(f"{page.stem}-figures")
+    beds = {run.label: run.beds for run in runs}
     with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        shared = _save([cell_diagram(), *comparison(runs)], figures, "")
+        shared = _save([cell_diagram(), *([claims_plot(beds)] if any(beds.values()) else [])], figures, "")
         plots = {}
         for index, run in enumerate(runs, 1):
             prefix = "" if len(runs) == 1 else f"{index}-{re.sub(r'[^A-Za-z0-9.]+', '-', run.label).strip('-')}-"
@@ -46,7 +50,9 @@ def write_report(folders: list[Path], page: Path) -> Path:
     )
     environment.globals.update(
         formats=formats,
-        tables=tables,
+        tables=result_tables,
+        follows=FOLLOWS,
+        published_source=SOURCE,
         audit_tables=audit_tables,
         table=table_one,
         not_findings=NOT_FINDINGS,
@@ -56,7 +62,7 @@ def write_report(folders: list[Path], page: Path) -> Path:
         runs=runs,
         shared_plots=shared,
         plots=plots,
-        lines=table_one.table_lines({run.label: run.beds for run in runs}),
+        lines=table_lines(beds),
         entries=[entry for run in runs for entry in run.browser_entries()],
         tolerances=read_tolerances(),
         version=VERSION,

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kvsplice.prereg.judge import NOT_FINDINGS
+from kvsplice.analysis.results import ReadoutResult
 from kvsplice.stats.estimate import Estimate
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
@@ -52,11 +52,11 @@ def panels(title: str, rows: int, columns: int, width: float, height: float, **s
     return figure, figure.subplots(rows, columns, squeeze=False, **shared)
 
 
-def title_with_verdict(axes: Axes, title: str, figures: Mapping[str, Any]) -> bool:
+def title_with_verdict(axes: Axes, title: str, figures: ReadoutResult) -> bool:
     """Says whether the panel shows a finding. One that does not is hatched over, in a paper too."""
-    finding = figures["verdict"] not in NOT_FINDINGS
-    label = figures["verdict"] + (" (exploratory)" if figures["exploratory"] else "")
-    axes.set_title(f"{title}, n = {figures['n']}\n{label}", color="black" if finding else RED)
+    finding = figures.is_finding
+    label = figures.verdict + (" (exploratory)" if figures.exploratory else "")
+    axes.set_title(f"{title}, n = {figures.n}\n{label}", color="black" if finding else RED)
     if not finding:
         axes.patch.set(hatch="//", edgecolor=PALE)
     return finding

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -14,15 +13,15 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kvsplice.render.formats import printable
 from kvsplice.render.tables import text_table
 
-_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _LOG_WIDTH = 180
 
 
 def literal(text: object, style: str = "") -> Text:
     """Without markup, and with control characters spelled out."""
-    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text)), style)
+    return Text(printable(text), style)
 
 
 def say(text: object = "", style: str = "", *, err: bool = False) -> None:

@@ -6,33 +6,32 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvsplice.analysis.checks import CheckSummary
+from kvsplice.analysis.results import BedResult, ReadoutResult, SweepResult
 from kvsplice.prereg.judge import NOT_FINDINGS
 from kvsplice.render.formats import sweep_sentences
-from kvsplice.render.tables import overview, readout_tables, sweep_table
+from kvsplice.render.result_tables import overview, readout_tables, sweep_table
 from kvsplice.render.terminal.output import say, table
 
-Figures = Mapping[str, Any]
 
-
-def print_bed(result: Figures) -> None:
-    for readout, figures in result["readouts"].items():
+def print_bed(result: BedResult) -> None:
+    for readout, figures in result.readouts.items():
         say()
-        say(f"{result['name']}, {readout} readout, n = {figures['n']}: {result['summary']}", "bold")
+        say(f"{result.name}, {readout} readout, n = {figures.n}: {result.summary}", "bold")
         say()
-        if figures["n"]:
-            for part in readout_tables(figures, result["primary_contrast"]):
+        if figures.n:
+            for part in readout_tables(result, readout):
                 table(*part)
-        for note in figures["notes"]:
+        for note in figures.notes:
             say(f"Note: {note}")
-        _print_verdict(f"{result['name']}, {readout}", figures)
+        _print_verdict(f"{result.name}, {readout}", figures)
     say()
-    print_check_summary(result["checks"])
-    if dropped := "; ".join(f"{count} ({reason})" for reason, count in result["dropped"].items() if count):
+    print_check_summary(result.checks)
+    if dropped := "; ".join(f"{count} ({reason})" for reason, count in result.dropped.items() if count):
         say(f"Pool questions dropped: {dropped}.", "dim")
-    say(result["caveat"], "dim")
+    say(result.caveat, "dim")
 
 
-def print_overview(results: Sequence[Figures]) -> None:
+def print_overview(results: Sequence[BedResult]) -> None:
     say()
     table(*overview(results))
 
@@ -46,17 +45,17 @@ def print_check_summary(checks: CheckSummary) -> None:
         say(f"Splice check FAILED: {row.label} is {row.observed:.3g}, and must be {row.limit}.", "red")
 
 
-def print_sweep(result: Figures) -> None:
-    say(f"\nSweep of {result['name']}\n", "bold")
+def print_sweep(result: SweepResult) -> None:
+    say(f"\nSweep of {result.name}\n", "bold")
     table(*sweep_table(result))
     for sentence in sweep_sentences(result):
         say(sentence)
-    for warning in result["warnings"]:
+    for warning in result.warnings:
         say(warning, "yellow")
-    print_check_summary(result["checks"])
+    print_check_summary(result.checks)
 
 
-def print_cost(cost: Figures, *, err: bool = False) -> None:
+def print_cost(cost: Mapping[str, Any], *, err: bool = False) -> None:
     jobs = f"{cost['jobs']:,} {'remote ' if cost['remote'] else ''}jobs"
     say(
         f"Cost, at most: {cost['encoded_tokens']:,} tokens encoded, {cost['decoded_tokens']:,} decoded, {jobs}.",
@@ -66,11 +65,11 @@ def print_cost(cost: Figures, *, err: bool = False) -> None:
     say(f"Estimated peak memory: {memory}.{'' if cost['weights_fit'] else ' The weights do not fit here.'}", err=err)
 
 
-def _print_verdict(title: str, figures: Figures) -> None:
-    verdict = figures["verdict"]
-    label = f"{verdict} (exploratory)" if figures["exploratory"] else verdict
-    say(f"Verdict ({title}): {label}. {figures['meaning']}", "bold yellow" if verdict in NOT_FINDINGS else "bold")
-    if figures["triad_verdict"] != verdict:
-        say(f"With triad intervals the verdict would be {figures['triad_verdict']}.", "yellow")
-    if figures["exploratory"]:
-        say(f"Exploratory because: {'; '.join(figures['departures'])}.")
+def _print_verdict(title: str, figures: ReadoutResult) -> None:
+    verdict = figures.verdict
+    label = f"{verdict} (exploratory)" if figures.exploratory else verdict
+    say(f"Verdict ({title}): {label}. {figures.meaning}", "bold yellow" if verdict in NOT_FINDINGS else "bold")
+    if figures.triad_verdict != verdict:
+        say(f"With triad intervals the verdict would be {figures.triad_verdict}.", "yellow")
+    if figures.exploratory:
+        say(f"Exploratory because: {'; '.join(figures.departures)}.")

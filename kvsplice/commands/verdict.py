@@ -1,24 +1,24 @@
-"""`verdict`, `table` and `export`, which read a run folder and need no model."""
+"""`verdict`: a run folder's results, recomputed from its measurements."""
 
 from __future__ import annotations
 
 import json
-import sys
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from kvsplice.analysis.checks import check_summary
-from kvsplice.analysis.verdicts import Result, bed_results, sweep_results
+from kvsplice.analysis.results import Result
+from kvsplice.analysis.sweeps import sweep_results
+from kvsplice.analysis.verdicts import bed_results
 from kvsplice.commands import options as shared
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.render.export import as_csv, measurements_frame
-from kvsplice.render.table_one import CAPTION, as_document, as_table, table_lines
-from kvsplice.render.tables import as_markdown, overview
+from kvsplice.render.result_tables import overview
+from kvsplice.render.tables import as_markdown
 from kvsplice.render.terminal import output
 from kvsplice.render.terminal.results import print_bed, print_overview, print_sweep
-from kvsplice.store.files import locked, replace_file, replace_json
+from kvsplice.store.files import locked, replace_json
 from kvsplice.store.run import Run
 
 
@@ -44,13 +44,14 @@ def verdict(run: Path, names: tuple[str, ...], write: bool, markdown: bool, as_j
     else:
         for result in results.values():
             print_bed(result)
-        for result in sweeps.values():
-            print_sweep(result)
+        for swept in sweeps.values():
+            print_sweep(swept)
         if len(results) > 1:
             print_overview(list(results.values()))
-    for folder, group in (("verdicts", results), ("sweeps", sweeps)):
-        for name, result in group.items():
-            _reconcile(run, run / folder / f"{name}.json", result, write)
+    for name, result in results.items():
+        _reconcile(run, run / "verdicts" / f"{name}.json", result, write)
+    for name, swept in sweeps.items():
+        _reconcile(run, run / "sweeps" / f"{name}.json", swept, write)
     shared.exit_if_invalid([check_summary(stored)])
 
 
@@ -60,40 +61,8 @@ def _reconcile(run: Path, path: Path, result: Result, write: bool) -> None:
         with suppress(*(() if write else (KvspliceError,))), locked(run):
             replace_json(path, result)
         return
-    with suppress(ValueError):
+    with suppress(ValueError, AttributeError):
         earlier = json.loads(path.read_bytes())
-        if all(earlier.get(key) == result.get(key) for key in ("verdict", "n", "exploratory")):
+        if all(earlier.get(key) == getattr(result, key, None) for key in ("verdict", "n", "exploratory")):
             return
     output.say(f"{path} no longer agrees with this. Use --write to replace it.", "yellow", err=True)
-
-
-@click.command()
-@shared.run_argument
-@click.option("--format", "form", type=click.Choice(["terminal", "markdown", "csv", "latex"]), default="terminal")
-@shared.json_option
-def table(run: Path, form: str, as_json: bool) -> None:
-    """Print Table 1 for RUN, beside the published figures."""
-    stored = Run.read(run)
-    lines = table_lines({Path(stored.manifest.model).name: bed_results(stored)})
-    if as_json:
-        output.print_json(lines)
-    elif form == "terminal":
-        output.table(*as_table(lines), ("dim" if line["source"].startswith("pub") else "" for line in lines))
-        output.say(CAPTION)
-    else:
-        sys.stdout.buffer.write(as_document(lines, form).encode())
-
-
-@click.command()
-@shared.run_argument
-@click.option("--out", type=shared.FILE, help="Default: standard output.")
-def export(run: Path, out: Path | None) -> None:
-    """Write RUN as CSV: a row per item, cell, probe and order."""
-    if out and out.suffix.lower() in (".json", ".jsonl"):
-        raise KvspliceError(f"export writes CSV, so it will not write to {out}.")
-    text = as_csv(measurements_frame(Run.read(run)))
-    if out:
-        # Without the byte-order mark, Excel misreads UTF-8.
-        replace_file(out, "\ufeff" + text)
-    else:
-        sys.stdout.buffer.write(text.encode())

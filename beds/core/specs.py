@@ -1,0 +1,68 @@
+"""The parts of a custom bed, as its TOML file gives them."""
+
+from __future__ import annotations
+
+from typing import Annotated, Literal
+
+from kvsplice.beds.core.cells import Cell
+from kvsplice.beds.core.probes import Answers, Choice, FreeText, Probe
+from kvsplice.beds.core.stored_names import with_stored_name
+from kvsplice.beds.core.wordings import WHICH_Q
+from kvsplice.prereg.entry import Section
+from pydantic import BeforeValidator, Field, StringConstraints
+
+Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,39}$")]
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Wording = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=4_000)]
+Role = Literal["original", "edited", "donor", "paraphrase"]
+
+
+class CellSpec(Section):
+    visible: Role
+    cache: Role
+
+    def declare(self, name: str) -> Cell:
+        return with_stored_name(Cell(name, self.visible, self.cache))
+
+
+class ProbeSpec(Section):
+    """A choice shows its `options`. For the kind `answers`, they are scored without being shown."""
+
+    text: Wording
+    kind: Literal["choice", "answers", "text"] = "choice"
+    options: list[Wording] = Field(["yes", "no"], min_length=2, max_length=2)
+    words: Wording | None = None
+    max_tokens: int = Field(32, ge=1, le=1_024)
+
+    @property
+    def misplaced_keys(self) -> list[str]:
+        unused = {"choice": {"max_tokens"}, "answers": {"words", "max_tokens"}, "text": {"options", "words"}}
+        return sorted(unused[self.kind] & self.model_fields_set)
+
+    @property
+    def has_words_readout(self) -> bool:
+        """Whether a yes or a no can answer it, if it is a choice."""
+        return self.kind != "choice" or bool(self.words) or [o.casefold() for o in self.options] == ["yes", "no"]
+
+    def declare(self, name: str) -> Probe:
+        first, second = self.options
+        probes: dict[str, Probe] = {
+            "choice": Choice(name, self.text, (first, second), self.words),
+            "answers": Answers(name, self.text, (first, second)),
+            "text": FreeText(name, self.text, self.max_tokens, fuzzy=self.text == WHICH_Q.text),
+        }
+        return with_stored_name(probes[self.kind])
+
+
+class ContrastSpec(Section):
+    """`measure` of `probe` in `cell`, less that in the cell `minus`. Several probes are averaged in each item.
+
+    With `difference`, it is instead one contrast less another. Either may be divided by the contrast `over`.
+    """
+
+    probe: Names = Field([])
+    cell: str | None = None
+    minus: str | None = None
+    measure: str | None = None
+    difference: list[str] = Field([], min_length=2, max_length=2)
+    over: str | None = None

@@ -1,0 +1,42 @@
+"""The names under which custom cells and probes are stored, which follow from what they measure."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import replace
+from typing import TypeVar
+
+from kvsplice.beds.core.cells import SIX_CELLS, Cell
+from kvsplice.beds.core.probes import Answers, Choice, FreeText, Probe
+from kvsplice.beds.core.wordings import CHOICE_PROBES, VR, WHICH_Q
+
+Declared = TypeVar("Declared", Cell, Probe)
+
+_BUILT_IN = (*SIX_CELLS, *CHOICE_PROBES, VR, WHICH_Q)
+
+
+def meaning(stored_name: str) -> str:
+    """A stored cell's or probe's name, reduced to what it measures: renaming does not change this."""
+    base = stored_name.removesuffix("_words")
+    digests = {declared.name: _digest(declared) for declared in _BUILT_IN}
+    return digests.get(base, base.rpartition("@")[2]) + stored_name[len(base) :]
+
+
+def with_stored_name(declared: Declared) -> Declared:
+    """Named after its definition too, so that two meanings of one name never share measurements."""
+    return declared if declared in _BUILT_IN else replace(declared, name=f"{declared.name}@{_digest(declared)}")
+
+
+def _digest(declared: Cell | Probe) -> str:
+    definition = (declared.visible, declared.source) if isinstance(declared, Cell) else _definition(declared)
+    return hashlib.sha256(repr(definition).encode()).hexdigest()[:8]
+
+
+def _definition(probe: Probe) -> tuple[object, ...]:
+    """Spelled out, because stored names must outlive any change to these classes."""
+    if isinstance(probe, Choice):
+        return ("choice", probe.text, probe.options, probe.words)
+    if isinstance(probe, Answers):
+        return ("answers", probe.text, probe.options)
+    assert isinstance(probe, FreeText)
+    return ("text", probe.text, probe.max_tokens)

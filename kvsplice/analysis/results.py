@@ -1,0 +1,146 @@
+"""The results of beds and sweeps. Their fields are the keys of `--json`, and of the stored verdict files."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from kvsplice.analysis.checks import CheckSummary
+from kvsplice.beds.core.base_rates import Absent, CellFigures
+from kvsplice.beds.core.measurement import Route
+from kvsplice.prereg.judge import NOT_FINDINGS, GateOutcome, RuleOutcome
+from kvsplice.stats.estimate import Estimate
+from kvsplice.store.manifest import FORMAT_VERSION
+
+
+class Result(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContrastResult(Estimate):
+    label: str
+    unit: str
+    """nats, probability, rate, ratio or r."""
+    post_hoc: bool
+    withheld: bool
+    """Whether a failed gate hides the figure."""
+    needs: str | None = None
+    """The pool column whose absence leaves this contrast unmeasured."""
+
+
+class CutTexts(Result):
+    """How many replies or traces were cut at their token cap, and the primary contrast without and within those."""
+
+    what: Literal["replies", "traces"]
+    cut: int
+    total: int
+    without: Estimate
+    """On the items that have no such cut text."""
+    within: Estimate
+    """On the items that have one."""
+
+
+class ReadoutResult(Result):
+    """A bed's result when its choices are read as letters or as words, or its free text."""
+
+    verdict: str
+    meaning: str
+    triad_verdict: str
+    """The verdict that intervals over triads would give."""
+    gates: list[GateOutcome]
+    rules: list[RuleOutcome]
+    predictions: Absent[dict[str, dict[str, str]]] = None
+    """By test: what each rival account predicts, and under `result` what was found."""
+    n: int
+    items_asked: int
+    exploratory: bool
+    departures: list[str]
+    """How the run departs from its registry entry, which makes it exploratory."""
+    contrasts: dict[str, ContrastResult]
+    cells: dict[str, dict[str, CellFigures]]
+    """By probe, then by cell."""
+    cut: list[CutTexts]
+    moved_items: int
+    """How many items have questions of unequal token length, so that the reply's keys are moved."""
+    reasoning: Route | None
+    """How the model reasoned, if the bed asks it to."""
+    notes: list[str]
+
+    @property
+    def is_finding(self) -> bool:
+        return self.verdict not in NOT_FINDINGS
+
+
+class BedResult(Result):
+    """`verdict`, `meaning`, `n`, `exploratory` and `departures` repeat those of the primary readout."""
+
+    format_version: int = FORMAT_VERSION
+    name: str
+    """The bed's name, with the kind of replies if they are not natural."""
+    bed: str
+    summary: str
+    custom: bool
+    replies: str
+    model: str
+    dtype: str
+    verdict: str
+    meaning: str
+    n: int
+    exploratory: bool
+    departures: list[str]
+    primary_readout: str
+    primary_contrast: str
+    entry_hash: str
+    caveat: str
+    checks: CheckSummary
+    dropped: dict[str, int]
+    """How many of the pool's rows could not be used, by reason."""
+    readouts: dict[str, ReadoutResult]
+
+
+class SiteShares(Result):
+    """A part of the reply's K/V, with the fields of its `Site`, and its share of the full effect."""
+
+    name: str
+    family: str
+    layers: tuple[int, ...] | None
+    heads: tuple[int, ...] | None
+    kv: str
+    tokens: str
+    stale_into_fresh: Estimate
+    """The share that this part carries, when it alone is stale."""
+    fresh_into_stale: Estimate
+    """The share that is removed, when it alone is fresh."""
+
+    def share(self, direction: str) -> Estimate:
+        return {"stale_into_fresh": self.stale_into_fresh, "fresh_into_stale": self.fresh_into_stale}[direction]
+
+
+class Band(Result):
+    name: str
+    chosen_on: Estimate
+    """The share on the even triads."""
+    held_out: Estimate
+    """The share on the odd triads."""
+    confirmed: bool
+
+
+class SweepResult(Result):
+    format_version: int = FORMAT_VERSION
+    name: str
+    probe: str
+    model: str
+    n: int
+    exploratory: bool = True
+    method: str = "cache surgery: the reply's other layers stay frozen and do not respond"
+    checks: CheckSummary
+    warnings: list[str]
+    full_effect: Estimate
+    """off_cached − off_recomputed, in nats."""
+    mass: float | None
+    sites: list[SiteShares]
+    smallest_band: dict[str, Band | None]
+    """By direction, the narrowest band of layers with most of the effect."""

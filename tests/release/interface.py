@@ -1,0 +1,108 @@
+"""Describes the public interface of whichever kvsplice is importable.
+
+`python tests/release/interface.py > interface.json`, run with a release on PYTHONPATH, records that release's.
+"""
+
+import inspect
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+import click
+from click.testing import CliRunner
+
+import kvsplice
+from kvsplice.commands import main
+
+HERE = Path(__file__).parent
+MODEL = HERE / "model"
+FOLDER = HERE.parent / "formats" / "1"
+CASE = {
+    "id": "added",
+    "cached": [{"role": "user", "content": "Who is A?"}, {"role": "assistant", "content": "The first one."}],
+    "visible": [
+        {"role": "user", "content": "Who is B?"},
+        {"role": "assistant", "content": "The first one."},
+        {"role": "user", "content": "Which?"},
+    ],
+    "expected": "A",
+    "choices": ["A", "B"],
+}
+ON = "--model {model} --dtype float32 --device cpu"
+JSON_COMMANDS = [
+    *(f"{command} {{run}}" for command in ("verdict", "table", "prereg verify")),
+    "show {run} --model {model}",
+    "bed list",
+    "prereg list",
+    "prereg show fit",
+    "prereg show checks",
+    f"check {ON}",
+    f"bed vr --items 1 {ON} --out {{new}}",
+    f"bed vr own --items 1 {ON} --out {{new}}",
+    f"bed fit --items 1 --dry-run {ON} --out {{new}}",
+    f"sweep --over kv --items 1 {ON} --out {{new}}",
+    f"audit {{cases}} --probes --max-tokens 2 {ON} --out {{new}}",
+    "show {new} --case added",
+]
+
+
+def options(command=main, path="kvsplice"):
+    """By command and flag or argument, what it takes."""
+    found = {}
+    for parameter in command.params:
+        takes = {
+            "flag": getattr(parameter, "is_flag", False),
+            "required": parameter.required,
+            "many": parameter.multiple or parameter.nargs == -1,
+            "choices": sorted(getattr(parameter.type, "choices", ())),
+        }
+        arguments = [p for p in command.params if isinstance(p, click.Argument)]
+        names = [f"argument {arguments.index(parameter)}"] if parameter in arguments else parameter.opts
+        found |= {f"{path} {name}": takes for name in names}
+    for name, inner in getattr(command, "commands", {}).items():
+        found |= options(inner, f"{path} {name}")
+    return found
+
+
+def signatures():
+    """By public function, method and record, each parameter's name, kind and default."""
+    callables = {name: getattr(kvsplice, name) for name in kvsplice.__all__ if name != "KvspliceError"}
+    for name in ("Model", "StaleState"):
+        methods = inspect.getmembers(callables.pop(name), inspect.isfunction)
+        callables |= {f"{name}.{method}": function for method, function in methods if not method.startswith("_")}
+    return {
+        name: [[p.name, p.kind.name, repr(p.default)] for p in inspect.signature(function).parameters.values()]
+        for name, function in callables.items()
+    }
+
+
+def json_keys(folder):
+    """By command, the path of every key that `--json` prints."""
+    (folder / "cases.jsonl").write_text(json.dumps(CASE))
+    paths = {"run": shutil.copytree(FOLDER, folder / "run"), "new": folder / "new", "cases": folder / "cases.jsonl"}
+    found = {}
+    for command in JSON_COMMANDS:
+        words = [word.format(model=MODEL, **paths) for word in command.split()]
+        printed = CliRunner().invoke(main, [*words, "--json"], catch_exceptions=False).stdout
+        found[command] = _shape(json.loads(printed))
+    return found
+
+
+def _shape(value):
+    """Nested keys, with a list's entries merged, and an estimate's many fields as one line."""
+    if isinstance(value, list):
+        merged = {}
+        for entry in value:
+            merged |= entry if isinstance(entry, dict) else {}
+        return {"[]": _shape(merged)} if merged else None
+    if not isinstance(value, dict):
+        return None
+    inner = {key: _shape(entry) for key, entry in value.items()}
+    return inner if any(inner.values()) else " ".join(sorted(key.replace(" ", "_") for key in inner)) or None
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        parts = {"names": kvsplice.__all__, "options": options(), "signatures": signatures()}
+        print(json.dumps({**parts, "json": json_keys(Path(scratch))}, ensure_ascii=False))
