@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.cells import Cell
@@ -13,8 +13,6 @@ from kvsplice.beds.core.probes import Choice, Probe
 from kvsplice.beds.items.item import Item
 from kvsplice.beds.items.questions import QUESTIONS
 from kvsplice.beds.items.source import ItemSource
-
-Row = dict[str, Any]
 
 
 class ProbedCell(NamedTuple):

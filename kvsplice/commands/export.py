@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 
+from kvsplice.audit.export import audit_frame
 from kvsplice.commands import options as shared
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.render.export import as_csv, as_workbook, measurements_frame
@@ -23,12 +24,16 @@ _NOT_TABLES = (".json", ".jsonl", ".toml", ".xls", ".ods", ".parquet", ".html", 
     type=shared.UserPath(path_type=Path, dir_okay=False, allow_dash=True),
     help="A .csv, .tsv or .xlsx file. Default: CSV on standard output.",
 )
-def export(run: Path, out: Path | None) -> None:
-    """Write RUN as a table: a row per item, cell, probe and order."""
+@click.option("--audit", is_flag=True, help="The audit's answers, from a folder that also holds beds.")
+def export(run: Path, out: Path | None, audit: bool) -> None:
+    """Write RUN as a table: a row per item, cell, probe and order, or per audit case and policy."""
     suffix = out.suffix.lower() if out else ""
     if suffix in _NOT_TABLES:
         raise KvspliceError(f"export writes CSV, TSV or .xlsx, so it will not write to {out}.")
-    frame = measurements_frame(Run.read(run))
+    stored = Run.read(run)
+    if audit and not stored.manifest.audit:
+        raise KvspliceError(f"{run} holds no audit.")
+    frame = audit_frame(stored) if audit or (stored.manifest.audit and not stored.rows) else measurements_frame(stored)
     if out is None or str(out) == "-":
         sys.stdout.buffer.write(as_csv(frame).encode())
     elif suffix == ".xlsx":

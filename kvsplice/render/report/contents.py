@@ -16,6 +16,7 @@ from kvsplice.analysis.results import BedResult, SweepResult
 from kvsplice.analysis.sweeps import sweep_results
 from kvsplice.analysis.verdicts import bed_results
 from kvsplice.audit.case_tokens import lay_out_cases
+from kvsplice.audit.results import AuditSummary
 from kvsplice.audit.summary import stored_summary
 from kvsplice.beds.catalogue import BEDS
 from kvsplice.beds.core.measurement import Measurement
@@ -32,7 +33,7 @@ class Contents:
     label: str
     beds: dict[str, BedResult]
     sweeps: dict[str, SweepResult]
-    audit: Any
+    audit: AuditSummary | None
     checks: CheckSummary
 
     def browser_entries(self) -> Iterator[dict[str, Any]]:
