@@ -76,6 +76,7 @@ def _begin_invocation(handle: ModelHandle, run: Writer, task: str, *, shown: boo
             raise KvspliceError(f"INVALID: a splice check fails on this setup (see `check`). {run.path} is unchanged.")
         manifest.checks.append(record)
     manifest.backend, manifest.commit = setup["backend"], commit()
+    manifest.proof = handle.checkpoint.architecture.proof
     manifest.versions = {"kvsplice": VERSION, **setup["versions"]}
     started = datetime.now(UTC).isoformat(timespec="seconds")
     manifest.invocations.append(Invocation(task=task, started=started, commit=manifest.commit, **setup))

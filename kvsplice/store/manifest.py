@@ -10,6 +10,7 @@ from kvsplice.beds.core.bed import ProbedCell
 from kvsplice.beds.core.probes import Probe
 from kvsplice.beds.core.specs import ProbeSpec
 from kvsplice.beds.core.wordings import CHOICE_PROBES
+from kvsplice.interventions.models.architecture import Proof
 from kvsplice.beds.sweep import Site, sweep_design
 
 FORMAT_VERSION = 1
@@ -113,6 +114,8 @@ class Manifest(Record):
     beds: dict[str, BedRecord] = {}
     sweeps: dict[str, SweepRecord] = {}
     audit: AuditSettings | None = None
+    proof: Proof | None = None
+    """Why the model's architecture was admitted, as of the latest invocation."""
     checks: list[CheckRecord] = []
     invocations: list[Invocation] = []
 

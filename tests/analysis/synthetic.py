@@ -1,5 +1,6 @@
 """Runs made of invented measurements, whose right verdict is known."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -31,12 +32,12 @@ def item_for(bed, index):
     )
 
 
-def build_run(bed, design, answers, n, *, mass=0.99, noise=0.3, checks=GOOD_CHECKS):
+def build_run(bed, design, answers, n, *, mass=0.99, noise=0.3, checks=GOOD_CHECKS, cut=0):
     """`answers[probe][cell]` is a mean, a role to repeat, or a function of the item's index and the order."""
     record = CheckRecord(setup={"device": "cpu", "backend": "local"}, measured=checks, passed=True, seconds=0)
     manifest = Manifest(model="synthetic", revision="", dtype="float32", template_hash="", checks=[record])
     run, generator = Run(Path("no such folder"), manifest), np.random.default_rng(0)
-    items = [item_for(bed, index) for index in range(n)]
+    items = [replace(item_for(bed, index), truncated=index < cut) for index in range(n)]
     run.add_items(items)
     for probed in design:
         numeric = isinstance(probed.probe, Choice | Answers | Surprisal)

@@ -54,6 +54,7 @@ def test_a_run_grows_and_checks_once(folder, command):
     assert as_json(*command, "--items", 9)["n"] == 9
     assert contents(folder)["measurements.jsonl"].startswith(before["measurements.jsonl"])
     manifest = json.loads(contents(folder)["manifest.json"])
+    assert 0 < max(manifest["proof"]["gaps"].values()) < 1e-3
     assert (manifest["checks"], len(manifest["invocations"])) == (json.loads(before["manifest.json"])["checks"], 2)
 
 
