@@ -75,10 +75,12 @@ class Oracle:
 
         A moved span's keys come from running its source at shifted positions, not from rotating them.
         """
-        past = Past()
+        # Everything starts late enough that no source runs at negative positions, where some models give NaN.
+        first = max([0, *(source_start - start for start, _, _, source_start in spans if rotate)])
+        past = Past(first_position=first)
         for start, length, source_ids, source_start in sorted(spans):
             past = self.extend(past, ids[len(past.ids) : start])
-            source = self.prefill(source_ids, first_position=start - source_start if rotate else 0)
+            source = self.prefill(source_ids, first_position=first + start - source_start if rotate else 0)
             past = self.append(past, source, source_start, length)
         return self.extend(past, ids[len(past.ids) :])
 

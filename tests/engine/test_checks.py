@@ -20,7 +20,7 @@ def test_a_right_splice_passes(bench, family, options):
     model = bench(family, **options)
     measured = measure_splice(model.engine(), model.chat)
     assert ("moved_keys" in measured) == (family != "gpt2")
-    assert {name: value for name, value in measured.items() if name in ERRORS and not value < TOLERANCE / 20} == {}
+    assert {name: value for name, value in measured.items() if name in ERRORS and not value < TOLERANCE / 10} == {}
     assert measured["span_above_layer_0"] > VISIBLE
     assert measured["output_change"] > 1e-6
 

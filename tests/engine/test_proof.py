@@ -66,6 +66,10 @@ def test_recurrent_and_hybrid_models_are_refused_as_such(model_type):
         admit(AutoConfig.for_model(model_type), "x")
 
 
+def test_weights_that_only_a_constructor_sets_are_set():
+    assert admit(small("apertus"), "x").moves_keys
+
+
 def test_a_model_of_another_kind_is_refused():
     with pytest.raises(KvspliceError, match="t5, is not a causal language model"):
         admit(AutoConfig.for_model("t5"), "x")

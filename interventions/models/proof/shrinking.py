@@ -62,19 +62,28 @@ def shrink(config: Any) -> Any:
 def random_model(tiny: Any) -> Any:
     """The language model of a shrunk config, on the CPU in float32, with the same weights each time."""
     model = skeleton(tiny)
-    if tiny.get_text_config() is not tiny:
+    wrapped = tiny.get_text_config() is not tiny
+    if wrapped:
         _drop_all_but(model, {model.get_decoder(), model.get_output_embeddings()})
     if model.num_parameters() > _MOST_PARAMETERS:
         raise KvspliceError(f"its architecture, {tiny.model_type}, has sizes that the proof cannot shrink")
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
         torch.default_generator.manual_seed(0)
-        model.to_empty(device="cpu")
-        model.init_weights()
+        model = _with_language_model(model) if wrapped else type(model)(model.config)
     for module in model.modules():
         # A scale made for trained weights leaves random attention too flat to show a fault, or too sharp to repeat.
         if isinstance(getattr(module, "scaling", None), float) and hasattr(module, "head_dim"):
             module.scaling = module.head_dim**-0.5
-    return model.eval().requires_grad_(False)
+    return model.float().eval().requires_grad_(False)
+
+
+def _with_language_model(wrapper: Any) -> Any:
+    """Gives a skeleton's decoder and output layer real weights."""
+    decoder = wrapper.get_decoder()
+    path = next(path for path, module in wrapper.named_modules() if module is decoder)
+    wrapper.set_submodule(path, type(decoder)(decoder.config))
+    wrapper.get_output_embeddings().to_empty(device="cpu").reset_parameters()
+    return wrapper
 
 
 def _lowered(settings: dict[Any, Any]) -> dict[Any, Any]:
