@@ -11,22 +11,29 @@ from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, Cell
 from kvsplice.beds.core.probes import Probe
 from kvsplice.beds.items.tokens import ChatTokens
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.states import Ids, Part, Span, State
+from kvsplice.interventions.states import Ids, Part, Readers, Span, State
 
-FAMILIES = ("layers", "kv", "tokens", "heads")
+FAMILIES = ("layers", "kv", "tokens", "heads", "dose", "readers")
 DIRECTIONS = ("stale_into_fresh", "fresh_into_stale")
 TOKEN_PARTS = ("first_3", "last_3", "first_half", "second_half", "end_of_turn")
+DOSE_STEPS = 8
 
 
 @dataclass(frozen=True)
 class Site:
-    """A part of the reply's K/V. `None` means every layer, or every K/V head."""
+    """A part of the reply's K/V. `None` means every layer, or every K/V head.
+
+    A `dose` is how far the part moves towards the other cell. In the family `readers`, only query heads read the
+    other cell's K/V: the `reader`, which is a layer and a head, or else all of those in `layers`.
+    """
 
     family: str
     layers: tuple[int, ...] | None = None
     heads: tuple[int, ...] | None = None
     kv: str = "both"
     tokens: str = "reply"
+    dose: float | None = None
+    reader: tuple[int, int] | None = None
 
     @property
     def name(self) -> str:
@@ -34,6 +41,10 @@ class Site:
             f"{key} {_ranges(at)}" for key, at in (("layers", self.layers), ("heads", self.heads)) if at is not None
         ]
         parts += [value for value in (self.kv, self.tokens) if value not in ("both", "reply")]
+        if self.dose is not None:
+            parts.append(f"dose {self.dose:.4g}")
+        if self.family == "readers":
+            parts.append(f"read by head {self.reader[1]}" if self.reader else "read by all heads")
         return ", ".join(parts) or "everything"
 
     def cell(self, direction: str) -> SiteCell:
@@ -61,8 +72,15 @@ class SiteCell(Cell):
         base, other = (cell.state(tokens, turn[:1]) for cell in cells)
         start = len(base.ids) - 1 - reply + offset
         part = Part(self.site.layers, self.site.heads, self.site.kv != "values", self.site.kv != "keys")
+        part = replace(part, share=1.0 if self.site.dose is None else self.site.dose)
         frozen = base.overlaid(Span(start, length, base, start)) if self.site.tokens == "end_of_turn" else base
-        return frozen.overlaid(Span(start, length, other, start, part)).then(turn[1:])
+        spliced = frozen.overlaid(Span(start, length, other, start, part))
+        if self.site.family == "readers":
+            heads = (
+                self.site.reader[1:] if self.site.reader else tuple(range(tokens.chat.checkpoint.architecture.heads))
+            )
+            spliced = replace(base, readers=Readers(start, length, spliced, heads))
+        return spliced.then(turn[1:])
 
 
 def choose_sites(
@@ -71,6 +89,9 @@ def choose_sites(
     layers: Sequence[int] = (),
     heads: Sequence[int] = (),
     widths: Sequence[int] = (),
+    *,
+    steps: int = DOSE_STEPS,
+    query_heads: int = 0,
 ) -> list[Site]:
     """The sites of each family, within `layers` and `heads`. `shape` is the model's (layers, K/V heads)."""
     for what, chosen, count in (("Layer", layers, shape[0]), ("K/V head", heads, shape[1])):
@@ -85,6 +106,8 @@ def choose_sites(
         "kv": [{"kv": kv} for kv in ("keys", "values")],
         "tokens": [{"tokens": part} for part in TOKEN_PARTS],
         "heads": [{"heads": (head,)} for head in within.heads or range(shape[1])],
+        "dose": [{"dose": step / steps} for step in range(steps + 1)],
+        "readers": [{}, *({"layers": (n,), "reader": (n, head)} for n in depth for head in range(query_heads))],
     }
     return [
         replace(within, family=family, **change) for family in dict.fromkeys(families) for change in changes[family]

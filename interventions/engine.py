@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
 from kvsplice.interventions.job import Job, Output
-from kvsplice.interventions.limits import Limits, job_bytes
+from kvsplice.interventions.limits import Limits, job_bytes, returned_bytes
 from kvsplice.interventions.listener import SILENT, Listener
 from kvsplice.interventions.models.architecture import Architecture
 from kvsplice.interventions.queries import Query
@@ -70,6 +70,14 @@ class Engine:
         divisible = len(plan.queries) > 1
         while True:
             job = plan.job(self.limits)
+            returned = returned_bytes(self.architecture, self.limits.dtype, job)
+            if self.limits.returned and returned > self.limits.returned:
+                if divisible:
+                    return None
+                raise KvspliceError(
+                    f"That is {returned / 2**20:.0f} MiB of tensors, and a server may send back "
+                    f"{self.limits.returned / 2**20:.0f} MiB at once. Ask for fewer layers or tokens."
+                )
             if divisible and job_bytes(self.architecture, self.limits.dtype, job) > self.limits.memory:
                 return None
             try:

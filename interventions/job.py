@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 from typing_extensions import TypedDict
 
@@ -20,6 +20,10 @@ class Encode(TypedDict, closed=True):
     # Each row whose logits are read: its (token, place in `scores`) pairs, and its name if a divergence needs it.
     readouts: list[tuple[int, list[tuple[int, int]], int | None]]
     reads: list[int]
+    # Columns that some query heads read in place of others: those heads, the usual columns, and their stand-ins.
+    stand_ins: list[tuple[Ids, list[int], list[int]]]
+    # Each row whose attention is read: its place in `tensors`, and the regions of its context, as (start, stop).
+    attended: list[tuple[int, int, list[tuple[int, int]]]]
     # The rows whose K/V a later step reads, and the slot of each.
     kept: list[int]
     writes: list[int]
@@ -33,10 +37,30 @@ class Overwrite(TypedDict, closed=True):
     heads: Ids | None
     keys: bool
     values: bool
+    # How far the slots move from what they hold to what is copied.
+    share: float
     # Each token's old and new position, if its keys have to be turned.
     moves: list[tuple[int, int]] | None
     reads: list[int]
     writes: list[int]
+
+
+class Add(TypedDict, closed=True):
+    """Adds to the K/V in the slots of `writes`."""
+
+    op: Literal["add"]
+    # Each a layer, 0 for its keys or 1 for its values, and numbers of [kv_heads, 1 or len(writes), width].
+    vectors: list[tuple[int, int, list[list[list[float]]]]]
+    writes: list[int]
+
+
+class Read(TypedDict, closed=True):
+    """Puts the keys and values that `layers` hold in the slots of `reads` at `place` in the output's `tensors`."""
+
+    op: Literal["read"]
+    layers: Ids
+    place: int
+    reads: list[int]
 
 
 class DecodeRow(TypedDict):
@@ -70,7 +94,7 @@ class Compare(TypedDict, closed=True):
     reads: list[int]
 
 
-Step = Encode | Overwrite | Decode | Compare
+Step = Encode | Overwrite | Add | Read | Decode | Compare
 
 
 class Turning(TypedDict):
@@ -101,9 +125,13 @@ class Job(TypedDict):
     # How many of each the output holds.
     scores: int
     generations: int
+    tensors: int
     # Pairs of readout names: a state's, then its reference's.
     divergences: list[tuple[int, int]]
     masking: Masking
+    query_heads: int
+    # Whether the model must run with eager attention, the only kind that returns its weights.
+    reads_attention: bool
     # Per layer, or empty if no step moves keys. `None` is a layer without positions.
     turnings: list[Turning | None]
     # Per layer (heads, key width, value width), or empty if no step depends on how the cache is laid out.
@@ -119,7 +147,7 @@ class Decoded(TypedDict):
 
 
 class Output(TypedDict):
-    """Only scalars and token ids come back from a job."""
+    """Scalars and token ids, and tensors only where a step asks for them."""
 
     # What the model computed in.
     dtype: str
@@ -130,3 +158,5 @@ class Output(TypedDict):
     divergences: list[float]
     # Per `Compare` step, per layer.
     distances: list[list[float]]
+    # Per layer [keys, values] of a `Read`, or [layers, query heads, regions] of an attended row.
+    tensors: list[Any]

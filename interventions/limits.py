@@ -13,13 +13,14 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Limits:
-    """`memory` is the bytes that a job may use beside the weights."""
+    """`memory` is the bytes that a job may use beside the weights, and `returned` the most that it may send back."""
 
     dtype: str
     memory: int
     pass_tokens: int = 384
     decode_rows: int = 192
     job_tokens: int = 10_000
+    returned: int | None = None
 
     def halved(self) -> Limits:
         return replace(
@@ -51,14 +52,30 @@ def job_bytes(model: Architecture, dtype: str, job: Job) -> int:
     peak = 0
     for step in job["steps"]:
         if step["op"] == "encode":
-            new = len(step["ids"])
-            peak = max(peak, _pass_bytes(model, dtype, new, len(step["reads"]) + new, len(step["readouts"])))
+            new, columns = len(step["ids"]), len(step["reads"]) + len(step["ids"])
+            # Stand-ins take a mask for each head, and attention is returned for every layer at once.
+            copies = 4 * bool(step["stand_ins"]) + (model.layers + 3) * bool(step["attended"])
+            by_head = copies * model.heads * new * columns * 4
+            peak = max(peak, _pass_bytes(model, dtype, new, columns, len(step["readouts"])) + by_head)
         elif step["op"] == "decode":
             rows = step["rows"]
             length = max(row["context"] for row in rows) + max(row["max_steps"] for row in rows)
             peak = max(peak, len(rows) * _pass_bytes(model, dtype, 1, length, 1))
     distributions = 2 * len(job["divergences"]) * model.vocabulary * 4
-    return job["slots"] * _token_kv_bytes(model, dtype) + peak + distributions
+    return job["slots"] * _token_kv_bytes(model, dtype) + peak + distributions + returned_bytes(model, dtype, job)
+
+
+def returned_bytes(model: Architecture, dtype: str, job: Job) -> int:
+    """The size of the tensors in a job's output."""
+    total = 0
+    for step in job["steps"]:
+        if step["op"] == "read":
+            layers = (model.cache[layer] for layer in step["layers"])
+            numbers = len(step["reads"]) * sum(layer.heads * (layer.key_width + layer.value_width) for layer in layers)
+            total += numbers * DTYPE_BYTES[dtype]
+        elif step["op"] == "encode":
+            total += sum(len(regions) for _, _, regions in step["attended"]) * model.layers * model.heads * 4
+    return total
 
 
 def _token_kv_bytes(model: Architecture, dtype: str) -> int:

@@ -66,7 +66,28 @@ class CacheDistance:
     indices: range
 
 
-Query = Score | Generate | Divergence | CacheDistance
+@dataclass(frozen=True)
+class CacheRead:
+    """Answered, for each of `layers`, by the keys and the values at `indices`: tensors of [kv_heads, tokens, width]."""
+
+    state: State
+    indices: range
+    layers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Answered by how much the fresh tokens at `indices` attend to each of `regions`.
+
+    That is a tensor of [tokens, layers, query heads, regions].
+    """
+
+    state: State
+    indices: range
+    regions: tuple[range, ...]
+
+
+Query = Score | Generate | Divergence | CacheDistance | CacheRead | Attention
 
 
 def choice(log_probs: tuple[float, ...]) -> tuple[float, float]:

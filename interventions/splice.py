@@ -15,11 +15,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from kvsplice.interventions.execution.decoding import decode
+from kvsplice.interventions.execution.masks import by_query_head
 from kvsplice.interventions.execution.passes import forward, gather_cache, start, traced
+from kvsplice.interventions.execution.reading import compare, divergence, read, read_attention
 
 if TYPE_CHECKING:
     from kvsplice.interventions.execution.state import Run
-    from kvsplice.interventions.job import Compare, Encode, Job, Output, Overwrite, Turning
+    from kvsplice.interventions.job import Add, Encode, Job, Output, Overwrite, Turning
 
 __all__ = ["execute", "traced", "turned"]
 
@@ -33,6 +35,10 @@ def execute(model: Any, job: Job) -> Output:
                 encode(run, step)
             elif step["op"] == "overwrite":
                 overwrite(run, step)
+            elif step["op"] == "add":
+                add(run, step)
+            elif step["op"] == "read":
+                read(run, step)
             elif step["op"] == "decode":
                 decode(run, step)
             elif step["op"] == "compare":
@@ -52,13 +58,18 @@ def encode(run: Run, step: Encode) -> None:
         columns = torch.tensor([*context, *range(past + first, past + first + length)], device=device)
         order = torch.arange(len(columns), dtype=torch.int32, device=device)
         distance[first : first + length, columns] = order[len(context) :, None] - order
-    inputs = {
+    inputs: dict[str, Any] = {
         "input_ids": torch.tensor([step["ids"]]),
         "position_ids": torch.tensor([step["positions"]]),
         "logits_to_keep": [row for row, _, _ in step["readouts"]],
     }
     cache = gather_cache(run, torch.tensor([step["reads"]], dtype=torch.long))
-    logits, cache = forward(run, inputs, cache, distance[None])
+    if step["attended"]:
+        inputs["output_attentions"] = True
+    seen = by_query_head(distance, step["stand_ins"], run["job"]["query_heads"]) if step["stand_ins"] else distance
+    logits, cache = forward(run, inputs, cache, seen[None])
+    if step["attended"]:
+        read_attention(run, step, distance)
 
     if step["kept"]:
         slots, columns = torch.tensor(step["writes"]), torch.tensor(step["kept"]) + past
@@ -88,7 +99,17 @@ def overwrite(run: Run, step: Overwrite) -> None:
             stale = pair[index][heads, source]
             if step["moves"] and turning and turning["tensor"] == index:
                 stale = turned(stale, step["moves"], turning)
+            if step["share"] != 1:
+                stale = torch.lerp(pair[index][heads, span].float(), stale.float(), step["share"]).to(stale.dtype)
             pair[index][heads, span] = stale
+
+
+def add(run: Run, step: Add) -> None:
+    """Steering: add vectors to the keys or values in a span's slots."""
+    span = torch.tensor(step["writes"])
+    for layer, index, numbers in step["vectors"]:
+        bank = run["bank"][layer][index]
+        bank[:, span] = (bank[:, span].float() + torch.tensor(numbers, device=bank.device)).to(bank.dtype)
 
 
 def turned(keys: torch.Tensor, moves: list[tuple[int, int]], turning: Turning) -> torch.Tensor:
@@ -107,20 +128,3 @@ def turned(keys: torch.Tensor, moves: list[tuple[int, int]], turning: Turning) -
     result = keys.clone()
     result[..., first], result[..., second] = x * cos - y * sin, y * cos + x * sin
     return result
-
-
-def compare(run: Run, step: Compare) -> None:
-    """Per layer, the largest relative distance between two spans' keys, or their values."""
-    ours, theirs = torch.tensor(step["reads"]).chunk(2)
-    distances = []
-    for pair in run["bank"]:
-        gaps = [(x[:, ours].float() - x[:, theirs].float()).norm() / x[:, theirs].float().norm() for x in pair]
-        distances.append(torch.stack(gaps).max().item())
-    run["output"]["distances"].append(distances)
-
-
-def divergence(log_probs: torch.Tensor, reference: torch.Tensor) -> float:
-    """KL(reference ‖ log_probs), both [vocab]."""
-    # Normalised again in float64, which not every device has: float32's error in the total would read as 1e-7.
-    ours, theirs = (x.cpu().double().log_softmax(-1) for x in (log_probs, reference))
-    return max((theirs.exp() * (theirs - ours)).sum().item(), 0.0)

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
 from kvsplice.interventions.errors import KvspliceError
+from numpy.typing import NDArray
 
 Ids = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Part:
-    """Which of a token's K/V a span overwrites. `None` means all layers, or all K/V heads."""
+    """Which of a token's K/V a span overwrites. `None` means all layers, or all K/V heads.
+
+    With a `share` under 1, they move only that share of the way from what they were to the source's.
+    """
 
     layers: tuple[int, ...] | None = None
     heads: tuple[int, ...] | None = None
     keys: bool = True
     values: bool = True
+    share: float = 1.0
 
     @property
     def divides_a_layer(self) -> bool:
@@ -46,6 +53,50 @@ class Span:
 
 
 @dataclass(frozen=True)
+class Vector:
+    """What is added to one layer's keys (`tensor` 0) or values (1): float32 `data`, whose bytes can be hashed.
+
+    `shape` is [kv_heads, tokens, width], where a single token stands for all of them.
+    """
+
+    layer: int
+    tensor: int
+    shape: tuple[int, int, int]
+    data: bytes
+
+    @classmethod
+    def of(cls, layer: int, tensor: int, numbers: NDArray[Any]) -> Vector:
+        heads, tokens, width = numbers.shape
+        return cls(layer, tensor, (heads, tokens, width), numbers.astype(np.float32).tobytes())
+
+    @property
+    def numbers(self) -> NDArray[np.float32]:
+        return np.frombuffer(self.data, np.float32).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Steering:
+    """`vectors` are added to the spliced K/V of `length` tokens from `start`, after every span."""
+
+    start: int
+    length: int
+    vectors: tuple[Vector, ...]
+
+
+@dataclass(frozen=True)
+class Readers:
+    """For `length` spliced tokens from `start`, the query `heads` of every layer read what `source` holds there.
+
+    For only some layers' heads to read other K/V, let `source` differ in only those layers.
+    """
+
+    start: int
+    length: int
+    source: State
+    heads: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class State:
     """A token sequence as the model holds it.
 
@@ -57,6 +108,8 @@ class State:
     ids: Ids
     spans: tuple[Span, ...] = ()
     first_position: int = 0
+    steering: tuple[Steering, ...] = ()
+    readers: Readers | None = None
 
     def __post_init__(self) -> None:
         covered: set[int] = set()
@@ -71,13 +124,24 @@ class State:
                 covered.update(span.indices)
             elif not covered.issuperset(span.indices):
                 raise KvspliceError("A partial span needs an earlier whole span beneath it.")
+        changes: list[Steering | Readers | None] = [*self.steering, self.readers]
+        for change in filter(None, changes):
+            if not covered.issuperset(range(change.start, change.start + change.length)):
+                raise KvspliceError("Only spliced tokens can be steered, or read differently by some heads.")
 
     def then(self, ids: Ids) -> State:
         """This state with `ids` encoded fresh on top."""
         return replace(self, ids=self.ids + ids)
 
     def overlaid(self, span: Span) -> State:
-        return replace(self, spans=(*self.spans, span))
+        """This state with `span` applied last: after any steering too."""
+        if not self.steering:
+            return replace(self, spans=(*self.spans, span))
+        held = (Span(earlier.start, earlier.length, self, earlier.start) for earlier in self.spans)
+        return replace(self, spans=(*dict.fromkeys(held), span), steering=())
+
+    def steered(self, steering: Steering) -> State:
+        return replace(self, steering=(*self.steering, steering))
 
 
 def with_stale_reply(visible_opening: Ids, source_opening: Ids, reply: Ids) -> State:

@@ -8,8 +8,9 @@ if not (_Path(__file__).parent / "interventions").is_dir():
 
 from kvsplice.api.loading import load
 from kvsplice.api.model import Model
+from kvsplice.api.questions import Answer
 from kvsplice.api.runs import load_run, run_bed
-from kvsplice.api.state import Answer, StaleState
+from kvsplice.api.state import StaleState
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.provenance import VERSION
 

@@ -65,6 +65,7 @@ class LocalBackend:
         try:
             with (
                 self._ready_model() as model,
+                self._eager_attention() if job["reads_attention"] else nullcontext(),
                 full_precision(),
                 without_cudnn_attention(),
                 kernels,
@@ -84,6 +85,16 @@ class LocalBackend:
         """The nnsight model, for the length of one job."""
         with torch.inference_mode():
             yield self.model
+
+    @contextmanager
+    def _eager_attention(self) -> Iterator[None]:
+        """Every layer reads its implementation from this config when it runs."""
+        config = self.module.config.get_text_config()
+        usual, config._attn_implementation_internal = config._attn_implementation, "eager"
+        try:
+            yield
+        finally:
+            config._attn_implementation_internal = usual
 
     def _reporting_progress(self, job: Job, listener: Listener) -> Any:
         """Counts tokens as they enter the model, supposing that a generation ends half-way to its cap."""

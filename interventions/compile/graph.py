@@ -6,13 +6,35 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.states import WHOLE, Part, State
+from kvsplice.interventions.states import WHOLE, Part, State, Steering
 
 
 class Write(NamedTuple):
     source: Node
     part: Part
     rotate: bool
+
+
+class Addition(NamedTuple):
+    """A steering, and which of its tokens the node is."""
+
+    steering: Steering
+    offset: int
+
+
+class StandIn(NamedTuple):
+    """The query `heads` read `node` in another's place."""
+
+    node: Node
+    heads: tuple[int, ...]
+
+
+class Changes(NamedTuple):
+    """What is done to a token in place of encoding it. It is part of a node's identity, so no other state sees it."""
+
+    writes: tuple[Write, ...] = ()
+    additions: tuple[Addition, ...] = ()
+    stand_in: StandIn | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +51,8 @@ class Node:
     position: int
     key_position: int | None
     writes: tuple[Write, ...]
+    additions: tuple[Addition, ...]
+    stand_in: StandIn | None
     stage: int
     serial: int
 
@@ -44,36 +68,58 @@ class Node:
 
 class Graph:
     def __init__(self) -> None:
-        self._nodes: dict[tuple[Node | None, int, int, tuple[Write, ...]], Node] = {}
+        self._nodes: dict[tuple[Node | None, int, int, Changes], Node] = {}
         self._sources: dict[State, list[Node]] = {}
         self.encoded_tokens = 0
 
     def add(self, state: State) -> list[Node]:
         """The node of each token of `state`."""
-        writes: dict[int, tuple[Write, ...]] = {}
-        for span in state.spans:
-            if span.source not in self._sources:
-                self._sources[span.source] = self.add(span.source)
-            sources = self._sources[span.source][span.source_start : span.source_start + span.length]
-            for index, source in zip(span.indices, sources, strict=True):
-                beneath = () if span.part == WHOLE else writes[index]
-                writes[index] = (*beneath, Write(source, span.part, span.rotate))
+        changes = self._changes(state)
         nodes: list[Node] = []
         parent = None
         for index, token in enumerate(state.ids):
-            parent = self._node(parent, token, state.first_position + index, writes.get(index, ()))
+            parent = self._node(parent, token, state.first_position + index, changes.get(index, _UNCHANGED))
             nodes.append(parent)
         return nodes
 
-    def _node(self, parent: Node | None, token: int, position: int, writes: tuple[Write, ...]) -> Node:
-        key = (parent, token, position, writes)
+    def _changes(self, state: State) -> dict[int, Changes]:
+        changes: dict[int, Changes] = {}
+        for span in state.spans:
+            for index, source in zip(span.indices, self._source(span.source)[span.source_start :], strict=False):
+                beneath = () if span.part == WHOLE else changes[index].writes
+                changes[index] = Changes((*beneath, Write(source, span.part, span.rotate)))
+        for steering in state.steering:
+            for offset in range(steering.length):
+                earlier = changes[steering.start + offset]
+                additions = (*earlier.additions, Addition(steering, offset))
+                changes[steering.start + offset] = earlier._replace(additions=additions)
+        if readers := state.readers:
+            others = self._source(readers.source)
+            for index in range(readers.start, readers.start + readers.length):
+                changes[index] = changes[index]._replace(stand_in=StandIn(others[index], readers.heads))
+        return changes
+
+    def _source(self, state: State) -> list[Node]:
+        if state not in self._sources:
+            self._sources[state] = self.add(state)
+        return self._sources[state]
+
+    def _node(self, parent: Node | None, token: int, position: int, changes: Changes) -> Node:
+        key = (parent, token, position, changes)
         node = self._nodes.get(key)
         if node is None:
-            stage = max([parent.stage if parent else 0, *(write.source.stage + 1 for write in writes)])
-            node = Node(parent, token, position, _key_position(position, writes), writes, stage, len(self._nodes))
-            self._nodes[key] = node
-            self.encoded_tokens += not writes
+            stage = max([parent.stage if parent else 0, *(source.stage + 1 for source in _sources(changes))])
+            key_position = _key_position(position, changes.writes)
+            node = self._nodes[key] = Node(parent, token, position, key_position, *changes, stage, len(self._nodes))
+            self.encoded_tokens += not changes.writes
         return node
+
+
+_UNCHANGED = Changes()
+
+
+def _sources(changed: Changes | Node) -> list[Node]:
+    return [write.source for write in changed.writes] + ([changed.stand_in.node] if changed.stand_in else [])
 
 
 def _key_position(position: int, writes: tuple[Write, ...]) -> int | None:
@@ -91,7 +137,7 @@ def needed(targets: list[Node]) -> list[Node]:
         node = pending.pop()
         if node not in seen:
             seen.add(node)
-            pending.extend(write.source for write in node.writes)
+            pending.extend(_sources(node))
             if node.parent is not None:
                 pending.append(node.parent)
     return sorted(seen, key=lambda node: (node.stage, node.serial))

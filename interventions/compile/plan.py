@@ -9,16 +9,27 @@ from itertools import chain
 from typing import Any
 
 from kvsplice.interventions.compile.graph import Graph, Node, needed
-from kvsplice.interventions.compile.schedule import Schedule
-from kvsplice.interventions.compile.steps import Comparison, Copy, Decoding
+from kvsplice.interventions.compile.schedule import Readouts, Schedule
+from kvsplice.interventions.compile.steps import Comparison, Copy, Decoding, Reading, Regions, Steer
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.job import Decoded, DecodeRow, Job, Output
 from kvsplice.interventions.limits import Limits
 from kvsplice.interventions.models.architecture import Architecture
-from kvsplice.interventions.queries import CacheDistance, Divergence, Generate, Generation, Query, Score
+from kvsplice.interventions.queries import (
+    Attention,
+    CacheDistance,
+    CacheRead,
+    Divergence,
+    Generate,
+    Generation,
+    Query,
+    Score,
+)
 from kvsplice.interventions.states import State
 
 __all__ = ["Job", "Output", "Plan"]
+
+_NOT_FINITE = "The model produced NaN or infinite values; try --dtype float32."
 
 
 class Plan:
@@ -31,6 +42,9 @@ class Plan:
         self._divergences: list[tuple[Node, Node]] = []
         self._decodes: list[tuple[Node, Generate]] = []
         self._distances: list[tuple[list[Node], list[Node]]] = []
+        self._reads: list[Reading] = []
+        self._attended: dict[Node, list[tuple[int, Regions]]] = defaultdict(list)
+        self._tensors = 0
         self.decode_tokens = 0
         self.extend(queries)
 
@@ -52,7 +66,7 @@ class Plan:
         numbers = [*output["scores"], *output["divergences"], *chain(*output["distances"])]
         numbers += chain(*(row["log_probs"] for row in output["generations"]))
         if not all(map(math.isfinite, numbers)) or not output["finite"]:
-            raise KvspliceError("The model produced NaN or infinite values; try --dtype float32.")
+            raise KvspliceError(_NOT_FINITE)
         return [read(output) for read in self._readers]
 
     def _add(self, query: Query) -> Callable[[Output], Any]:
@@ -77,10 +91,35 @@ class Plan:
                 ours, theirs = (self._nodes(state) for state in (query.state, query.reference))
                 self._distances.append(([ours[i] for i in query.indices], [theirs[i] for i in query.indices]))
                 return lambda output: tuple(output["distances"][index])
+            case CacheRead():
+                return self._add_read(query)
+            case Attention():
+                return self._add_attention(query)
+
+    def _add_read(self, query: CacheRead) -> Callable[[Output], Any]:
+        if not query.indices:
+            raise KvspliceError("Reading the cache needs at least one token.")
+        self.architecture.admit_layers(query.layers)
+        nodes, place = self._nodes(query.state), self._tensors
+        self._reads.append(Reading([nodes[index] for index in query.indices], query.layers, place))
+        self._tensors += 1
+        return lambda output: [tuple(map(_finite, pair)) for pair in output["tensors"][place]]
+
+    def _add_attention(self, query: Attention) -> Callable[[Output], Any]:
+        import torch
+
+        nodes, first = self._nodes(query.state), self._tensors
+        for index in query.indices:
+            regions = [(region.start, region.stop) for region in query.regions]
+            self._attended[_readable(nodes[index])].append((self._tensors, regions))
+            self._tensors += 1
+        return lambda output: _finite(torch.stack(output["tensors"][first : first + len(query.indices)]))
 
     def _admit_generation(self, query: Generate) -> None:
         if query.max_tokens < 1:
             raise KvspliceError("A generation needs a cap of at least one token.")
+        if query.state.readers:
+            raise KvspliceError("A state whose heads read different caches can be scored, but not continued.")
         if closing := query.closing:
             for ids in (closing.natural, closing.forced, closing.candidates):
                 self.architecture.admit_tokens(ids, "Each part of a closing")
@@ -106,9 +145,12 @@ class Plan:
         compared = [node for pair in self._divergences for node in pair]
         targets = [*tokens_at, *compared, *(node.parent for node, _ in self._decodes if node.parent)]
         targets += [node for pair in self._distances for side in pair for node in side]
+        targets += [*self._attended, *(node for reading in self._reads for node in reading.reads)]
 
         schedule = Schedule(self.architecture.pass_columns)
-        schedule.encode(needed(targets), limits.pass_tokens, tokens_at, set(compared))
+        schedule.encode(needed(targets), limits.pass_tokens, Readouts(tokens_at, set(compared), self._attended))
+        for reading in self._reads:
+            schedule.append(reading)
         for ours, theirs in self._distances:
             schedule.append(Comparison(ours + theirs))
         for batch in self._decode_batches(limits):
@@ -118,12 +160,16 @@ class Plan:
         slots, steps = schedule.allocate()
         copies = [step for step in schedule.steps if isinstance(step, Copy)]
         moves = any(copy.moves for copy in copies)
-        needs_layout = moves or any(copy.part.divides_a_layer for copy in copies)
+        by_head = self._reads or any(isinstance(step, Steer) for step in schedule.steps)
+        needs_layout = moves or by_head or any(copy.part.divides_a_layer for copy in copies)
         return {
             "slots": slots,
             "steps": steps,
             "scores": len(self._scores),
             "generations": len(self._decodes),
+            "tensors": self._tensors,
+            "query_heads": self.architecture.heads,
+            "reads_attention": bool(self._attended),
             "divergences": [(ours.serial, theirs.serial) for ours, theirs in self._divergences],
             "masking": self.architecture.masking,
             "turnings": self.architecture.turnings() if moves else [],
@@ -168,6 +214,12 @@ def _readable(node: Node) -> Node:
     if node.writes:
         raise KvspliceError("A state must end in a fresh token: a spliced one has no logits.")
     return node
+
+
+def _finite(tensor: Any) -> Any:
+    if not tensor.isfinite().all():
+        raise KvspliceError(_NOT_FINITE)
+    return tensor
 
 
 def _generation(row: Decoded) -> Generation:

@@ -6,13 +6,23 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from kvsplice.interventions.compile.graph import Node
-from kvsplice.interventions.compile.steps import Copy, NodeStep, Pass
+from kvsplice.interventions.compile.steps import Copy, NodeStep, Pass, Regions, Steer
 from kvsplice.interventions.job import Step
 
-# For each node whose logits are scored, its (token, place in the output's scores) pairs.
-Scored = Mapping[Node, list[tuple[int, int]]]
+
+@dataclass(frozen=True)
+class Readouts:
+    """What is read as nodes are encoded."""
+
+    # For each node whose logits are scored, its (token, place in the output's scores) pairs.
+    scored: Mapping[Node, list[tuple[int, int]]]
+    # The nodes whose logits are kept whole.
+    compared: set[Node]
+    # For each node whose attention is read, its (place in the output's tensors, regions) pairs.
+    attended: Mapping[Node, list[tuple[int, Regions]]]
 
 
 class Schedule:
@@ -23,56 +33,67 @@ class Schedule:
         self._pass_columns = pass_columns
         self._spliced: set[Node] = set()
 
-    def encode(self, nodes: list[Node], pass_tokens: int, scored: Scored, compared: set[Node]) -> None:
-        """Pack the fresh tokens of `nodes` into passes of even size, with no padding.
-
-        Logits are read at the `scored` nodes, and kept whole at the `compared` ones.
-        """
+    def encode(self, nodes: list[Node], pass_tokens: int, wanted: Readouts) -> None:
+        """Pack the fresh tokens of `nodes` into passes of even size, with no padding."""
         fresh = (node for node in nodes if not node.writes)
         for _, group in itertools.groupby(fresh, key=lambda node: node.stage):
             stage = list(group)
             size = math.ceil(len(stage) / math.ceil(len(stage) / pass_tokens))
             for start in range(0, len(stage), size):
-                self._encode_pass(stage[start : start + size], scored, compared)
+                self._encode_pass(stage[start : start + size], wanted)
 
     def append(self, step: NodeStep) -> None:
         """Add `step`, after the overwrites that it needs."""
         self._splice(step.reads)
         self.steps.append(step)
 
-    def _encode_pass(self, nodes: list[Node], scored: Scored, compared: set[Node]) -> None:
+    def _encode_pass(self, nodes: list[Node], wanted: Readouts) -> None:
         contexts = [(first, length, nodes[first].context()) for first, length in _unbranched_runs(nodes)]
         inside = set(nodes)
         past = list(dict.fromkeys(node for _, _, context in contexts for node in context if node not in inside))
-        if self._pass_columns and len(past) + len(nodes) > self._pass_columns and len(nodes) > 1:
+        # A stand-in gets a column of its own, even if it is already among the others.
+        replaced = [(index, node.stand_in) for index, node in enumerate(past) if node.stand_in]
+        reads = past + [stand_in.node for _, stand_in in replaced]
+        if self._pass_columns and len(reads) + len(nodes) > self._pass_columns and len(nodes) > 1:
             for half in (nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]):
-                self._encode_pass(half, scored, compared)
+                self._encode_pass(half, wanted)
             return
-        column = {node: index for index, node in enumerate(past + nodes)}
+        column = {node: index for index, node in enumerate(past)} | {
+            node: row for row, node in enumerate(nodes, len(reads))
+        }
         runs = [(first, length, [column[node] for node in context]) for first, length, context in contexts]
         readouts = [
-            (row, scored.get(node, []), node.serial if node in compared else None)
+            (row, wanted.scored.get(node, []), node.serial if node in wanted.compared else None)
             for row, node in enumerate(nodes)
-            if node in scored or node in compared
+            if node in wanted.scored or node in wanted.compared
         ]
-        self.append(Pass(past, nodes, runs, readouts))
+        by_heads = defaultdict(list)
+        for own, (usual, stand_in) in enumerate(replaced, len(past)):
+            by_heads[stand_in.heads].append((usual, own))
+        stand_ins = [(heads, [a for a, _ in pairs], [b for _, b in pairs]) for heads, pairs in by_heads.items()]
+        attended = [(row, *entry) for row, node in enumerate(nodes) for entry in wanted.attended.get(node, ())]
+        self.append(Pass(reads, nodes, runs, readouts, stand_ins, attended))
 
     def _splice(self, nodes: list[Node]) -> None:
         missing = [node for node in dict.fromkeys(nodes) if node.writes and node not in self._spliced]
         if not missing:
             return
         self._splice([write.source for node in missing for write in node.writes])
-        groups = defaultdict(list)
+        groups, steered = defaultdict(list), defaultdict(list)
         for node in missing:
             if node in self._spliced:
                 continue
             for order, write in enumerate(node.writes):
                 moved = write.rotate and write.source.key_position != node.position
                 groups[order, write.part, moved].append((node, write.source))
+            for order, (steering, offset) in enumerate(node.additions):
+                steered[order, steering.vectors].append((node, offset))
         self._spliced.update(missing)
         for (_, part, moved), pairs in sorted(groups.items(), key=lambda group: group[0][0]):
             moves = [_move(source, node) for node, source in pairs] if moved else None
             self.steps.append(Copy([source for _, source in pairs], [node for node, _ in pairs], part, moves))
+        for (_, vectors), tokens in steered.items():
+            self.steps.append(Steer([node for node, _ in tokens], [offset for _, offset in tokens], vectors))
 
     def allocate(self) -> tuple[int, list[Step]]:
         """The bank's size, and the steps with slots for nodes.

@@ -10,19 +10,22 @@ from dataclasses import dataclass, field
 
 from kvsplice.interventions import job
 from kvsplice.interventions.compile.graph import Node
-from kvsplice.interventions.states import Part
+from kvsplice.interventions.states import Part, Vector
 
 Slots = Mapping[Node, int]
+Regions = list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class Pass:
-    """Encodes `writes` on top of `reads`. `runs` and `readouts` are those of `job.Encode`."""
+    """Encodes `writes` on top of `reads`. The other fields are those of `job.Encode`."""
 
     reads: list[Node]
     writes: list[Node]
     runs: list[tuple[int, int, list[int]]]
     readouts: list[tuple[int, list[tuple[int, int]], int | None]]
+    stand_ins: list[tuple[job.Ids, list[int], list[int]]]
+    attended: list[tuple[int, int, Regions]]
 
     def placed(self, slots: Slots) -> job.Encode:
         kept = [row for row, node in enumerate(self.writes) if node in slots]
@@ -33,6 +36,8 @@ class Pass:
             "runs": self.runs,
             "readouts": self.readouts,
             "reads": [slots[node] for node in self.reads],
+            "stand_ins": self.stand_ins,
+            "attended": self.attended,
             "kept": kept,
             "writes": [slots[self.writes[row]] for row in kept],
         }
@@ -54,10 +59,39 @@ class Copy:
             "heads": self.part.heads,
             "keys": self.part.keys,
             "values": self.part.values,
+            "share": self.part.share,
             "moves": self.moves,
             "reads": [slots[node] for node in self.reads],
             "writes": [slots[node] for node in self.writes],
         }
+
+
+@dataclass(frozen=True)
+class Steer:
+    """Adds `vectors` to `writes`, which are the steered span's tokens at `offsets`."""
+
+    writes: list[Node]
+    offsets: list[int]
+    vectors: tuple[Vector, ...]
+    reads: list[Node] = field(default_factory=list)
+
+    def placed(self, slots: Slots) -> job.Add:
+        vectors = [
+            (v.layer, v.tensor, (v.numbers if v.shape[1] == 1 else v.numbers[:, self.offsets]).tolist())
+            for v in self.vectors
+        ]
+        return {"op": "add", "vectors": vectors, "writes": [slots[node] for node in self.writes]}
+
+
+@dataclass(frozen=True)
+class Reading:
+    reads: list[Node]
+    layers: tuple[int, ...]
+    place: int
+    writes: list[Node] = field(default_factory=list)
+
+    def placed(self, slots: Slots) -> job.Read:
+        return {"op": "read", "layers": self.layers, "place": self.place, "reads": [slots[n] for n in self.reads]}
 
 
 @dataclass(frozen=True)
@@ -79,4 +113,4 @@ class Comparison:
         return {"op": "compare", "reads": [slots[node] for node in self.reads]}
 
 
-NodeStep = Pass | Copy | Decoding | Comparison
+NodeStep = Pass | Copy | Steer | Reading | Decoding | Comparison

@@ -55,6 +55,7 @@ def start(model: Any, job: Job) -> Run:
         "sharded": any(keys.device != first.device for keys, _ in samples),
         "shares_memory": False,
         "distributions": {},
+        "attentions": [],
         "output": {
             "dtype": str(first.dtype).removeprefix("torch."),
             "finite": True,
@@ -62,6 +63,7 @@ def start(model: Any, job: Job) -> Run:
             "generations": [{"ids": [], "truncated": False, "log_probs": []} for _ in range(job["generations"])],
             "divergences": [],
             "distances": [],
+            "tensors": [None] * job["tensors"],
         },
     }
 
@@ -88,6 +90,7 @@ def forward(run: Run, inputs: dict[str, Any], cache: Any, distance: torch.Tensor
     if run["sharded"] and not run["shares_memory"]:
         inputs["cache_tensors"] = movable(cache)
     output = traced(run["model"], inputs)
+    run["attentions"] = [weights for weights in output.get("attentions") or () if weights is not None]
     run["shares_memory"] = output[run["cache_name"]] is cache
     return output["logits"], output[run["cache_name"]]
 

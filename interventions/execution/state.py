@@ -27,6 +27,8 @@ class Run(TypedDict):
     shares_memory: bool
     # Log-probabilities [vocab], by readout name.
     distributions: dict[int, torch.Tensor]
+    # The last pass's weights, per layer [1, query_heads, new, columns], if it was asked for them.
+    attentions: list[torch.Tensor]
     output: Output
 
 

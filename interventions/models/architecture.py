@@ -7,7 +7,7 @@ from typing import Any
 
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.job import Masking, Turning
-from kvsplice.interventions.states import Ids, Part, State
+from kvsplice.interventions.states import Ids, Part, State, Vector
 
 MOVED_KEYS, HEADS_AND_HALVES = "moved_keys", "heads_and_halves"
 
@@ -83,6 +83,15 @@ class Architecture:
         for span in state.spans:
             self.admit(span.source)
             self._admit_part(span.part)
+        for steering in state.steering:
+            for vector in steering.vectors:
+                self._admit_vector(vector, steering.length)
+        if state.readers:
+            self.admit(state.readers.source)
+            _check_range("Query head", state.readers.heads, self.heads)
+
+    def admit_layers(self, layers: tuple[int, ...]) -> None:
+        _check_range("Layer", layers, self.layers)
 
     def admit_tokens(self, ids: Ids, what: str) -> None:
         if not ids:
@@ -106,6 +115,15 @@ class Architecture:
             _check_range("K/V head", part.heads, self.kv_heads)
             for layer in range(self.layers) if part.layers is None else part.layers:
                 _check_range("K/V head", part.heads, self.cache[layer].heads, f"layer {layer}")
+
+    def _admit_vector(self, vector: Vector, tokens: int) -> None:
+        self._admit_part(Part(layers=(vector.layer,), keys=False))
+        heads, *widths = self.cache[vector.layer].shape
+        if vector.shape not in {(heads, count, widths[vector.tensor]) for count in (1, tokens)}:
+            raise KvspliceError(
+                f"A vector for layer {vector.layer} must have the shape [{heads}, {widths[vector.tensor]}] or "
+                f"[{heads}, {tokens}, {widths[vector.tensor]}], which is K/V heads, tokens and width."
+            )
 
     def _require(self, capability: str, consequence: str) -> None:
         if capability not in self.proof.capabilities:

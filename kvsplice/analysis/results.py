@@ -110,6 +110,10 @@ class SiteShares(Result):
     heads: tuple[int, ...] | None
     kv: str
     tokens: str
+    dose: float | None = None
+    """In a dose sweep, how far the part moves towards the other cell, from 0 to 1."""
+    reader: tuple[int, int] | None = None
+    """In a sweep of readers, the layer and the query head. It is None for all of them together."""
     stale_into_fresh: Estimate
     """The share that this part carries, when it alone is stale."""
     fresh_into_stale: Estimate

@@ -1,59 +1,132 @@
-"""A conversation with a spliced cache, and what can be asked of it."""
+"""A conversation with a spliced cache: what can be asked of it, read from it and done to it."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from kvsplice.beds.core.probes import Choice
+from kvsplice.api.exchange import Exchange
+from kvsplice.api.questions import Answer, Question, T, answer_all, forced_choice, greedy, scored
+from kvsplice.api.tensors import Indices, as_vectors, indices
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.queries import Generate, Score, choice
-from kvsplice.interventions.states import State, with_stale_reply
+from kvsplice.interventions.queries import Attention, CacheRead
+from kvsplice.interventions.states import Part
 from kvsplice.runner.model_handle import ModelHandle
-from kvsplice.stats.orders import mean_probability
 
-
-@dataclass(frozen=True)
-class Answer:
-    """For the first option, averaged over the orders. A low `mass` means that the model would say something else."""
-
-    log_odds: float
-    probability: float
-    mass: float
+if TYPE_CHECKING:
+    import pandas as pd
+    from torch import Tensor
 
 
 class StaleState:
-    """A conversation with a spliced cache. Asking it something never changes it."""
+    """A conversation with a spliced cache. No method changes it: some return a new one."""
 
-    def __init__(self, handle: ModelHandle, state: State, reply: str) -> None:
+    def __init__(self, handle: ModelHandle, exchange: Exchange) -> None:
+        handle.checkpoint.architecture.admit(exchange.state)
         self._handle = handle
-        self._state = state
-        self.reply = reply
+        self._exchange = exchange
+        self.reply = exchange.chat.decode(exchange.reply)
 
     def __repr__(self) -> str:
-        return f"<kvsplice.StaleState, reply {self.reply!r}>"
+        return f"<kvsplice.StaleState, {self._exchange.holder} reply {self.reply!r}>"
 
     def recomputed(self) -> StaleState:
         """The same visible tokens, with a cache that agrees with them."""
-        start = self._state.spans[0].start
-        opening, reply = self._state.ids[:start], self._state.ids[start:]
-        return StaleState(self._handle, with_stale_reply(opening, opening, reply), self.reply)
+        return StaleState(self._handle, self._exchange.recomputed())
+
+    def mix(
+        self, share: float, *, layers: Indices = None, heads: Indices = None, keys: bool = True, values: bool = True
+    ) -> StaleState:
+        """The reply's K/V at `share` of the way from fresh (0) to stale (1).
+
+        The other arguments choose a part of them to set. The rest stays as it is in this state.
+        """
+        if not 0 <= share <= 1:
+            raise KvspliceError(f"The share must be from 0 to 1, not {share}. To go further, use steer.")
+        part = Part(indices(layers, "Layers"), indices(heads, "Heads"), keys, values, float(share))
+        return StaleState(self._handle, self._exchange.mixed(part))
+
+    def steer(self, vectors: Mapping[int, Any], scale: float = 1.0) -> StaleState:
+        """With `scale` times `vectors` added to the reply's K/V.
+
+        By layer, a tensor is added to the values, or a (keys, values) tuple to both. A tensor is
+        [kv_heads, width] for every token alike, or [kv_heads, tokens, width].
+        """
+        return StaleState(self._handle, self._exchange.steered(as_vectors(vectors, scale)))
 
     def ask(self, text: str, *, max_tokens: int = 32) -> str:
         """The greedy answer to one more user turn."""
-        chat = self._handle.chat
-        query = Generate(self._state.then(chat.probe_turn(text)), max_tokens, chat.stops)
-        return chat.decode(self._handle.engine.run([query])[0].ids)
+        return self._answer(greedy(self._exchange, text, max_tokens))
 
     def choose(self, text: str, options: tuple[str, str] = ("yes", "no"), *, readout: str = "letters") -> Answer:
         """A forced choice: as A or B in both orders, or with `readout="words"` as Yes or No."""
-        if isinstance(options, str) or len(options) != 2 or options[0] == options[1]:
-            raise KvspliceError("A choice takes two different options.")
-        if readout != "letters" and (readout != "words" or [o.casefold() for o in options] != ["yes", "no"]):
-            raise KvspliceError('The readout is "letters", or "words" with the options yes and no.')
-        chat, probe = self._handle.chat, Choice("", text, options, readout=readout)
-        queries = [
-            Score(self._state.then(chat.probe_turn(probe.prompt(text, order))), probe.continuations(chat, order))
-            for order in probe.orders
-        ]
-        log_odds, masses = zip(*map(choice, self._handle.engine.run(queries)), strict=True)
-        return Answer(sum(log_odds) / len(queries), float(mean_probability(log_odds)), sum(masses) / len(queries))
+        return self._answer(forced_choice(self._exchange, text, options, readout))
+
+    def log_probs(self, text: str, answers: Sequence[str]) -> dict[str, float]:
+        """For each of `answers`, the log-probability that the model's turn after `text` starts with it."""
+        return self._answer(scored(self._exchange, text, answers))
+
+    def tokens(self, text: str | None = None) -> pd.DataFrame:
+        """By position, each token's `id`, `text`, `part` and whose `kv` it holds. With `text`, that probe's too."""
+        import pandas as pd
+
+        exchange = self._exchange
+        ids = exchange.state.ids if text is None else exchange.probed(text).ids
+        frame = pd.DataFrame({"id": ids, "text": exchange.chat.pieces(ids), "part": "other", "kv": "fresh"})
+        for part, positions in self._regions(text).items():
+            frame.loc[list(positions), "part"] = part
+        frame.loc[list(exchange.span), "kv"] = exchange.holder
+        return frame.rename_axis("position")
+
+    def kv(self, layers: Indices = None) -> dict[int, tuple[Tensor, Tensor]]:
+        """By layer, the reply's keys and values as they are cached, each [kv_heads, tokens, width], in float32."""
+        cached = self._read(self._exchange.span, indices(layers, "Layers"))
+        return {layer: (keys.cpu().float(), values.cpu().float()) for layer, (keys, values) in cached.items()}
+
+    def attention(self, text: str, *, by_token: bool = False) -> pd.DataFrame:
+        """By layer and query head, the attention of the probe's tokens to the `question`, `reply` and `probe`.
+
+        It is the mean over those tokens, or with `by_token` a row for each one's position.
+        """
+        import pandas as pd
+
+        regions = self._regions(text)
+        query = Attention(self._exchange.probed(text), regions["probe"], tuple(regions.values()))
+        (shares,) = self._handle.engine.run([query])
+        _, layers, heads, _ = shares.shape
+        index = pd.MultiIndex.from_product(
+            [query.indices, range(layers), range(heads)], names=["position", "layer", "head"]
+        )
+        frame = pd.DataFrame(shares.flatten(0, 2).numpy(), index=index, columns=list(regions))
+        return frame if by_token else frame.groupby(["layer", "head"]).mean()
+
+    def model_inputs(self, text: str) -> dict[str, Any]:
+        """Arguments for your own forward pass or nnsight trace: a new transformers cache, and the probe turn's ids."""
+        import torch
+        from transformers import DynamicCache
+
+        ids, cached = self._exchange.probed(text).ids, len(self._exchange.state.ids)
+        cache, layers = DynamicCache(), self._read(range(cached), None)
+        for layer, (keys, values) in layers.items():
+            cache.update(keys[None], values[None], layer)
+        device = layers[0][0].device
+        return {
+            "input_ids": torch.tensor([ids[cached:]], device=device),
+            "position_ids": torch.arange(cached, len(ids), device=device)[None],
+            "attention_mask": torch.ones(1, len(ids), dtype=torch.long, device=device),
+            "past_key_values": cache,
+        }
+
+    def _answer(self, question: Question[T]) -> T:
+        return answer_all(self._handle.engine, [question])[0]
+
+    def _regions(self, text: str | None) -> dict[str, range]:
+        exchange = self._exchange
+        probe = {} if text is None else {"probe": exchange.probe(text)}
+        return {"question": exchange.question, "reply": exchange.span, **probe}
+
+    def _read(self, positions: range, layers: tuple[int, ...] | None) -> dict[int, tuple[Tensor, Tensor]]:
+        layers = tuple(range(self._handle.checkpoint.architecture.layers)) if layers is None else layers
+        (pairs,) = self._handle.engine.run([CacheRead(self._exchange.state, positions, layers)])
+        # Cloned, since a tensor from inference mode could not be changed or trained with.
+        return {layer: (keys.clone(), values.clone()) for layer, (keys, values) in zip(layers, pairs, strict=True)}

@@ -12,7 +12,7 @@ from kvsplice.beds.catalogue import find_bed
 from kvsplice.beds.core.specs import ProbeSpec
 from kvsplice.beds.core.wordings import CHOICE_PROBES
 from kvsplice.beds.custom import CustomEntry
-from kvsplice.beds.sweep import FAMILIES, choose_sites
+from kvsplice.beds.sweep import DOSE_STEPS, FAMILIES, choose_sites
 from kvsplice.commands import options as shared
 from kvsplice.commands.model_options import model_options, open_model
 from kvsplice.render.terminal.output import print_json, say
@@ -44,6 +44,7 @@ def _numbers(context: click.Context, parameter: click.Parameter, text: str | Non
 @click.option(
     "--widths", callback=_numbers, help="Band widths, as 1,4. Default: 1, and 1/6, 1/3 and 1/2 of the layers."
 )
+@click.option("--steps", type=click.IntRange(1, 100), default=DOSE_STEPS, show_default=True, help="Of a dose sweep.")
 @click.option("--layers", callback=_numbers, help="Keep every part within these layers, as 8-15.")
 @click.option("--heads", callback=_numbers, help="Keep every part within these K/V heads, as 0,3.")
 @click.option("--items", type=int, help=f"Default: {_ITEMS}.")
@@ -51,7 +52,7 @@ def _numbers(context: click.Context, parameter: click.Parameter, text: str | Non
 @model_options
 @shared.output_options
 def sweep(probe: str | None, bed_file: Path | None, readout: str, over: tuple[str, ...], **options: Any) -> None:
-    """Localise the effect by layer, K or V, token or head.
+    """Localise the effect by layer, K or V, token, head, dose or reader.
 
     Repeat --over for several kinds of part. Sweeps are exploratory, and resume like beds.
     """
@@ -60,7 +61,15 @@ def sweep(probe: str | None, bed_file: Path | None, readout: str, over: tuple[st
     experiment = Experiment(open_model(options), sampling, options["out"])
     architecture = experiment.handle.checkpoint.architecture
     shape = (architecture.layers, architecture.kv_heads)
-    sites = choose_sites(over, shape, options["layers"], options["heads"], options["widths"])
+    sites = choose_sites(
+        over,
+        shape,
+        options["layers"],
+        options["heads"],
+        options["widths"],
+        steps=options["steps"],
+        query_heads=architecture.heads,
+    )
     experiment.add_sweep(
         SweepRecord(
             probe=probe, definition=definition, readout=readout, replies=sampling.replies, items=_ITEMS, sites=sites

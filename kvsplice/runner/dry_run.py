@@ -34,6 +34,7 @@ class Tally:
             "generations": [self._placeholder(row) for row in sorted(rows, key=lambda row: row["index"])],
             "divergences": [0.0] * len(job["divergences"]),
             "distances": [],
+            "tensors": [],
         }
 
     def describe(self) -> dict[str, Any]:

@@ -10,8 +10,8 @@ from kvsplice.beds.core.bed import ProbedCell
 from kvsplice.beds.core.probes import Probe
 from kvsplice.beds.core.specs import ProbeSpec
 from kvsplice.beds.core.wordings import CHOICE_PROBES
-from kvsplice.interventions.models.architecture import Proof
 from kvsplice.beds.sweep import Site, sweep_design
+from kvsplice.interventions.models.architecture import Proof
 
 FORMAT_VERSION = 1
 

@@ -5,11 +5,11 @@ import io
 import shutil
 
 import pytest
+from kvsplice.beds.catalogue import BEDS, find_bed
+from kvsplice.prereg.sentences import _NARROWED
 
 from kvsplice.analysis.claims import CLAIMS, outcome_of
 from kvsplice.analysis.verdicts import bed_result
-from kvsplice.beds.catalogue import BEDS, find_bed
-from kvsplice.prereg.sentences import _NARROWED
 from tests.analysis.synthetic import build_run, cells
 from tests.cli import ROOT, as_json, invoke
 

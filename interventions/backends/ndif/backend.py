@@ -43,7 +43,8 @@ class RemoteBackend:
         return cls(checkpoint, Service(host), on_status)
 
     def execute(self, job: Job, listener: Listener = SILENT) -> Output:
-        output: Output = self._submit(job_payload(self._model, job), listener.on_status)["output"]
+        eager = job.get("reads_attention", False)
+        output: Output = self._submit(job_payload(self._model, job), listener.on_status, eager=eager)["output"]
         return output
 
     def describe(self) -> dict[str, Any]:
@@ -69,9 +70,9 @@ class RemoteBackend:
             raise KvspliceError(NOT_EAGER)
         return str(facts["dtype"])
 
-    def _submit(self, payload: bytes, on_status: Callable[[str], None]) -> Any:
+    def _submit(self, payload: bytes, on_status: Callable[[str], None], *, eager: bool = False) -> Any:
         self.jobs += 1
-        env = {"attn_implementation": self._checkpoint.architecture.attention}
+        env = {"attn_implementation": "eager" if eager else self._checkpoint.architecture.attention}
         try:
             return self._service.run(self._deployment.model_key, env, payload, on_status)
         except ModelUnavailable as error:

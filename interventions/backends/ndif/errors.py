@@ -43,6 +43,11 @@ def job_failure(description: str) -> KvspliceError:
         return StartFailed("The model did not start.")
     if lowered.startswith(_LOST_SANDBOX) if crashed else any(words in lowered for words in _TRANSIENT):
         return Interrupted(f"the server lost the job ({detail})")
+    if "no attention weights" in lowered:
+        return KvspliceError(
+            "Reading attention needs eager attention, and the server does not run this model so. "
+            "Use a server with nnsight 0.8.1 or newer, or run without remote."
+        )
     if "softcap" in lowered:
         return KvspliceError(NOT_EAGER)
     if "same device" in lowered:

@@ -9,6 +9,7 @@ from kvsplice.interventions.models.architecture import Architecture
 
 # By default a deployment may use this much beside its weights.
 _HEADROOM_SHARE, _HEADROOM_BYTES = 0.15, 500 * 2**20
+_RETURNED_BYTES = 256 * 2**20
 _JOB_TOKENS, _FEWEST_JOB_TOKENS = 6000, 1000
 # Well below a GPU's rate, because the sandbox copies the cache at every step of decoding.
 _TOKENS_PER_SECOND = 20
@@ -40,5 +41,10 @@ def remote_limits(architecture: Architecture, dtype: str, timeout: float | None 
     memory = int(_HEADROOM_SHARE * weight_bytes(architecture, dtype) + _HEADROOM_BYTES) // 2
     tokens = min(_JOB_TOKENS, int(timeout * _TOKENS_PER_SECOND)) if timeout else _JOB_TOKENS
     return RemoteLimits(
-        dtype, memory, pass_tokens=1024, job_tokens=max(_FEWEST_JOB_TOKENS, tokens), least_memory=memory // 2
+        dtype,
+        memory,
+        pass_tokens=1024,
+        job_tokens=max(_FEWEST_JOB_TOKENS, tokens),
+        least_memory=memory // 2,
+        returned=_RETURNED_BYTES,
     )

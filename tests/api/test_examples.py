@@ -12,8 +12,9 @@ import pytest
 import kvsplice
 from tests.cli import ROOT, as_json, on
 from tests.oracle import Oracle
+from tests.tiny import SMOL
 
-PAGE = (ROOT / "docs" / "custom-beds.md").read_text()
+PAGE, BEDS_PAGE = ((ROOT / "docs" / f"{name}.md").read_text() for name in ("python", "custom-beds"))
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +29,7 @@ def examples(tiny, monkeypatch):
     return [block.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", str(tiny("plain"))) for block in blocks]
 
 
+@pytest.mark.slow
 def test_the_examples_run_in_a_script_and_alike_in_a_kernel(examples, tmp_path):
     assert len(examples[0].splitlines()) < 10
     for name in ("script", "kernel"):
@@ -43,8 +45,20 @@ def test_the_examples_run_in_a_script_and_alike_in_a_kernel(examples, tmp_path):
     assert "off_cached" in shown
 
 
+@pytest.mark.slow
+def test_the_notebook_goes_from_pairs_to_a_steered_answer(examples, tmp_path):
+    text = (ROOT / "examples" / "minimal_pairs.ipynb").read_text()
+    assert not re.search(r"from kvsplice|import kvsplice\.|\._\w", text)
+    notebook = nbformat.reads(text.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", SMOL), 4)
+    nbclient.execute(notebook, cwd=tmp_path, kernel_name="python3", timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
+    steered = re.findall(r"scale +(\S+): log-odds +(\S+)", "".join(output.get("text", "") for output in outputs))
+    assert len({log_odds for _, log_odds in steered}) == len(steered) == 3
+
+
 def test_the_example_bed_runs(tiny, tmp_path):
-    (tmp_path / "recall.toml").write_text(re.search(r"```toml\n(.*?)```", PAGE, re.DOTALL)[1])
+    (tmp_path / "recall.toml").write_text(re.search(r"```toml\n(.*?)```", BEDS_PAGE, re.DOTALL)[1])
     result = as_json("bed", tmp_path / "recall.toml", *on(tiny("plain"), tmp_path / "run"))
     assert (result["verdict"], result["n"], result["exploratory"]) == ("INCONCLUSIVE", 30, False)
 
