@@ -60,14 +60,17 @@ class Oracle:
             ]
         return Past(past.ids + source.ids[span], tuple(layers), None, past.first_position)
 
-    def overwrite(self, past, start, source, source_start, length, *, layers=None, heads=None, keys=True, values=True):
-        """Cache surgery: replace part of a span's K/V and leave all else frozen."""
+    def overwrite(
+        self, past, start, source, source_start, length, *, layers=None, heads=None, keys=True, values=True, share=1
+    ):
+        """Cache surgery: move part of a span's K/V `share` of the way to its source's, and leave all else frozen."""
         copy = tuple(tuple(x.clone() for x in pair) for pair in past.layers)
         for layer in range(len(copy)) if layers is None else layers:
             for ours, theirs, wanted in zip(copy[layer], source.layers[layer], (keys, values), strict=True):
                 for head in range(ours.shape[1]) if heads is None else heads:
                     if wanted:
-                        ours[0, head, start : start + length] = theirs[0, head, source_start : source_start + length]
+                        held = ours[0, head, start : start + length]
+                        held[:] = (1 - share) * held + share * theirs[0, head, source_start : source_start + length]
         return Past(past.ids, copy, None, past.first_position)
 
     def spliced(self, ids, spans, rotate=True):

@@ -110,6 +110,7 @@ PARTS = st.builds(
     heads=st.sampled_from([None, (0,), (1,)]),
     keys=st.booleans(),
     values=st.booleans(),
+    share=st.sampled_from([1.0, 0.4]),
 )
 
 
