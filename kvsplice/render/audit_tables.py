@@ -27,20 +27,22 @@ def findings(summary: AuditSummary) -> list[str]:
     if not tested:
         return [f"Not tested: no policy kept a stale token in the {_cases(summary.n)} run, so this shows no safety."]
     sentences = []
-    if harmful := [
-        f"{name} ({result.harmful} of {result.tested})" for name, result in tested.items() if result.harmful
-    ]:
-        sentences.append(f"Harmful flips under {', '.join(harmful)}.")
-    if clean := [policy for policy, result in tested.items() if not result.risk.count]:
-        best = max(clean, key=lambda policy: (tested[policy].saved_tokens, policy))
-        result = tested[best]
-        sentences.append(
-            f"Of the policies with no harmful or unknown flip, {best} saves most: {result.saved_tokens:,} tokens. "
-            f"It was tested on {_cases(result.tested)}, so its risk may still be up to {result.risk.exact_hi:.0%}."
-        )
-    else:
-        sentences.append("Every policy that was tested had a harmful or unknown flip.")
-    return sentences
+    harmful = {policy: result.harmful for policy, result in tested.items()}
+    unknown = {policy: result.unknown for policy, result in tested.items()}
+    for kind, counts in (("Harmful flips", harmful), ("Flips of unknown harm", unknown)):
+        if found := [f"{policy} ({count} of {tested[policy].tested})" for policy, count in counts.items() if count]:
+            sentences.append(f"{kind} under {', '.join(found)}.")
+    clean = [policy for policy, result in tested.items() if not result.risk.count]
+    if not clean:
+        return [*sentences, "Every policy that was tested had a harmful or unknown flip."]
+    best = max(clean, key=lambda policy: (tested[policy].saved_tokens, policy))
+    result = tested[best]
+    cut = f", {result.cut} of them with cut answers" if result.cut else ""
+    return [
+        *sentences,
+        f"Of the policies with no harmful or unknown flip, {best} saves most: {result.saved_tokens:,} tokens. "
+        f"It was tested on {_cases(result.tested)}{cut}, so its risk may still be up to {result.risk.exact_hi:.0%}.",
+    ]
 
 
 def cautions(summary: AuditSummary) -> list[str]:

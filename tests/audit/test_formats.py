@@ -10,6 +10,7 @@ from kvsplice.audit.transcript import Transcript
 from kvsplice.store.manifest import AuditSettings
 from tests.audit import templates
 from tests.audit.conversations import case, chat, read, system, tool
+from tests.tiny import CHATML
 
 SETTINGS = AuditSettings(layout="as-generated", moved_keys="rotate", max_tokens=6)
 RULE, ASK, THOUGHT, SAID, RESULT = "Use Celsius.", "Is Lima warm?", "Look it up.", "One moment.", "19 degrees"
@@ -158,6 +159,14 @@ def test_tools_system_text_and_template_variables_may_differ_between_the_sides(m
 
     transcript, _ = described(model, tmp_path, [case(cached, visible, tools=tools, cached_tools=None)])
     assert transcript.cached == served_ids(model[1], cached, prompt=False)
+
+
+def test_a_template_with_channels_is_run_on_to_its_answer_and_the_case_says_so(tiny, tmp_path):
+    channels = CHATML.replace("\n{{ m['content']", "\n{{ 'final:' if m.role == 'assistant' }}{{ m['content']")
+    model = templates.chat_of(tiny("plain", template=channels))
+    _, row = described((model,), tmp_path, [case(chat(ASK), chat(ASK, SAID, "Well?"))])
+    assert "".join(row.visible_tokens).endswith("Well?<|im_end|>\n<|im_start|>assistant\nfinal:")
+    assert ["'final:'" in note for note in row.notes] == [True]
 
 
 def test_what_only_the_provider_can_act_on_is_noted(model, tmp_path):

@@ -37,6 +37,11 @@ def test_a_reply_to_something_else_is_not_put_in_the_cache(tmp_path, following):
     assert only.messages("cached") == TALK[:3]
 
 
+def test_requests_may_share_their_conversations_id_or_have_none(tmp_path):
+    for name, expected in (("bees", ["bees", "bees:log-3"]), (None, ["log-2", "log-3"])):
+        assert list(read(tmp_path, [{**entry, "id": name} for entry in LOG]).lines) == expected
+
+
 def test_a_logs_tools_may_change_or_go(tmp_path):
     tools = [[tool("tide")], [tool("wind")], None]
     changed, gone = read(tmp_path, [{**entry, "tools": own} for entry, own in zip(LOG, tools, strict=True)]).cases

@@ -5,13 +5,19 @@ import shutil
 import pytest
 
 from kvsplice.audit.cases import EXAMPLES
+from kvsplice.audit.preparation import PreparedCase
 from kvsplice.audit.reading.case_file import read_cases
 from kvsplice.audit.records import Records
 from kvsplice.audit.summary import stored_summary
+from kvsplice.render.audit_tables import detail_table, harm_table
+from kvsplice.render.tables import as_markdown
 from kvsplice.store.run import Run
+from tests.audit import templates
 from tests.cli import ROOT, lines, write_lines
+from tests.tiny import SMOL
 
 REFERENCE, FIRST_FORMAT = ROOT / "results" / "smollm2-1.7b", ROOT / "tests" / "formats" / "1"
+EXAMPLE = ROOT / "results" / "audit-example"
 
 
 @pytest.mark.parametrize("folder", [FIRST_FORMAT, REFERENCE], ids=lambda path: path.name)
@@ -32,3 +38,27 @@ def test_a_stored_score_that_was_wrong_is_corrected_from_its_text(tmp_path):
     rows = [{**row, "text": "It is -6.", "correct": True} for row in lines(folder / "audit.jsonl")]
     write_lines(folder / "audit.jsonl", rows)
     assert stored_summary(Run.read(folder)).policies["recompute"].correct.count == 0
+
+
+@pytest.mark.parametrize(
+    ("page", "folder", "table"),
+    [
+        ("audit.md", EXAMPLE, harm_table),
+        ("audit-reference.md", REFERENCE, harm_table),
+        ("audit-reference.md", REFERENCE, detail_table),
+    ],
+    ids=["log", "harm", "detail"],
+)
+def test_the_manuals_tables_follow_from_the_stored_runs(page, folder, table):
+    assert as_markdown(table(stored_summary(Run.read(folder)))) in (ROOT / "docs" / page).read_text()
+
+
+def test_the_manuals_log_still_gives_the_stored_prompts_and_stale_tokens():
+    chat, records = templates.chat_of(SMOL), Records(EXAMPLE)
+    cases = read_cases(EXAMPLE / "requests.jsonl").cases
+    assert len(cases) == len(records.cases)
+    for case in cases:
+        prepared = PreparedCase(chat, case, Run.read(EXAMPLE).manifest.audit)
+        assert prepared.describe() == records.case(case.id)
+        for policy, served in prepared.served(records.policies).items():
+            assert served.stale == records.answers[case.id, policy].stale

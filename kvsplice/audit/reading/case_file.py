@@ -77,6 +77,9 @@ class _Reader:
             if entry.fault:
                 raise ValueError(entry.fault)
             for case in self._cases(_body(entry.value, default_id), previous):
+                if case.derived and str(case.id) in self.file.lines:
+                    # A log may give every request its conversation's id.
+                    case.id = f"{case.id}:{default_id}"
                 if str(case.id) in self.file.lines:
                     raise ValueError(f"the id {case.id!r} is already used on line {self.file.lines[str(case.id)]}")
                 self.file.lines[str(case.id)] = entry.line
@@ -116,7 +119,8 @@ def _body(value: Any, default_id: str) -> Json:
         meant += get_close_matches(key, _OPTIONAL_KEYS, 1, _NEAR_MISS)
         if meant and meant[0] not in body:
             raise ValueError(f"unknown key {key!r}: did you mean {meant[0]!r}?")
-    return {**body, "id": body.get("id", body.get("custom_id", default_id))}
+    names = (body.get("id"), body.get("custom_id"), default_id)
+    return {**body, "id": next(name for name in names if name is not None)}
 
 
 def _written_case(body: Json) -> Case:
