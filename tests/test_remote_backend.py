@@ -20,8 +20,10 @@ from tests.ndif.standin import DROP, SILENCE, StandIn, deployment
 
 KEY = "0f0e0d0c-secret-key"
 OURS, THEIRS = "a" * 40, "b" * 40
-STANDARD_KEY = {"email": "someone@example.org", "tags": []}
-FACTS = {"facts": {"dtype": "bfloat16"}}
+NOT_PINNED = (403, "This model is not pinned, and your key cannot hotswap.")
+SANDBOX = "ndif.services.ray.sandbox.model.SandboxModelActor"
+TENSOR_PARALLEL = "ndif.services.ray.tp.model.SandboxedTPModelActor"
+FACTS = {"facts": {"dtype": "bfloat16", "heads": 2}}
 DONE = {"output": {"scores": [0.5]}}
 LOST_WORKER = "Error submitting request to model deployment. Please try again later. Sorry for the inconvenience."
 
@@ -34,7 +36,7 @@ def checkpoint(tiny):
 @pytest.fixture
 def hub_checkpoint(checkpoint, monkeypatch):
     model = remote.weightless_model(checkpoint)
-    monkeypatch.setattr(remote, "weightless_model", lambda _: model)
+    monkeypatch.setattr(remote, "weightless_model", lambda *_: model)
     commits = {None: OURS, "early": THEIRS}
     monkeypatch.setattr(remote_preflight, "cached_file", lambda name, file, revision: f"{commits[revision]}/{file}")
     return replace(checkpoint, name="org/tiny-instruct", revision=OURS)
@@ -104,7 +106,7 @@ def test_a_host_that_is_no_url(checkpoint, host):
         ("/env", ["something", "else"], "does not answer like an NDIF API"),
         ("/env", {"packages": {"nnsight": "0.5.9", "transformers": "5.22.2"}}, "has nnsight 0.5.9"),
         ("/env", {"packages": {"nnsight": "0.8.0", "transformers": "4.57.0"}}, "has transformers 4.57.0"),
-        ("/whoami", (400, f"Invalid API key format: '{KEY}'."), "does not accept this API key"),
+        ("/status", (400, f"Invalid API key format: '{KEY}'."), "does not accept this API key"),
     ],
 )
 def test_preflight_failures_come_before_any_job(server, checkpoint, path, page, expected):
@@ -113,25 +115,70 @@ def test_preflight_failures_come_before_any_job(server, checkpoint, path, page, 
     assert not server.requests
 
 
-def test_a_standard_key_is_told_the_pinned_chat_models(server, checkpoint):
-    server.pages["/whoami"] = STANDARD_KEY
+def test_a_model_that_is_not_pinned_is_left_to_the_first_job(server, checkpoint):
+    server.host(running := deployment(checkpoint.name, pinned=False))
+    RemoteBackend.connect(checkpoint, server.url)
+    assert server.requests[0]["model_key"] == running["model_key"]
+
+
+def test_a_key_for_pinned_models_is_told_those_that_beds_run_on(server, checkpoint):
+    server.script = [NOT_PINNED]
     server.host(
         deployment(checkpoint.name, pinned=False),
-        deployment("org/Llama-70B-Instruct"),
-        deployment("org/gemma-9b-it"),
+        deployment("org/Llama-70B-Instruct", gpus=4, actor_class=SANDBOX),
+        deployment("org/gemma-3-27b-it", task="image-text-to-text"),
         deployment("org/Llama-70B"),
         deployment("org/Qwen3-8B-Base"),
+        deployment("org/Qwen3-4B-Thinking"),
+        deployment("org/DeepSeek-R1-Distill-Qwen3"),
+        deployment("org/Split-Instruct", gpus=2, actor_class=TENSOR_PARALLEL),
         deployment("org/Unpinned-Instruct", pinned=False),
-        deployment("org/Mamba-Instruct", model_type="mamba"),
+        deployment("org/Hybrid-Instruct", model_type="qwen3_next"),
+        deployment("org/Novel-Instruct", model_type="not_yet_released"),
         {"deployment_level": "COLD", "repo_id": "org/Cold-Instruct"},
     )
-    assert refusal(checkpoint, server.url).endswith("chat models: org/Llama-70B-Instruct, org/gemma-9b-it.")
+    assert refusal(checkpoint, server.url).endswith("chat models: org/Llama-70B-Instruct, org/gemma-3-27b-it.")
+    assert len(server.requests) == 1
+
+
+def test_a_tensor_parallel_replica_is_refused_before_any_job(server, checkpoint):
+    whole = deployment(checkpoint.name, gpus=2, actor_class=SANDBOX)
+    server.host(whole, deployment(checkpoint.name, gpus=2, actor_class=TENSOR_PARALLEL))
+    assert "runs tensor-parallel" in refusal(checkpoint, server.url)
     assert not server.requests
+    server.host(whole)
+    RemoteBackend.connect(checkpoint, server.url)
+
+
+def test_heads_that_the_status_page_did_not_show_to_be_split(server, checkpoint):
+    server.script = [{"facts": {"dtype": "bfloat16", "heads": 1}}]
+    assert "has 1 K/V heads of 2" in refusal(checkpoint, server.url)
+
+
+def test_an_adapter_is_refused_before_any_job(server, checkpoint):
+    assert "LoRA adapter" in refusal(replace(checkpoint, adapter=checkpoint.weights), server.url)
+    assert not server.requests
+
+
+def test_a_model_that_also_reads_images_is_found(server, tiny):
+    sighted = open_checkpoint(str(tiny("gemma3_own")))
+    server.host(running := deployment(sighted.name, task="image-text-to-text"))
+    RemoteBackend.connect(sighted, server.url)
+    assert server.requests[0]["model_key"] == running["model_key"]
+
+
+def test_jobs_fit_the_shortest_time_limit_of_any_replica(server, checkpoint):
+    server.host(*(deployment(checkpoint.name, execution_timeout_seconds=limit) for limit in (None, 3600, 100)))
+    assert RemoteBackend.connect(checkpoint, server.url).limits.job_tokens == 2000
 
 
 @pytest.mark.parametrize(
     ("error", "attempts"),
-    [("Could not deploy this model. No such repo.", 1), ("Error starting model. Please try again later.", 3)],
+    [
+        ("Could not deploy this model. No such repo.", 1),
+        ("Could not deploy this model. No room.\nTraceback (most recent call last):\n  File 'x'", 1),
+        ("Error starting model. Please try again later.", 3),
+    ],
 )
 def test_a_failed_deployment_lists_the_chat_models(server, checkpoint, error, attempts):
     server.host(deployment("org/Other-Instruct"))
@@ -145,7 +192,7 @@ def test_another_revision_is_never_used(server, hub_checkpoint, revision):
     server.host(deployment(hub_checkpoint.name, revision=revision))
     assert RemoteBackend.connect(hub_checkpoint, server.url).describe()["server_revision"] == OURS
     assert json.loads(server.requests[0]["model_key"].partition(":")[2])["revision"] == OURS
-    server.pages["/whoami"] = STANDARD_KEY
+    server.script = [NOT_PINNED]
     assert f"Pass --revision {revision}." in refusal(hub_checkpoint, server.url)
 
 
@@ -158,7 +205,7 @@ def test_the_servers_own_spelling_of_a_model_is_used(server, hub_checkpoint):
 
 def test_soft_capping_needs_proof_of_eager_attention(server, tiny):
     capped = open_checkpoint(str(tiny("gemma2")))
-    server.script = [{"facts": {"dtype": "float32", "eager": eager}} for eager in (False, True)]
+    server.script = [{"facts": {"dtype": "float32", "heads": 2, "eager": eager}} for eager in (False, True)]
     assert "needs eager attention" in refusal(capped, server.url)
     RemoteBackend.connect(capped, server.url)
     assert server.requests[-1]["env"] == {"attn_implementation": "eager"}

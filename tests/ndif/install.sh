@@ -5,7 +5,7 @@ set -euo pipefail
 prefix=${KVSPLICE_NDIF_ENV:-${XDG_CACHE_HOME:-$HOME/.cache}/kvsplice/ndif-env}
 conda_packages=(python=3.12 pytorch-cpu=2.13.0 redis-server pip)
 # nnsight stays at 0.8.0 here: with 0.8.1 this ndif release cannot deploy a model.
-pip_packages=("ndif[api,ray]==0.1.2" nnsight==0.8.0 transformers==5.22.2 "moto[s3]" flask flask-cors)
+pip_packages=("ndif[api,ray]==0.1.2" nnsight==0.8.0 transformers==5.22.2 pillow "moto[s3]" flask flask-cors)
 
 # The stamp lists the packages, so changing a version above installs again.
 stamp=$prefix/.installed

@@ -14,11 +14,11 @@ from tests.ndif.service import Service
 HERE = Path(__file__).parent
 
 
-def model_key(model_folder) -> str:
-    """The key of TransformersModel(model_folder, task="text-generation"). The folder's spelling counts."""
+def model_key(model_folder, task="text-generation") -> str:
+    """The key of TransformersModel(model_folder, task=task). The folder's spelling counts."""
     if not Path(model_folder).is_absolute():
         raise ValueError(f"The server has its own working directory, so {model_folder} must be absolute.")
-    fields = {"repo_id": str(model_folder), "revision": None, "task": "text-generation"}
+    fields = {"repo_id": str(model_folder), "revision": None, "task": task}
     return f"nnsight.modeling.transformers.TransformersModel:{json.dumps(fields)}"
 
 
@@ -76,8 +76,8 @@ class Server:
         self._admin(evict=[key], deploy={key: timeout_seconds})
         self._timeouts[key] = timeout_seconds
 
-    def evict(self, model_folder) -> None:
-        key = model_key(model_folder)
+    def evict(self, model_folder, task="text-generation") -> None:
+        key = model_key(model_folder, task)
         self._timeouts.pop(key, None)
         self._admin(evict=[key], deploy={})
 

@@ -25,7 +25,7 @@ def deployment(repo_id, *, pinned=True, model_type="llama", **fields):
         "task": "text-generation",
         "deployment_level": "HOT",
         "pinned": pinned,
-        "config": json.dumps({"model_type": model_type}),
+        "config": json.dumps({"model_type": model_type, "num_hidden_layers": 4}),
         **fields,
     }
 
@@ -42,9 +42,8 @@ class StandIn:
         self.pages = {
             "/env": {"python_version": "3.12.9 (main)", "packages": packages},
             "/status": {"deployments": {}},
-            "/whoami": {"email": None, "tags": []},
         }
-        self.script = [{"facts": {"dtype": "bfloat16"}}]
+        self.script = [{"facts": {"dtype": "bfloat16", "heads": 2}}]
         self.requests = []
         self.outcomes = queue.Queue()
         self.closed = threading.Event()

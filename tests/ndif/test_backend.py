@@ -1,5 +1,8 @@
 """The remote backend on the real server, below the commands."""
 
+import json
+import shutil
+
 import pytest
 from kvsplice.interventions.backends.local import LocalBackend
 from kvsplice.interventions.backends.ndif.backend import RemoteBackend
@@ -50,9 +53,18 @@ def test_every_kind_of_step_and_an_error_in_shipped_code(server, deployed, tiny,
     assert capfd.readouterr().out == ""
 
 
-def test_a_model_that_is_not_pinned_is_deployed_on_demand(server, tiny):
-    folder = tiny("gpt2")
+def test_a_model_that_also_reads_images_is_deployed_on_demand(server, tiny, tmp_path):
+    folder = shutil.copytree(tiny("mistral3"), tmp_path / "sighted")
+    # The server needs some processor, and Mistral's own needs torchvision.
+    processor = {"processor_class": "LlavaProcessor", "image_processor_type": "CLIPImageProcessor"}
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    checkpoint = open_checkpoint(str(folder))
+    question, edited, reply = (tuple(range(start, start + 8)) for start in (10, 40, 70))
+    query = Score(with_stale_reply(edited, question, reply).then((7, 8)), ((11,), (12,)))
+    local = Engine(checkpoint.architecture, LocalBackend.load(checkpoint, "float32", "cpu")).run([query])
     try:
-        assert RemoteBackend.connect(open_checkpoint(str(folder)), server.url).limits.dtype == "float32"
+        with Proxy(server.url, sandboxed=True) as proxy:
+            remote = Engine(checkpoint.architecture, RemoteBackend.connect(checkpoint, proxy.url)).run([query])
     finally:
-        server.evict(folder)
+        server.evict(folder, "image-text-to-text")
+    assert remote[0] == pytest.approx(local[0], abs=1e-4)

@@ -20,6 +20,7 @@ from tests.ndif.commands import CHECKOUT, ROOT, Program, assert_same, rows
 from tests.ndif.proxy import Proxy
 from tests.tiny import SMOL
 
+TINY = "qwen3_own"
 CORE = [
     "bed vr --items {items}",
     "bed fit --items {items} --readout both",
@@ -41,18 +42,20 @@ OTHERS = [
 
 def cases_of(name, mode):
     """They share a folder, so its splice checks run once. The wheel adds an item to the checkout's."""
-    runs = [
-        (installation, command.format(items=items))
-        for installation, items in (("checkout", 1), ("wheel", 2))
-        for command in CORE
-    ]
-    runs += [("wheel", command) for command in OTHERS if (name, mode) == ("qwen3", "sandboxed")]
+    runs = [("checkout", command.format(items=1)) for command in CORE]
+    # How the code is installed does not depend on the model.
+    runs += [("wheel", command.format(items=2)) for command in CORE if name == TINY]
+    runs += [("wheel", command) for command in OTHERS if (name, mode) == (TINY, "sandboxed")]
     for installation, command in runs:
         label = "-".join([name, mode, installation, command.removeprefix("bed ").split()[0]])
         yield pytest.param(name, mode, installation, command, id=label)
 
 
-CASES = [case for name in ("qwen3", "smol") for mode in ("sandboxed", "trusted") for case in cases_of(name, mode)]
+CASES = [
+    *(case for name in (TINY, "smol") for mode in ("sandboxed", "trusted") for case in cases_of(name, mode)),
+    # Attention sinks, experts, and sliding layers among full ones.
+    *cases_of("gpt_oss", "sandboxed"),
+]
 
 
 @pytest.fixture(scope="module")

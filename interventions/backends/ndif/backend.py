@@ -8,10 +8,11 @@ from typing import Any
 
 import nnsight
 import torch
-from kvsplice.interventions.backends.ndif.errors import NOT_EAGER, ModelUnavailable
+from kvsplice.interventions.backends.ndif.errors import NOT_EAGER, ModelUnavailable, NotPinned
 from kvsplice.interventions.backends.ndif.limits import remote_limits
-from kvsplice.interventions.backends.ndif.preflight import TASK, find_deployment, server_versions, unavailable
+from kvsplice.interventions.backends.ndif.preflight import SPLIT_HEADS, find_deployment, server_versions, unavailable
 from kvsplice.interventions.backends.ndif.service import Service
+from kvsplice.interventions.backends.ndif.status import TEXT_TASK
 from kvsplice.interventions.compile.plan import Job, Output, Plan
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError, first_line
 from kvsplice.interventions.limits import DTYPE_BYTES
@@ -21,6 +22,7 @@ from kvsplice.interventions.shipped import SHIPPED_MODULES
 from kvsplice.interventions.splice import execute, traced
 from nnsight.schema.request import RequestModel
 from nnsight.tracing.backend import Backend
+from transformers import AutoModelForImageTextToText
 
 
 class RemoteBackend:
@@ -32,7 +34,7 @@ class RemoteBackend:
         self._service = service
         self._versions = server_versions(service)
         self._deployment = find_deployment(service, checkpoint)
-        self._model = weightless_model(checkpoint)
+        self._model = weightless_model(checkpoint, self._deployment.task)
         self.limits = remote_limits(checkpoint.architecture, self._inspect(on_status), self._deployment.timeout)
 
     @classmethod
@@ -56,7 +58,7 @@ class RemoteBackend:
         }
 
     def _inspect(self, on_status: Callable[[str], None]) -> str:
-        """The dtype that the server really computes in, once its attention is known to be right."""
+        """The dtype that the server really computes in, once its cache and attention are known to be right."""
         checkpoint, address = self._checkpoint, self._service.address
         needs_eager = checkpoint.architecture.attention == "eager"
         empty = Plan(checkpoint.architecture).job(remote_limits(checkpoint.architecture, "float32"))
@@ -66,6 +68,11 @@ class RemoteBackend:
             raise KvspliceError(f"Even a one-token job is too large for {address}: {error}") from None
         if facts["dtype"] not in DTYPE_BYTES:
             raise KvspliceError(f"{address} computes {checkpoint.name} in {facts['dtype']}: use another model.")
+        # A deployment made on demand, or by an operator's own class, shows only here that it is tensor-parallel.
+        if facts["heads"] < checkpoint.architecture.kv_heads:
+            reason = f"Its cache there has {facts['heads']} K/V heads of {checkpoint.architecture.kv_heads}"
+            reason += f": it seems to run tensor-parallel, {SPLIT_HEADS}"
+            raise unavailable(self._service, checkpoint, reason, self._deployment.replicas)
         if needs_eager and not facts["eager"]:
             raise KvspliceError(NOT_EAGER)
         return str(facts["dtype"])
@@ -76,19 +83,24 @@ class RemoteBackend:
         try:
             return self._service.run(self._deployment.model_key, env, payload, on_status)
         except ModelUnavailable as error:
-            raise unavailable(self._service, self._checkpoint, str(error), self._deployment.chat_models) from None
+            reachable = [r for r in self._deployment.replicas if r.pinned or not isinstance(error, NotPinned)]
+            raise unavailable(self._service, self._checkpoint, str(error), reachable) from None
 
 
-def weightless_model(checkpoint: Checkpoint) -> Any:
-    """The module tree on the meta device, which stands for the server's model in a payload."""
+def weightless_model(checkpoint: Checkpoint, task: str = TEXT_TASK) -> Any:
+    """The module tree on the meta device, which stands in a payload for the server's model under `task`."""
+    attention = {"attn_implementation": checkpoint.architecture.attention}
+    tokenizer = copy.deepcopy(checkpoint.tokenizer)  # nnsight changes its padding.
     try:
-        return nnsight.TransformersModel(
-            checkpoint.name,
-            revision=checkpoint.hub_revision,
-            task=TASK,
-            tokenizer=copy.deepcopy(checkpoint.tokenizer),  # nnsight changes its padding.
-            attn_implementation=checkpoint.architecture.attention,
-        )
+        if task == TEXT_TASK:
+            return nnsight.TransformersModel(
+                checkpoint.name, revision=checkpoint.hub_revision, task=task, tokenizer=tokenizer, **attention
+            )
+        # The server's modules, but not its pipeline, which would need image libraries here. Traces use no
+        # pipeline, so any that accepts every model will do.
+        with torch.device("meta"):
+            module = AutoModelForImageTextToText.from_config(copy.deepcopy(checkpoint.config), **attention)
+        return nnsight.TransformersModel(module, task="feature-extraction", tokenizer=tokenizer, device="meta")
     except (OSError, ValueError) as error:
         raise KvspliceError(f"nnsight cannot describe {checkpoint.name} to a server: {first_line(error)}") from None
 
@@ -115,9 +127,10 @@ def inspection_payload(model: Any, empty_job: Job, needs_eager: bool) -> bytes:
     serializer = _Serializer()
     with model.session(backend=serializer):
         facts = nnsight.save({"dtype": execute(model, empty_job)["dtype"]})
-        if needs_eager:
-            # Only eager attention returns its weights. The config would not tell: a sandbox has its own.
-            zero = torch.zeros(1, 1, dtype=torch.long)
-            inputs = {"input_ids": zero, "position_ids": zero, "logits_to_keep": zero[0], "output_attentions": True}
-            facts["eager"] = any(weights is not None for weights in traced(model, inputs).get("attentions") or ())
+        zero = torch.zeros(1, 1, dtype=torch.long)
+        seen = traced(model, {"input_ids": zero, "position_ids": zero, "output_attentions": needs_eager})
+        layers = seen["cache" if "cache" in seen else "past_key_values"].layers
+        facts["heads"] = max(layer.keys.shape[1] for layer in layers if layer.keys is not None)
+        # Only eager attention returns its weights. The config would not tell: a sandbox has its own.
+        facts["eager"] = any(weights is not None for weights in seen.get("attentions") or ())
     return serializer.payload

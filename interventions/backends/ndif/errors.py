@@ -6,10 +6,11 @@ from kvsplice.interventions.errors import JobTooLarge, KvspliceError
 
 KEY_REMEDY = "Set NDIF_API_KEY to a valid key; the public service issues them at https://login.ndif.us."
 NOT_EAGER = (
-    "This model soft-caps its attention, which needs eager attention, and the server does not run it so. "
+    "This model needs eager attention, for its soft-capping or attention sinks, and the server does not run it so. "
     "Use another model, or a server with nnsight 0.8.1 or newer."
 )
 _LONGEST_DETAIL = 300
+_TRACEBACK = "Traceback (most recent call last)"
 _TRANSIENT = ("try again", "was evicted", "cancelled or preempted", "temporarily unavailable")
 _NOT_FOR_THIS_KEY = ("not pinned", "not dedicated", "hotswap")
 _OUT_OF_MEMORY = ("out of memory", "memoryerror", "can't allocate memory")
@@ -24,17 +25,23 @@ class ModelUnavailable(KvspliceError):
     """The server cannot, or will not, run this model for this key."""
 
 
+class NotPinned(ModelUnavailable):
+    """An older server's rule: a standard key reaches only pinned models."""
+
+
 class StartFailed(Interrupted, ModelUnavailable):
     """The server says to try again, but says so too of a model that will never load."""
 
 
 def job_failure(description: str) -> KvspliceError:
     """The error for a job that the server accepted and then reported as failed."""
-    crashed = "Traceback (most recent call last)" in description
+    if description.lower().startswith("could not deploy"):
+        return ModelUnavailable(one_line(description.partition(_TRACEBACK)[0]))
+    crashed = _TRACEBACK in description
     detail = _exception_line(description) if crashed else one_line(description)
     lowered = detail.lower()
-    if "could not deploy" in lowered or any(word in lowered for word in _NOT_FOR_THIS_KEY):
-        return ModelUnavailable(detail)
+    if any(word in lowered for word in _NOT_FOR_THIS_KEY):
+        return NotPinned(detail)
     if "exceeded the execution timeout" in lowered:
         return JobTooLarge(f"the server stopped it at its time limit ({detail}). Ask for a longer limit.")
     if any(words in lowered for words in _OUT_OF_MEMORY):
@@ -52,8 +59,8 @@ def job_failure(description: str) -> KvspliceError:
         return KvspliceError(NOT_EAGER)
     if "same device" in lowered:
         return KvspliceError(
-            "The server spreads this model over several GPUs, but its sandbox puts the whole cache on one. "
-            "Use a model that fits one GPU, or a key that the server trusts."
+            f"The server spreads this model over several GPUs, and a tensor reached the wrong one ({detail}). "
+            "Use a model that fits one GPU, and report a bug."
         )
     if crashed:
         return KvspliceError(f"The job failed on the server ({detail}). If it runs without --remote, report a bug.")
@@ -66,7 +73,7 @@ def http_failure(status: int, detail: str) -> KvspliceError:
     if status >= 500 or status in (408, 429):
         return Interrupted(f"HTTP {status}: {detail}")
     if any(word in detail.lower() for word in _NOT_FOR_THIS_KEY):
-        return ModelUnavailable(detail)
+        return NotPinned(detail)
     # The server's own words are left out here, since they can quote the key.
     if status == 401:
         return KvspliceError(f"The server needs an API key. {KEY_REMEDY}")
@@ -84,5 +91,5 @@ def one_line(text: str) -> str:
 
 def _exception_line(traceback: str) -> str:
     """The exception that ended a traceback; the quoted source lines above it could say anything."""
-    lines = traceback.rpartition("Traceback (most recent call last)")[2].splitlines()[1:]
+    lines = traceback.rpartition(_TRACEBACK)[2].splitlines()[1:]
     return one_line(next((line for line in lines if line and not line[0].isspace()), "no reason given"))

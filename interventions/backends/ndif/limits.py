@@ -36,7 +36,7 @@ class RemoteLimits(Limits):
 
 
 def remote_limits(architecture: Architecture, dtype: str, timeout: float | None = None) -> Limits:
-    """`timeout` is the seconds that the server allows a job, if it says."""
+    """`timeout` is the seconds that the server allows a job, if it says. Its default limit is not published."""
     # Half, because the sandbox writes a second copy of each pass's output back to the device.
     memory = int(_HEADROOM_SHARE * weight_bytes(architecture, dtype) + _HEADROOM_BYTES) // 2
     tokens = min(_JOB_TOKENS, int(timeout * _TOKENS_PER_SECOND)) if timeout else _JOB_TOKENS

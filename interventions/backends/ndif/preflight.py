@@ -5,31 +5,36 @@ from __future__ import annotations
 import json
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from kvsplice.interventions.backends.ndif.service import Service
+from kvsplice.interventions.backends.ndif.status import IMAGE_TASK, TEXT_TASK, Replica, language_models
+from kvsplice.interventions.backends.ndif.suggestions import chat_models
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.checkpoint import Checkpoint
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers.utils import cached_file
 
-TASK = "text-generation"
+SPLIT_HEADS = "so each GPU's cache holds only some of the heads, and a splice needs them all"
 # Payloads are nnsight's pickled objects, and the shipped code relies on transformers 5's caches.
 _SERIES = {"nnsight": "0.8", "transformers": "5"}
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-# The status page has no chat templates, so names have to tell.
-_CHAT_NAME = re.compile(r"instruct|chat|-it\b|-r1\b|qwq|(qwen3|smollm3)(?!.*base)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Deployment:
-    """The model to ask for. `revision` and `timeout` are None where the server does not say."""
+    """The model to ask for. `revision` and `timeout` are None where the server does not say.
+
+    `replicas` are all the language models that the server has loaded.
+    """
 
     model_key: str
+    task: str
     revision: str | None
     timeout: float | None
-    chat_models: tuple[str, ...]
+    replicas: tuple[Replica, ...]
 
 
 def server_versions(service: Service) -> dict[str, str | None]:
@@ -46,42 +51,48 @@ def server_versions(service: Service) -> dict[str, str | None]:
 
 
 def find_deployment(service: Service, checkpoint: Checkpoint) -> Deployment:
-    """The best deployment that this key can reach, or else a request for a new one."""
-    entries = [entry for entry in (service.get("/status").get("deployments") or {}).values() if _generates(entry)]
-    identity = service.get("/whoami")
-    # Other keys, and servers without keys, may deploy on demand: the first job finds out.
-    standard_key = bool(identity.get("email")) and not identity.get("tags")
-    if standard_key:
-        entries = [entry for entry in entries if entry.get("pinned")]
-    chat_models = tuple(sorted({entry["repo_id"] for entry in entries if _is_usable_chat_model(entry)}))
-
-    name = checkpoint.name if checkpoint.hub_revision else os.path.abspath(checkpoint.name)
-    hosted = [entry for entry in entries if entry["repo_id"].casefold() == name.casefold()]
-    hosted.sort(key=lambda entry: (not entry.get("pinned"), entry.get("deployment_level") != "HOT"))
-    for entry in hosted:
-        revision = entry.get("revision")
-        if not _contradicts(revision, checkpoint):
-            return Deployment(entry["model_key"], revision, entry.get("execution_timeout_seconds"), chat_models)
-    if hosted and standard_key:
-        revision = hosted[0].get("revision") or "main"
+    """The best running deployment, or else a request for a new one. The first job tells if this key may use it."""
+    if checkpoint.adapter:
         raise KvspliceError(
-            f"{service.address} runs {checkpoint.name} at revision {revision}, not {checkpoint.revision}. "
-            f"Pass --revision {revision}."
+            f"{checkpoint.name} has a LoRA adapter, and a server would run its base model alone. "
+            "Run without --remote, or merge the adapter and deploy the merged model."
         )
-    if standard_key:
-        raise unavailable(service, checkpoint, "This key reaches only pinned models.", chat_models)
-    fields = {"repo_id": name, "revision": checkpoint.hub_revision, "task": TASK}
+    replicas = tuple(language_models(service))
+    hosted = _hosting(replicas, checkpoint)
+    hosted.sort(key=lambda replica: (not replica.pinned, replica.deployment_level != "HOT"))
+    hosted = [replica for replica in hosted if not _contradicts(replica.revision, checkpoint)]
+    # Replicas of one key share a queue, so a job may land on any of them.
+    split = {replica.model_key for replica in hosted if replica.splits_heads}
+    if best := next((replica for replica in hosted if replica.model_key not in split), None):
+        limits = [r.execution_timeout_seconds for r in hosted if r.model_key == best.model_key]
+        timeout = min(filter(None, limits), default=None)
+        return Deployment(best.model_key, best.task or TEXT_TASK, best.revision, timeout, replicas)
+    if split:
+        raise unavailable(service, checkpoint, f"It runs tensor-parallel there, {SPLIT_HEADS}", replicas)
+    task = TEXT_TASK if type(checkpoint.config) in MODEL_FOR_CAUSAL_LM_MAPPING else IMAGE_TASK
+    fields = {"repo_id": _name_on_server(checkpoint), "revision": checkpoint.hub_revision, "task": task}
     model_key = f"nnsight.modeling.transformers.TransformersModel:{json.dumps(fields)}"
-    return Deployment(model_key, checkpoint.hub_revision, None, chat_models)
+    return Deployment(model_key, task, checkpoint.hub_revision, None, replicas)
 
 
-def unavailable(service: Service, checkpoint: Checkpoint, reason: str, chat_models: tuple[str, ...]) -> KvspliceError:
-    remedy = (
-        f"Pass --model with one of its chat models: {', '.join(chat_models)}."
-        if chat_models
-        else "It lists no chat model that kvsplice can use: pick another server with --host."
-    )
+def unavailable(service: Service, checkpoint: Checkpoint, reason: str, replicas: Sequence[Replica]) -> KvspliceError:
+    """The refusal of a model, with what to use in its place among the `replicas` that this key can reach."""
+    own = _hosting(replicas, checkpoint)
+    if other := next((r for r in own if not r.splits_heads and _contradicts(r.revision, checkpoint)), None):
+        remedy = f"It runs another revision of it. Pass --revision {other.revision or 'main'}."
+    elif names := chat_models(replica for replica in replicas if replica not in own):
+        remedy = f"Pass --model with one of its chat models: {', '.join(names)}."
+    else:
+        remedy = "It lists no chat model that kvsplice can use: pick another server with --host."
     return KvspliceError(f"{checkpoint.name} is not available on {service.address}. {reason.rstrip('.')}. {remedy}")
+
+
+def _name_on_server(checkpoint: Checkpoint) -> str:
+    return checkpoint.name if checkpoint.hub_revision else os.path.abspath(checkpoint.name)
+
+
+def _hosting(replicas: Sequence[Replica], checkpoint: Checkpoint) -> list[Replica]:
+    return [replica for replica in replicas if replica.repo_id.casefold() == _name_on_server(checkpoint).casefold()]
 
 
 def _contradicts(revision: str | None, checkpoint: Checkpoint) -> bool:
@@ -94,13 +105,3 @@ def _contradicts(revision: str | None, checkpoint: Checkpoint) -> bool:
         except OSError:
             return False
     return revision != checkpoint.hub_revision
-
-
-def _generates(entry: dict[str, Any]) -> bool:
-    return bool(entry.get("model_key") and entry.get("repo_id")) and entry.get("task") in (TASK, None)
-
-
-def _is_usable_chat_model(entry: dict[str, Any]) -> bool:
-    # A hint only: admission decides when a model is asked for.
-    spliceable = not entry.get("config") or "mamba" not in entry["config"]
-    return spliceable and entry.get("application_state") != "UNHEALTHY" and bool(_CHAT_NAME.search(entry["repo_id"]))
