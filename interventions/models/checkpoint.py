@@ -13,6 +13,8 @@ from kvsplice.interventions.models.architecture import Architecture
 from kvsplice.interventions.models.source import FOLDER_REVISION as FOLDER_REVISION
 from kvsplice.interventions.models.source import Source, find_source
 
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -113,9 +115,12 @@ def _open_tokenizer(source: Source, config: Any) -> Any:
         converted = convert_tekken_tokenizer(str(tekken), template.read_text(encoding="utf-8") if template else None)
         converted.add_bos_token = True  # Mistral's models start every document with it, and the converter does not.
         return converted
+    absent = KvspliceError(f"Cannot load {source.name}: it has no tokenizer files.")
+    if not any(map(source.file, _TOKENIZER_FILES)):
+        raise absent
     tokenizer = AutoTokenizer.from_pretrained(
         source.name, revision=source.commit, config=config, trust_remote_code=False, mistral_format=False
     )
     if not tokenizer.encode("a", add_special_tokens=False):
-        raise KvspliceError(f"Cannot load {source.name}: it has no tokenizer files.")
+        raise absent
     return tokenizer

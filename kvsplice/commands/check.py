@@ -27,16 +27,19 @@ def check(**options: Any) -> None:
     record = handle.checks()
     rows = read_tolerances().judge(record.measured, handle.dtype)
     readouts = try_readouts(handle) if record.passed else []
+    proof = handle.checkpoint.architecture.proof
     if options["as_json"]:
         model = {"model": handle.checkpoint.name, "dtype": handle.dtype, **record.setup}
         figures = {"noise_floor": record.measured["noise_floor"], "checks": rows, "readouts": readouts}
-        print_json({**model, "passed": record.passed, **figures})
+        print_json({**model, "passed": record.passed, **figures, "proof": proof})
     else:
         table(*check_table(rows))
         table(
             ("readout", "usable", ""), ((r["readout"], "yes" if r["usable"] else "no", r["evidence"]) for r in readouts)
         )
         say(f"Noise floor: {record.measured['noise_floor']:.2g} nats, in {handle.dtype} on {record.setup['device']}.")
+        for capability, cause in proof.lacks.items():
+            say(f"This model lacks {capability.replace('_', ' ')}: {cause}.")
         if handle.chat.spaced_answers:
             say("The model writes a space before its answers, unlike its template, so they are read with one.")
         say("The splice checks pass." if record.passed else "INVALID: a splice check fails here.", "bold")

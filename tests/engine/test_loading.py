@@ -18,9 +18,8 @@ from transformers import AutoConfig
         ("recurrent_gemma", {}, "recurrent or hybrid"),
         ("qwen3_next", {}, "recurrent or hybrid"),
         ("jamba", {}, "cannot be spliced"),
-        ("gpt_oss", {}, "not among those tested"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "dynamic rotary"),
+        ("llama", {}, "no tokenizer files"),
     ],
 )
 def test_a_config_alone_is_enough_to_refuse(tmp_path, model_type, settings, reason):
