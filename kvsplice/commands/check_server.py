@@ -1,0 +1,119 @@
+"""`check-server`: does a live server answer from a cache that no longer matches the transcript?"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import click
+
+from kvsplice.commands import options as shared
+from kvsplice.interventions.errors import KvspliceError, first_line
+from kvsplice.render.terminal.output import literal, print_json, say
+from kvsplice.render.terminal.server_check import meaning, print_requests, print_server_check
+from kvsplice.servers.check import Check
+from kvsplice.servers.client import Server
+from kvsplice.servers.connection import KEY_VARIABLE, TIMEOUT_SECONDS
+from kvsplice.servers.records import MAX_TRIALS, MIN_TRIALS
+from kvsplice.servers.result import Verdict, read_server_check
+
+server_options = shared.together(
+    click.option("--served-model", metavar="NAME", help="The server's name for the model. Default: its only model."),
+    click.option(
+        "--key-variable", metavar="NAME", help=f"The environment variable that holds the key. Default: {KEY_VARIABLE}."
+    ),
+    click.option(
+        "--timeout",
+        type=click.IntRange(1, 86_400),
+        default=TIMEOUT_SECONDS,
+        show_default=True,
+        metavar="SECONDS",
+        help="The wait for one reply.",
+    ),
+)
+
+
+def open_server(url: str, options: dict[str, Any]) -> Server:
+    """From `server_options`. Vets the URL and the key, and sends nothing."""
+    return Server(url, options["served_model"], options["key_variable"], options["timeout"])
+
+
+@click.command("check-server")
+@click.argument("url")
+@server_options
+@click.option(
+    "--trials",
+    type=click.IntRange(MIN_TRIALS, MAX_TRIALS),
+    default=Check.trials,
+    show_default=True,
+    help="For each of the five scenarios. A trial is two requests.",
+)
+@click.option(
+    "--passage-tokens",
+    type=click.IntRange(1, 100_000),
+    default=Check.passage_tokens,
+    show_default=True,
+    help="The least length of the text that is kept: at least the server's threshold for reuse.",
+)
+@click.option(
+    "--max-tokens",
+    type=click.IntRange(1, 4096),
+    default=Check.max_tokens,
+    show_default=True,
+    help="Of each answer. A model that thinks first needs more.",
+)
+@click.option("--text-only", is_flag=True, help="Do not ask for log-probabilities.")
+@click.option("--out", type=shared.PATH, metavar="DIR", help="The folder to store in or resume. Default: a new one.")
+@click.option("--dry-run", is_flag=True, help="Print the number of requests, and send none.")
+@shared.json_option
+def check_server(url: str, out: Path | None, dry_run: bool, as_json: bool, **options: Any) -> None:
+    """Test whether a live server answers from a stale cache.
+
+    URL is your own OpenAI-compatible endpoint, such as http://localhost:8080.
+    Exits with 1 for STALE, 0 for NONE-FOUND and 2 for any error.
+    """
+    # Never the last check's folder, whose stored verdict would be taken for the server's present state.
+    folder = out or Path("runs", f"server-check-{datetime.now():%Y%m%d-%H%M%S-%f}")
+    with _errors_exit_with_2(folder), open_server(url, options) as server:
+        design = {name: options[name] for name in ("trials", "passage_tokens", "max_tokens", "text_only")}
+        check = Check(server, folder, **design)
+        cost = check.cost()
+        print_requests(cost, server.url, err=as_json)
+        if dry_run:
+            return print_json(cost) if as_json else None
+        if cost.trials:
+            say(f"Storing in {folder}. To resume, give it as --out.", "dim", err=as_json)
+            check.run(partial(say, err=True))
+        else:
+            say("This is the stored result. To test the server as it is now, choose another --out.", err=as_json)
+        result = read_server_check(folder)
+        if result.verdict not in (Verdict.STALE, Verdict.NONE_FOUND):
+            raise KvspliceError(meaning(result))
+        (print_json if as_json else print_server_check)(result)
+    if result.verdict is Verdict.STALE:
+        raise SystemExit(1)
+
+
+class _Failure(click.ClickException):
+    exit_code = 2
+
+
+@contextmanager
+def _errors_exit_with_2(folder: Path) -> Iterator[None]:
+    """1 means STALE here, so no failure may end with it, as other commands' and Python's own do."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        say(f"\nInterrupted. Finished trials are stored: rerun with --out {folder} to resume.", err=True)
+        raise SystemExit(130) from None
+    except SystemExit:
+        # rich exits with 1 when its pipe is closed.
+        raise SystemExit(2) from None
+    except KvspliceError as error:
+        raise _Failure(literal(error).plain) from None
+    except Exception as error:
+        raise _Failure(literal(f"Unexpected {type(error).__name__}: {first_line(error)}").plain) from None

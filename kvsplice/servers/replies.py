@@ -1,0 +1,164 @@
+"""What a server's JSON says, in the few fields that kvsplice uses."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import TypeVar
+
+from pydantic import BaseModel, Field, JsonValue, NonNegativeInt, ValidationError
+
+from kvsplice.interventions.errors import KvspliceError
+
+# Servers write a probability of zero as null, -9999 or the least float.
+_LARGEST_MAGNITUDE = 1000
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    name: str
+    arguments: str
+    """JSON text, as the model wrote it."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    token: str
+    log_prob: float
+    token_id: int | None = None
+    """llama.cpp gives it, and most servers do not."""
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    reasoning: str
+    """What a model that thinks wrote before `text`, where the server sets it apart."""
+    tool_calls: tuple[ToolCall, ...]
+    cut: bool
+    """Whether the limit on tokens ended the answer."""
+    top_log_probs: tuple[tuple[Candidate, ...], ...]
+    """The likeliest tokens at each generated position, best first. Empty where the server gives none."""
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    """How many of the prompt's tokens the server says that it reused."""
+    fingerprint: str | None
+    """The server's own name for its build."""
+
+
+class _Token(BaseModel):
+    token: str
+    logprob: float | None = None
+    id: int | None = None
+
+
+class _Position(_Token):
+    top_logprobs: list[_Token] | None = None
+
+
+class _LogProbs(BaseModel):
+    content: list[_Position] | None = None
+
+
+class _Function(BaseModel):
+    name: str
+    arguments: JsonValue = ""
+
+
+class _Call(BaseModel):
+    function: _Function
+
+
+class _Part(BaseModel):
+    text: str = ""
+
+
+class _Message(BaseModel):
+    content: str | list[_Part] | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_Call] | None = None
+
+
+class _Choice(BaseModel):
+    message: _Message
+    logprobs: _LogProbs | None = None
+    finish_reason: str | None = None
+
+
+class _PromptDetails(BaseModel):
+    cached_tokens: NonNegativeInt | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: NonNegativeInt | None = None
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Timings(BaseModel):
+    cache_n: NonNegativeInt | None = None
+
+
+class _Completion(BaseModel):
+    choices: list[_Choice] = Field(min_length=1)
+    usage: _Usage | None = None
+    timings: _Timings | None = None
+    system_fingerprint: str | None = None
+
+
+class _Model(BaseModel):
+    id: str
+
+
+class _Models(BaseModel):
+    data: list[_Model] | None
+
+
+Shape = TypeVar("Shape", bound=BaseModel)
+
+
+def read_reply(text: str) -> Reply:
+    completion = _parse(_Completion, text, "a chat completion")
+    choice, usage = completion.choices[0], completion.usage or _Usage()
+    message, positions = choice.message, (choice.logprobs or _LogProbs()).content or []
+    content = message.content or message.refusal or ""
+    cached = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens
+    return Reply(
+        text=content if isinstance(content, str) else "".join(part.text for part in content),
+        reasoning=message.reasoning_content or message.reasoning or "",
+        tool_calls=tuple(_tool_call(call.function) for call in message.tool_calls or ()),
+        cut=choice.finish_reason == "length",
+        top_log_probs=tuple(map(_candidates, positions)),
+        prompt_tokens=usage.prompt_tokens,
+        cached_tokens=(completion.timings or _Timings()).cache_n if cached is None else cached,
+        fingerprint=completion.system_fingerprint,
+    )
+
+
+def read_model_names(text: str) -> list[str]:
+    return [model.id for model in _parse(_Models, text, "a list of models").data or ()]
+
+
+def _parse(shape: type[Shape], text: str, what: str) -> Shape:
+    try:
+        return shape.model_validate_json(text)
+    except ValidationError as error:
+        mistake = error.errors()[0]
+        place = ".".join(map(str, mistake["loc"]))
+        cause = f"{place}: {mistake['msg']}" if place else mistake["msg"]
+        raise KvspliceError(f"The server's reply is not {what} ({cause}).") from None
+
+
+def _tool_call(function: _Function) -> ToolCall:
+    arguments = function.arguments
+    return ToolCall(function.name, arguments if isinstance(arguments, str) else json.dumps(arguments))
+
+
+def _candidates(position: _Position) -> tuple[Candidate, ...]:
+    candidates = (
+        Candidate(entry.token, entry.logprob, entry.id)
+        for entry in position.top_logprobs or [position]
+        if entry.logprob is not None and abs(entry.logprob) < _LARGEST_MAGNITUDE
+    )
+    return tuple(sorted(candidates, key=lambda candidate: -candidate.log_prob))

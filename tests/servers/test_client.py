@@ -1,0 +1,98 @@
+"""The client: what it sends, what it reads, and when it trusts an answer to be cold."""
+
+import json
+
+import pytest
+
+from kvsplice.servers.client import COLD_SEARCH_REQUESTS, Server
+from kvsplice.servers.connection import api_root
+from kvsplice.servers.errors import NoColdAnswer
+from kvsplice.servers.replies import Candidate, ToolCall, read_reply
+from tests.servers.mock import Raw, completion
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+@pytest.mark.parametrize("path", ["", "/", "/v1", "/v1/", "/v1/chat/completions", "/v1 "])
+def test_each_way_of_typing_the_url_finds_the_same_root(path):
+    assert api_root(f"http://127.0.0.1:8080{path}") == "http://127.0.0.1:8080/v1"
+    assert api_root("http://127.0.0.1/team/openai/") == "http://127.0.0.1/team/openai"
+
+
+def test_messages_and_tools_go_in_and_calls_and_counts_come_out(serve):
+    tools = [{"type": "function", "function": {"name": "tide"}}]
+    calls = [{"function": {"name": "tide", "arguments": form}} for form in ('{"port": "Hull"}', {"port": "Hull"})]
+    mock = serve(lambda _: completion(None, {"b": -2.0, "a": -1.0}, cached=9, tool_calls=calls))
+    with Server(mock.url) as server:
+        reply = server.ask(HELLO, tools=tools, max_tokens=5)
+    sent = {"model": "mock", "messages": HELLO, "tools": tools, "temperature": 0, "max_tokens": 5}
+    assert mock.chats == [{**sent, "logprobs": True, "top_logprobs": 20}]
+    assert [path for path, _, _ in mock.received] == ["/v1/models", "/v1/chat/completions"]
+    assert reply.tool_calls == (ToolCall("tide", '{"port": "Hull"}'),) * 2
+    assert reply.top_log_probs == ((Candidate("a", -1.0), Candidate("b", -2.0)),)
+    assert (reply.text, reply.cut, reply.prompt_tokens, reply.cached_tokens) == ("", False, 400, 9)
+
+
+def test_impossible_tokens_are_left_out_and_parts_are_joined():
+    top = {"a": -1.0, "b": None, "c": -9999.0, "d": float("-inf"), "e": float("nan")}
+    reply = read_reply(json.dumps({**completion([{"text": "He"}, {"text": "llo"}], top), "timings": {"cache_n": 3}}))
+    assert (reply.text, reply.top_log_probs, reply.cached_tokens) == ("Hello", ((Candidate("a", -1.0),),), 3)
+
+
+@pytest.mark.parametrize("most", [5, 0])
+def test_it_asks_for_no_more_than_the_server_allows(serve, most):
+    def answer(request):
+        if "max_tokens" in request:
+            return Raw(400, "Use max_completion_tokens instead.")
+        return Raw(400, "top_logprobs is too large") if request.get("top_logprobs", 0) > most else completion("Hi")
+
+    mock = serve(answer)
+    with Server(mock.url) as server:
+        assert server.ask(HELLO, max_tokens=3).text == "Hi"
+        learning = len(mock.chats)
+        server.ask(HELLO, max_tokens=3)
+    (last,) = mock.chats[learning:]
+    assert (last["max_completion_tokens"], last.get("top_logprobs", 0)) == (3, most)
+
+
+def prefix_cache(obeys, *, strict=False, reports=True):
+    seen = []
+
+    def answer(request):
+        switches = {"cache_prompt", "cache_salt"} & set(request)
+        if strict and switches - {obeys}:
+            return Raw(400, "unknown field")
+        key = (request["messages"], request.get("cache_salt") if obeys == "cache_salt" else None)
+        hit = key in seen and not (obeys == "cache_prompt" and request.get("cache_prompt") is False)
+        seen.append(key)
+        return completion("Hi", cached=300 * hit if reports else None)
+
+    return answer
+
+
+@pytest.mark.parametrize(("switch", "strict"), [("cache_prompt", False), ("cache_salt", False), ("cache_salt", True)])
+def test_a_cold_answer_uses_the_switch_that_is_seen_to_work(serve, switch, strict):
+    mock = serve(prefix_cache(switch, strict=strict))
+    with Server(mock.url) as server:
+        assert server.find_cold_switch() == switch
+        assert len(mock.chats) <= COLD_SEARCH_REQUESTS
+        cached = [server.ask(HELLO, max_tokens=1, cold=cold).cached_tokens for cold in (False, False, True, True)]
+    assert cached == [0, 300, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("answer", "reason"),
+    [(prefix_cache(None), "obeys neither"), (prefix_cache("cache_prompt", reports=False), "reports no cached tokens")],
+)
+def test_it_says_when_no_cold_answer_can_be_had(serve, answer, reason):
+    with Server(serve(answer).url) as server, pytest.raises(NoColdAnswer, match=f"{reason}.*check-server"):
+        server.ask(HELLO, max_tokens=1, cold=True)
+
+
+def test_a_cold_answer_that_read_the_cache_is_refused(serve):
+    mock = serve(prefix_cache("cache_prompt"))
+    with Server(mock.url) as server:
+        server.find_cold_switch()
+        mock.answer = lambda _: completion("Hi", cached=4)
+        with pytest.raises(NoColdAnswer, match="reused 4 tokens"):
+            server.ask(HELLO, max_tokens=1, cold=True)

@@ -1,0 +1,133 @@
+"""Outages, bad replies and bad input: each is retried or gets one line, and none gives the key away."""
+
+import json
+import socket
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+
+from kvsplice.servers.connection import KEY_VARIABLE
+from kvsplice.servers.loop import ATTEMPTS
+from tests.cli import as_json, invoke, lines
+from tests.servers.commands import checked, failure
+from tests.servers.mock import Model, Raw, code_word, completion, failing_at, prompt_of
+
+KEY = "sk-test/Zq81+not-a-real-key"
+
+
+def test_a_dry_run_counts_requests_and_sends_and_writes_nothing(serve, tmp_path):
+    server = serve(Model())
+    assert invoke("check-server", server.url, "--dry-run").stdout.startswith("201 requests")
+    assert as_json("check-server", server.url, "--dry-run", "--trials", 30, "--served-model", "m")["requests"] == 300
+    assert (server.received, list(tmp_path.iterdir())) == ([], [])
+
+
+def test_there_is_no_default_url():
+    assert "Missing argument 'URL'" in invoke("check-server", code=2).stderr
+
+
+@pytest.mark.parametrize("models", [(), ("a", "b")])
+def test_the_model_must_be_named_unless_there_is_only_one(serve, models):
+    server = serve(Model(), models=models)
+    assert f"lists {len(models)} models" in failure(server.url)
+    assert not server.chats
+
+
+def test_an_interrupted_trial_is_redrawn_whole_after_a_growing_wait(serve, waits):
+    outages = {1: Raw(429, "slow down", {"Retry-After": "7"}), 2: Raw(503), 4: Raw(None)}
+    server = serve(failing_at(outages, Model()))
+    assert checked(server)["trials"] == 100
+    assert waits == [7, 2, 4]
+    histories = [prompt_of(server.chats[number]) for number in (0, 2, 3, 5)]
+    assert len({history.split(".")[0] for history in histories}) == 4
+    first = lines(Path("run/server_trials.jsonl"))[0]
+    assert (first["nonce"] in histories[-1], first["word"]) == (True, code_word(histories[-1]))
+
+
+def test_a_lasting_outage_ends_the_run(serve):
+    server = serve(lambda _: Raw(503, "loading"))
+    assert f"Gave up after {ATTEMPTS} attempts" in failure(server.url)
+    assert len(server.chats) == ATTEMPTS
+
+
+def test_a_port_where_nothing_listens_fails_at_once(waits):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        assert "No reply from" in failure(f"http://127.0.0.1:{reserved.getsockname()[1]}")
+    assert waits == []
+
+
+@pytest.mark.parametrize(
+    ("reply", "complaint"),
+    [
+        (Raw(body=""), "is empty"),
+        (Raw(body="<html>\n<p>Hello</p>"), "not a chat completion (Invalid JSON"),
+        (Raw(body=b"\xff\xfe\x00"), "not a chat completion"),
+        (Raw(body="[" * 100_000), "not a chat completion"),
+        ({"choices": []}, "choices: List should have at least 1 item"),
+        ({"error": "no"}, "choices: Field required"),
+        (completion(7), "choices.0.message.content"),
+        (Raw(body=" " * 5_000_000), "over the limit of"),
+        (completion("a" * 50_000), "50,000 characters"),
+        (Raw(400, "too\nlong " * 500), "status 400: too long too"),
+        (Raw(404), "status 404: no reason given"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_reply_gets_one_line(serve, reply, complaint):
+    assert complaint in failure(serve(lambda _: reply).url)
+    assert not Path("run/server_check.json").exists()
+
+
+def test_an_unexpected_exception_is_not_taken_for_stale(serve, monkeypatch):
+    monkeypatch.setattr("kvsplice.servers.check.draw_word", lambda *_: 1 / 0)
+    assert "Unexpected ZeroDivisionError" in failure(serve(Model()).url)
+
+
+@pytest.mark.parametrize("spelling", [KEY, quote(KEY, safe=""), KEY.replace("/", r"\/"), "." * 190 + KEY])
+@pytest.mark.parametrize("status", [400, 401, 500])
+def test_an_error_that_echoes_the_key_does_not_print_it(serve, monkeypatch, status, spelling):
+    monkeypatch.setenv(KEY_VARIABLE, f"{KEY}\n")
+    server = serve(lambda _: Raw(status, spelling))
+    assert "sk-test" not in failure(server.url)
+    assert {headers["Authorization"] for _, headers, _ in server.received} == {f"Bearer {KEY}"}
+
+
+def test_an_answer_that_echoes_the_key_is_neither_stored_nor_printed_with_it(serve, monkeypatch):
+    monkeypatch.setenv("MY_KEY", KEY)
+    server = serve(lambda request: completion(f"{code_word(prompt_of(request))} {KEY}"), models=[KEY])
+    printed = invoke("check-server", server.url, "--out", "run", "--key-variable", "MY_KEY").output
+    stored = "".join(path.read_text() for path in Path("run").iterdir())
+    assert ("[key]" in printed, "[key]" in stored, "sk-test" in printed + stored) == (True, True, False)
+
+
+def test_a_redirect_is_not_followed(serve, monkeypatch):
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
+    elsewhere = serve(Model())
+    error = failure(serve(lambda _: Raw(307, headers={"Location": f"{elsewhere.url}/?key={KEY}"})).url)
+    assert ("redirect" in error, "sk-test" in error, elsewhere.received) == (True, False, [])
+
+
+@pytest.mark.parametrize(
+    "url", ["http://me:hunter2@{}", "http://{}/v1?key=hunter2", "me:hunter2@{}", "http://{}hunter2"]
+)
+def test_a_url_with_a_secret_is_refused_without_being_repeated(serve, url):
+    server = serve(Model())
+    result = invoke("check-server", url.format(server.url.removeprefix("http://")), code=2)
+    assert ("The server's URL" in result.output, "hunter2" in result.output, server.received) == (True, False, [])
+
+
+def test_a_key_given_wrongly_is_not_repeated(serve, monkeypatch):
+    server = serve(Model())
+    assert "sk-test" not in failure(server.url, "--key-variable", KEY)
+    monkeypatch.setenv(KEY_VARIABLE, f"{KEY}\nmore")
+    assert "sk-test" not in failure(server.url)
+    assert not server.received
+
+
+def test_another_services_key_is_not_sent(serve, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    server = serve(lambda _: Raw(401, json.dumps({"error": "who?"})))
+    assert KEY_VARIABLE in failure(server.url)
+    assert not any("Authorization" in headers for _, headers, _ in server.received)
