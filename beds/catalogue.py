@@ -6,17 +6,35 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
 
-from kvsplice.beds import arith, conflict, edit, explain, fit, marker, mechanism, own, stale_copy, think, vr
+from kvsplice.beds import (
+    accounts,
+    arith,
+    conflict,
+    distance,
+    edit,
+    explain,
+    fit,
+    marker,
+    mechanism,
+    operand,
+    own,
+    reason,
+    stale_copy,
+    think,
+    vr,
+    wording,
+)
 from kvsplice.beds.core.bed import Bed, ProbedCell
 from kvsplice.beds.custom import CustomEntry
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.prereg.entry import REGISTRY, Entry, EntryError
 
-BEDS = {
-    module.BED.name: module.BED
-    for module in (fit, own, marker, edit, vr, think, arith, mechanism, stale_copy, conflict, explain)
-}
-_RESERVED = (*BEDS, "all", "list", "checks")
+_STUDYS = (fit, own, marker, edit, vr, think, arith)
+_FOLLOW_UPS = (mechanism, stale_copy, conflict, explain)
+_LATER = (accounts, wording, distance, operand, reason)
+BEDS = {module.BED.name: module.BED for module in (*_STUDYS, *_FOLLOW_UPS, *_LATER)}
+# A custom bed may be older than a later bed of its name, so those names are not taken from it.
+_RESERVED = (*(module.BED.name for module in (*_STUDYS, *_FOLLOW_UPS)), "all", "list", "checks")
 
 
 @dataclass(frozen=True)

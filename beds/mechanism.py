@@ -51,6 +51,12 @@ DESIGN = (
     ProbedCell(OWN_FULL, FIT_VISIBLE),
     *cross((OFF_CACHED, OFF_RECOMPUTED), FIT_VISIBLE, FIT_UNRELATED),
 )
+_SUPERSEDED = "By accounts: a reply fulfils a request to repeat it, so the deciding test here cannot decide."
 BED = Bed(
-    "mechanism", "Stored relation, cached referent or absent surprise?", DESIGN, analyse, needs="improbable_reply"
+    "mechanism",
+    "Stored relation, cached referent or absent surprise?",
+    DESIGN,
+    analyse,
+    needs="improbable_reply",
+    superseded=_SUPERSEDED,
 )

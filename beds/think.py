@@ -41,4 +41,5 @@ def analyse(analysis: Analysis) -> None:
 
 
 DESIGN = cross(FOUR_CELLS, FIT, FIT_THINK, FIT_QUOTED, FIT_FILLER)
-BED = Bed("think", "Does reasoning bring fit back to the visible text?", DESIGN, analyse)
+_SUPERSEDED = "By reason, for models without a thinking mode: prompted here, they answer first and reason afterwards."
+BED = Bed("think", "Does reasoning bring fit back to the visible text?", DESIGN, analyse, superseded=_SUPERSEDED)

@@ -89,7 +89,10 @@ class Rule(Section):
 
 
 class Entry(Document):
-    """`accounts` says that the rules are rival accounts, whose predictions are shown side by side."""
+    """`accounts` says that the rules are rival accounts, whose predictions are shown side by side.
+
+    With `min_tests`, the rules pass over a contrast that a gate withholds, as long as that many others remain.
+    """
 
     bed: str = Field(pattern=r"^[a-z][a-z0-9_-]{0,39}$")
     hypothesis: str
@@ -99,6 +102,7 @@ class Entry(Document):
     min_items: int = Field(30, ge=2)
     min_mass: float = Field(0.5, ge=0, le=1)
     accounts: bool = False
+    min_tests: int | None = Field(None, ge=1)
     settings: Settings = Settings()
     priors: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}
     gates: list[Gate] = []

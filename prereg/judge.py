@@ -13,6 +13,8 @@ from kvsplice.stats.estimate import Estimate
 INVALID, TOO_FEW, FAILED, INCONCLUSIVE = "INVALID", "TOO-FEW-ITEMS", "INSTRUMENT-FAILED", "INCONCLUSIVE"
 NOT_FINDINGS = (INVALID, TOO_FEW, FAILED)
 
+_NO_EVIDENCE = "so the figures are no evidence for either the cache or the record."
+
 Contrasts = Mapping[str, Estimate]
 
 
@@ -67,21 +69,30 @@ def judge(entry: Entry, contrasts: Contrasts, *, n: int, lowest_mass: float | No
             return INVALID, "A splice check failed, so no figure from this run can be trusted."
         if (usable := min(n, figures[entry.primary_contrast].n)) < entry.min_items:
             return TOO_FEW, f"A verdict takes at least {entry.min_items} items, and the primary contrast has {usable}."
-        for gate in _gates(entry, figures, lowest_mass):
+        gates = _gates(entry, figures, lowest_mass)
+        for gate in gates:
             if gate.fails_instrument:
-                reason = f'This readout failed the gate "{gate.name}"'
-                return FAILED, f"{reason}, so the figures are no evidence for either the cache or the record."
+                return FAILED, f'This readout failed the gate "{gate.name}", {_NO_EVIDENCE}'
+        tests = _counted_tests(entry, gates)
+        if entry.min_tests and len(tests) < entry.min_tests:
+            return FAILED, f"Only {len(tests)} tests pass their controls, of {entry.min_tests} needed, {_NO_EVIDENCE}"
+        shares = f" {_shares(tests, figures)}" if entry.min_tests else ""
         for rule in entry.rules:
-            if all(condition.holds(figures) for condition in rule.when):
-                return rule.verdict, sentence_for(entry, rule)
-        return INCONCLUSIVE, "The gates pass, but the result meets none of the registered rules."
+            if all(condition.holds(figures) for condition in rule.when if condition.contrast in tests):
+                return rule.verdict, sentence_for(entry, rule) + shares
+        return INCONCLUSIVE, f"The instrument works, but the result meets none of the registered rules.{shares}"
 
+    gates = _gates(entry, contrasts, lowest_mass)
+    tests = _counted_tests(entry, gates)
     return Judgement(
         *decide(contrasts),
         triad_verdict=decide({name: estimate.by_triad() for name, estimate in contrasts.items()})[0],
-        gates=_gates(entry, contrasts, lowest_mass),
-        rules=[RuleOutcome(rule.verdict, *_outcomes(rule.when, contrasts)) for rule in entry.rules],
-        predictions=_predictions(entry, contrasts) if entry.accounts else None,
+        gates=gates,
+        rules=[
+            RuleOutcome(rule.verdict, *_outcomes([c for c in rule.when if c.contrast in tests], contrasts))
+            for rule in entry.rules
+        ],
+        predictions=_predictions(entry, contrasts, tests) if entry.accounts else None,
     )
 
 
@@ -98,14 +109,27 @@ def _outcomes(conditions: list[Condition], contrasts: Contrasts) -> tuple[bool, 
     return all(outcome.passed for outcome in outcomes), outcomes
 
 
-def _predictions(entry: Entry, contrasts: Contrasts) -> dict[str, dict[str, str]]:
+def _counted_tests(entry: Entry, gates: list[GateOutcome]) -> list[str]:
+    """The contrasts that the rules are judged on."""
+    withheld = {name for gate in gates if entry.min_tests and not gate.passed for name in gate.withholds}
+    named = dict.fromkeys(condition.contrast for rule in entry.rules for condition in rule.when)
+    return [name for name in named if name not in withheld]
+
+
+def _shares(tests: list[str], contrasts: Contrasts) -> str:
+    values = ((name, contrasts[name].value) for name in tests)
+    return f"Tests that count: {', '.join(f'{name} {value:.2f}' for name, value in values if value is not None)}."
+
+
+def _predictions(entry: Entry, contrasts: Contrasts, counted: list[str]) -> dict[str, dict[str, str]]:
     """Per test, what each account predicts and what was found, read off the rules themselves."""
     tests: dict[str, dict[str, str]] = {}
     for rule in entry.rules:
-        for condition in rule.when:
-            answer = "yes" if condition.comparison.startswith(">") else "no"
-            row = tests.setdefault(condition.contrast, {"result": "unclear"})
-            row[rule.verdict] = answer
-            if condition.holds(contrasts):
-                row["result"] = answer
+        for name in dict.fromkeys(condition.contrast for condition in rule.when):
+            conditions = [condition for condition in rule.when if condition.contrast == name]
+            directions = {"yes" if condition.comparison.startswith(">") else "no" for condition in conditions}
+            row = tests.setdefault(name, {"result": "unclear" if name in counted else "control failed"})
+            row[rule.verdict] = directions.pop() if len(directions) == 1 else "partly"
+            if row["result"] == "unclear" and all(condition.holds(contrasts) for condition in conditions):
+                row["result"] = row[rule.verdict]
     return tests

@@ -47,5 +47,5 @@ _NARROWED = {
 
 
 def sentence_for(entry: Entry, rule: Rule) -> str:
-    """A custom bed cannot take a built-in bed's name, so its own sentences always stand."""
+    """A custom bed cannot take one of these beds' names, so its own sentences always stand."""
     return _NARROWED.get((entry.bed, rule.verdict), rule.meaning)

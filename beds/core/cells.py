@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from kvsplice.beds.items.item import Item
-from kvsplice.beds.items.tokens import ChatTokens
+from kvsplice.beds.items.tokens import ChatTokens, tokens_of
+from kvsplice.interventions.conversation import Turn
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.states import Ids, Span, State
 
@@ -34,13 +35,16 @@ class Cell:
     def source_question(self, item: Item) -> str:
         return item.wording(self.source)
 
+    def visible_opening(self, tokens: ChatTokens) -> Ids:
+        return tokens.role_opening(self.visible)
+
     def source_opening(self, tokens: ChatTokens) -> Ids:
         """What precedes the reply in the pass that computes its keys and values."""
         return tokens.role_opening(self.source)
 
     def state(self, tokens: ChatTokens, turn: Ids) -> State:
         """The whole state, ending in the probe `turn`. Where the openings differ in length, the keys are moved."""
-        visible, reply = tokens.role_opening(self.visible), tokens.reply(self.visible)
+        visible, reply = self.visible_opening(tokens), tokens.reply(self.visible)
         source = self.source_opening(tokens)
         span = Span(len(visible), len(reply), State(source + tokens.reply(self.source)), len(source))
         return State(visible + reply + turn, (span,))
@@ -55,6 +59,23 @@ class RepeatCell(Cell):
 
     def source_opening(self, tokens: ChatTokens) -> Ids:
         return tokens.opening(self.source_question(tokens.item))
+
+
+@dataclass(frozen=True)
+class PrimedCell(Cell):
+    """In the source pass, an earlier exchange quotes the reply, which is then predictable even where it misfits.
+
+    Where the two roles agree, that exchange is visible too.
+    """
+
+    def visible_opening(self, tokens: ChatTokens) -> Ids:
+        return self.source_opening(tokens) if self.visible == self.source else super().visible_opening(tokens)
+
+    def source_opening(self, tokens: ChatTokens) -> Ids:
+        item = tokens.item
+        quote = Turn("user", f'Keep this text in mind: "{item.reply.strip()}"'), Turn("assistant", "I will.")
+        primed = replace(item, around=replace(item.around, before=item.around.before + quote))
+        return super().source_opening(tokens_of(primed, tokens.chat))
 
 
 @dataclass(frozen=True)

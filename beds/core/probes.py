@@ -12,18 +12,20 @@ from kvsplice.beds.core.measurement import Key, Reading
 from kvsplice.beds.items.item import Item
 from kvsplice.beds.items.text import PLACEHOLDER, fill
 from kvsplice.beds.items.tokens import tokens_of
+from kvsplice.interventions.conversation import Turn
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.queries import Closing, Generate, Generation, Query, Score, choice
 from kvsplice.interventions.states import Ids, State
 
 THINKING_TOKENS = 256
 # Traces are measured last and apart: they are long, and decode best among their own kind.
-PROBES, THINKING = PHASES = ("probes", "thinking")
+# Steering waits for a vector that is fitted on the probes' answers.
+PROBES, STEERING, THINKING = PHASES = ("probes", "steering", "thinking")
 PLACEHOLDERS = (
     *("visible", "original", "edited", "donor", "reply"),
     *("visible_answer", "original_answer", "edited_answer", "donor_answer"),
 )
-_ANSWERS = {"letters": ("A", "B"), "words": ("Yes", "No")}
+ANSWER_TOKENS = {"letters": ("A", "B"), "words": ("Yes", "No")}
 _INSTRUCTION = {"letters": "Answer with A or B.", "words": "Answer Yes or No."}
 _REASON_FIRST = "Think step by step before you answer."
 _FILLER = "The day was calm and the air was still, and time went by at its usual pace, and then "
@@ -98,7 +100,7 @@ class Choice(Probe):
 
     def continuations(self, chat: Chat, order: int | None) -> tuple[Ids, ...]:
         """The first option's token, then the other's."""
-        tokens = tuple((chat.answer_token(answer),) for answer in _ANSWERS[self.readout])
+        tokens = tuple((chat.answer_token(answer),) for answer in ANSWER_TOKENS[self.readout])
         return tokens[::-1] if order else tokens
 
     def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
@@ -115,6 +117,17 @@ class Padded(Choice):
     def filled(self, chat: Chat, item: Item, cell: Cell) -> str:
         rest = super().filled(chat, item, cell)
         return _padded(chat, rest, len(chat.encode_text(f"{fill(self.like, placeholders(item, cell))} {rest}")))
+
+
+@dataclass(frozen=True)
+class Distant(Choice):
+    """A choice that is put after some more exchanges, which are encoded on top of the spliced cache."""
+
+    between: tuple[Turn, ...] = ()
+
+    def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
+        around = replace(item.around, after=item.around.after + self.between)
+        return super().pose(chat, replace(item, around=around), cell, order)
 
 
 @dataclass(frozen=True)

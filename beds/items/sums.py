@@ -12,8 +12,6 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
 
 DONOR_KINDS = ("x", "a", "both")
-_KIND = "arith"
-_EXAMPLES = "x = 12. y = x + 31. z = y * 2. So y = 43.\nx = 47. y = x + 16. z = y * 3. So y = 63.\n"
 _OPERANDS = range(10, 50)
 _DRAWS = 200
 
@@ -34,8 +32,8 @@ class Operands:
         x, a, b, donor_x, donor_a = (int(item.facts[name]) for name in ("x", "a", "b", "donor_x", "donor_a"))
         return cls(x, a, b, donor_x, donor_a, str(item.facts["differs_in"]))
 
-    def as_item(self, name: str, triad: int) -> Item:
-        """Without the reply's token ids."""
+    def as_item(self, name: str, triad: int, frame: Document) -> Item:
+        """Without the reply's token ids. The `frame`'s trail may hold {b}."""
         return Item(
             name,
             triad,
@@ -46,33 +44,48 @@ class Operands:
             donor_reply=f" y = x + {self.donor_a}.",
             answer=str(self.x + self.a),
             donor_answer=str(self.donor_x + self.donor_a),
-            document=Document(_EXAMPLES, f" z = y * {self.b}."),
+            document=Document(frame.lead, frame.trail.format(b=self.b)),
             facts=asdict(self),
         )
 
 
+@dataclass(frozen=True)
 class Sums:
+    """`frame` holds the worked examples, and what stands between the y sentence and the probe."""
+
+    name: str
+    frame: Document
     uses_pool = False
 
     def kind(self, replies: str) -> str:
-        return _KIND
+        return self.name
 
     def draw(self, chat: Chat, sampling: Sampling, default_count: int) -> Drawn:
         indices = range(sampling.items or default_count)
-        return Drawn([_draw(chat, random.Random(f"{sampling.seed}:{sampling.item_set}:{i}"), i) for i in indices])
+        return Drawn([_draw(self, chat, random.Random(f"{sampling.seed}:{sampling.item_set}:{i}"), i) for i in indices])
 
 
-def _draw(chat: Chat, generator: random.Random, index: int) -> Item:
+WITH_PRODUCT = Sums(
+    "arith",
+    Document("x = 12. y = x + 31. z = y * 2. So y = 43.\nx = 47. y = x + 16. z = y * 3. So y = 63.\n", " z = y * {b}."),
+)
+_WORKED = ((12, 31), (47, 16), (28, 35), (39, 44))
+SUM_ALONE = Sums("operand", Document("".join(f"x = {x}. y = x + {a}. So y = {x + a}.\n" for x, a in _WORKED), ""))
+
+
+def _draw(source: Sums, chat: Chat, generator: random.Random, index: int) -> Item:
     differs_in = DONOR_KINDS[index % 3]
     for _ in range(_DRAWS):
         (x, other_x), (a, other_a) = (generator.sample(_OPERANDS, 2) for _ in range(2))
         donor_x, donor_a = (x if differs_in == "a" else other_x), (a if differs_in == "x" else other_a)
         operands = Operands(x, a, 0, donor_x, donor_a, differs_in)
-        tokens = tokens_of(operands.as_item("", 0), chat)
+        tokens = tokens_of(operands.as_item("", 0, source.frame), chat)
         reply = tokens.answer(tokens.item.reply)
         distinct = len({x + a, x + other_a, other_x + a, other_x + other_a}) == 4
         aligned = len(tokens.role_opening("original")) == len(tokens.role_opening("donor"))
         if distinct and aligned and len(reply) == len(tokens.reply("donor")):
-            item = replace(operands, b=generator.randint(2, 9)).as_item(item_id(_KIND, index), index)
+            item = replace(operands, b=generator.randint(2, 9)).as_item(
+                item_id(source.name, index), index, source.frame
+            )
             return replace(item, reply_ids=reply)
     raise KvspliceError("This tokenizer gives no two sums of equal token length.")

@@ -34,7 +34,9 @@ class Chat(Renderer):
     def require_template(self) -> None:
         name = self.checkpoint.name
         if not self.template:
-            raise KvspliceError(f"{name} has no chat template. Use an instruct model; only `bed arith` needs none.")
+            raise KvspliceError(
+                f"{name} has no chat template. Use an instruct model; only arith and operand need none."
+            )
         if always_thinks(super().render([user("x")])):
             raise KvspliceError(f"{name} always thinks before it answers, and the probes need thinking off.")
 

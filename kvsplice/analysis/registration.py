@@ -17,7 +17,9 @@ def record_entries(run: Run, custom: Iterable[Registered] = ()) -> None:
     """Record the hash of every entry whose primary measurements do not exist yet."""
     manifest = run.manifest
     measured = {(meaning(cell), meaning(probe)) for cell, probe in {(key.cell, key.probe) for key in run.rows}}
-    for registered in [*map(find_bed, BEDS), *custom]:
+    custom = list(custom)
+    taken = {registered.bed.name for registered in custom} | {r.bed for r in manifest.beds.values() if r.custom}
+    for registered in [*(find_bed(name) for name in BEDS if name not in taken), *custom]:
         name = registered.bed.name
         judged = any(
             (run.path / "verdicts" / f"{key}.json").exists() for key, r in manifest.beds.items() if r.bed == name

@@ -92,6 +92,13 @@ def _readout(run: Run, registered: Registered, replies: str, readout: str, count
     reasoning = next(filter(None, routes), None)
     reasons, cut = departures(run, registered, replies, n), cut_texts(analysis, registered)
     notes = [*_readout_notes(registered, readout), *analysis.notes, *[_PROMPTED] * (reasoning == "prompted")]
+    if bed.steers and (fitted := run.manifest.directions.get(result_name(readout, replies))):
+        layers = f"layers {fitted.layers[0]} to {fitted.layers[-1]}"
+        notes.append(
+            f"The vector is in the values of {layers}, and was fitted on half of the first {fitted.items} items."
+        )
+        if fitted.items != count:
+            reasons.append(f"the vector was fitted when the run had {fitted.items} items")
     return ReadoutResult(
         verdict=judgement.verdict,
         meaning=meaning,

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kvsplice.interventions.engine import Engine
-from kvsplice.interventions.job import Decoded, DecodeRow, Job, Output
+from kvsplice.interventions.job import Decoded, DecodeRow, Job, Output, Read
 from kvsplice.interventions.limits import GIB, Limits, job_bytes, weight_bytes
 from kvsplice.interventions.listener import SILENT, Listener
 from kvsplice.interventions.models.architecture import Architecture
@@ -34,11 +34,17 @@ class Tally:
             "generations": [self._placeholder(row) for row in sorted(rows, key=lambda row: row["index"])],
             "divergences": [0.0] * len(job["divergences"]),
             "distances": [],
-            "tensors": [],
+            "tensors": [self._zeros(step) for step in job["steps"] if step["op"] == "read"],
         }
 
     def describe(self) -> dict[str, Any]:
         return {"backend": "dry run"}
+
+    def _zeros(self, step: Read) -> list[list[Any]]:
+        import torch
+
+        shapes = (self.architecture.cache[layer].shape for layer in step["layers"])
+        return [[torch.zeros(heads, len(step["reads"]), width) for width in widths] for heads, *widths in shapes]
 
     def _placeholder(self, row: DecodeRow) -> Decoded:
         # Rows differ from their first token on, so that no sharing is counted on.

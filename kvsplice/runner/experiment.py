@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from kvsplice.analysis.results import BedResult, SweepResult
 from kvsplice.analysis.sweeps import sweep_result
 from kvsplice.analysis.verdicts import bed_result, stored_bed_result
 from kvsplice.beds.catalogue import Registered
-from kvsplice.beds.core.bed import Bed, ProbedCell
+from kvsplice.beds.core.bed import Bed
 from kvsplice.beds.items.item import Item
 from kvsplice.beds.items.pool_reader import built_in_pool
 from kvsplice.beds.items.questions import QUESTIONS
@@ -70,13 +69,14 @@ class Experiment:
             raise KvspliceError(reason)
         items, readouts = self._draw(bed.source, registered.entry.settings.items), registered.readouts(readout)
         for name in readouts:
-            self._add(items, bed.design_for(name))
+            direction = result_name(name, self.sampling.replies) if bed.steers else None
+            self._add(Work(items, bed.design_for(name), name, direction))
         self._beds.append((registered, dict.fromkeys(readouts, len(items))))
 
     def add_sweep(self, record: SweepRecord) -> None:
         """`record.items` is the count to take if the sampling names none."""
         items = self._draw(QUESTIONS, record.items)
-        self._add(items, record.design)
+        self._add(Work(items, record.design))
         name = result_name(record.read_probe.name, record.replies)
         self._sweeps[name] = record.model_copy(update={"items": len(items)})
 
@@ -99,6 +99,11 @@ class Experiment:
     def enter(self, run: Run) -> bool:
         adopt_items(run, self.handle.chat, self.works)
         manifest, pool = run.manifest, self.sampling.pool
+        for registered, _ in self._beds:
+            if any(r.bed == registered.bed.name and r.custom != registered.is_custom for r in manifest.beds.values()):
+                raise KvspliceError(
+                    f"{run.path} holds another bed named {registered.bed.name!r}. Choose another --out."
+                )
         record_entries(run, [registered for registered, _ in self._beds if registered.is_custom])
         for registered, counts in self._beds:
             blank = BedRecord(bed=registered.bed.name, replies=self.sampling.replies, custom=registered.is_custom)
@@ -107,6 +112,8 @@ class Experiment:
             record.items |= {key: max(count, record.items.get(key, 0)) for key, count in counts.items()}
             for sharing_the_copy in (r for r in manifest.beds.values() if r.custom and r.bed == record.bed):
                 sharing_the_copy.copy_hash = registered.entry.hash
+        for direction in filter(None, (work.direction for work in self.works)):
+            manifest.directions.setdefault(direction, None)
         for name, sweep in self._sweeps.items():
             manifest.sweeps[name] = _merged(manifest.sweeps.get(name, sweep), sweep)
         if self._uses_pool:
@@ -146,9 +153,9 @@ class Experiment:
         self._dropped |= drawn.dropped
         return drawn.items
 
-    def _add(self, items: list[Item], design: Sequence[ProbedCell]) -> None:
+    def _add(self, work: Work) -> None:
         """Planning one item of each sort finds a missing answer token, or keys that cannot move, at once."""
-        chat = self.handle.chat
+        chat, items, design = self.handle.chat, work.items, work.design
         samples = {(item.unequal_lengths, bool(item.around.system)): item for item in reversed(items)}
         for sample in samples.values():
             item = sample if sample.reply_ids else replace(sample, reply="x", reply_ids=chat.encode_reply("x"))
@@ -156,7 +163,7 @@ class Experiment:
                 probe.pose(chat, item, cell, key.order) for cell, probe in design for key in probe.keys(item, cell)
             )
             Plan(self.handle.checkpoint.architecture, (entry.query for entry in posed)).job(Limits("float32", GIB))
-        self.works.append(Work(items, design))
+        self.works.append(work)
 
     def _name(self, registered: Registered) -> str:
         return result_name(registered.bed.name, self.sampling.replies)

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from kvsplice.beds.items.item import Item
-from kvsplice.beds.items.sums import Operands
+from kvsplice.beds.items.sums import WITH_PRODUCT, Operands
 
 _ITEM = TypeAdapter(Item)
 _FIELDS = {field.name for field in fields(Item)}
@@ -36,7 +36,7 @@ def read_item(row: dict[str, Any], answers: Mapping[str, str]) -> Item:
     item = _ITEM.validate_python({**row, "facts": facts})
     if "differs_in" in facts and not item.document:
         # The first release kept a sum's operands, and not the text round them.
-        return replace(Operands.of(item).as_item(item.item, item.triad), reply_ids=item.reply_ids)
+        return replace(Operands.of(item).as_item(item.item, item.triad, WITH_PRODUCT.frame), reply_ids=item.reply_ids)
     if item.answer or item.edited_answer or item.donor_answer:
         return item
     own, edited, donor = (answers.get(item.wording(role), "") for role in ("original", "edited", "donor"))

@@ -52,6 +52,14 @@ class SweepRecord(Record):
         return sweep_design(self.read_probe, self.sites)
 
 
+class DirectionRecord(Record):
+    """How a steering vector was fitted. Its numbers are in a file of their own."""
+
+    items: int
+    """How many items the run then had. Those of the even triads were used."""
+    layers: tuple[int, ...]
+
+
 class AuditSettings(Record):
     """What every row of a folder's audit has in common."""
 
@@ -113,6 +121,8 @@ class Manifest(Record):
     """The beds whose entries came after those measurements."""
     beds: dict[str, BedRecord] = {}
     sweeps: dict[str, SweepRecord] = {}
+    directions: dict[str, DirectionRecord | None] = {}
+    """By readout, with the kind of replies if they are not natural. None until it is fitted."""
     audit: AuditSettings | None = None
     proof: Proof | None = None
     """Why the model's architecture was admitted, as of the latest invocation."""

@@ -7,7 +7,8 @@ import numpy as np
 from kvsplice.beds.catalogue import find_bed
 from kvsplice.beds.core.measurement import Measurement
 from kvsplice.beds.core.probes import Answers, Choice, Surprisal, Thinking
-from kvsplice.beds.items.item import Item
+from kvsplice.beds.core.reasoning import Reasoned
+from kvsplice.beds.items.item import Document, Item
 from kvsplice.beds.items.sums import DONOR_KINDS, Operands
 
 from kvsplice.analysis.verdicts import bed_result
@@ -23,9 +24,9 @@ def cells(*values):
 
 
 def item_for(bed, index):
-    if bed == "arith":
+    if bed in ("arith", "operand"):
         numbers = {"x": 10, "a": 20, "b": 2, "donor_x": 14, "donor_a": 27, "differs_in": DONOR_KINDS[index % 3]}
-        return Operands(**numbers).as_item(f"arith-{index:03d}", index)
+        return Operands(**numbers).as_item(f"{bed}-{index:03d}", index, Document("", ""))
     questions = [f"What is {role} number {index}?" for role in ("original", "edited", "donor")]
     return Item(
         f"main-{index:03d}", index // 3, *questions, "A reply.", (1,), paraphrase="Reworded?", improbable_reply="Odd."
@@ -69,4 +70,4 @@ def _fields(probed, item, value, mass):
         roles = {"visible": item.wording(probed.cell.visible), "original": item.question}
         return {"text": roles.get(value, value), "truncated": False}
     trace = {"text": f"So: {item.wording(probed.cell.visible)}", "truncated": False, "route": "native"}
-    return {"log_odds": float(value), "mass": mass, **(trace if isinstance(probed.probe, Thinking) else {})}
+    return {"log_odds": float(value), "mass": mass, **(trace if isinstance(probed.probe, Thinking | Reasoned) else {})}

@@ -2,6 +2,8 @@
 
 import pytest
 from kvsplice.beds.catalogue import BEDS, find_bed
+from kvsplice.beds.core.reasoning import concludes_that_it_fits
+from kvsplice.beds.wording import PARAPHRASES
 
 from tests.analysis.synthetic import GOOD_CHECKS, cells, judged
 
@@ -56,6 +58,39 @@ def account(visible, unrelated, repeat, improbable):
         "fit_unrelated": cells(0, says(unrelated), 0, -11),
         "surprisal": {"off_cached": 4, "off_recomputed": 40, "off_repeat": 3, "improbable_cached": 60},
     }
+
+
+def accounts(quoted, primed, improbable, vector, *, random=0, improbable_own=10, primed_fresh=-10):
+    """Each argument is that test's share of an effect of 20 nats."""
+
+    def at(share):
+        return -10 + 20 * share
+
+    fit = {"off_primed": at(primed), "primed_fresh": primed_fresh, "improbable_own": improbable_own}
+    fit |= {"improbable_cached": -10 + improbable * (improbable_own + 10), "improbable_recomputed": -10}
+    fit |= {"vector_added": at(vector), "vector_removed": at(1 - vector), "random_added": at(random)}
+    return {
+        "fit": cells(10, 10, -10, -10) | fit | {"random_removed": 10},
+        "fit_visible": cells(10, at(quoted), 0, -10),
+        "surprisal": {"off_cached": 4, "off_donor": 44, "off_primed": 12, "improbable_cached": 60},
+    }
+
+
+def wordings(*shares):
+    return {probe.name: cells(10, 20 * share - 10, 0, -10) for probe, share in zip(PARAPHRASES, shares, strict=True)}
+
+
+def distances(*shares):
+    return {f"fit_after_{n}": cells(10, 20 * share - 10, 0, -10) for n, share in zip((0, 1, 3), shares, strict=True)}
+
+
+def operand(by_kind):
+    """What is reported after the swap, where the donor differs in x, in a and in both."""
+    return {"y": {"no_swap": " 30.", "swap": lambda index, order: by_kind[index % 3]}}
+
+
+def reasoned(cached):
+    return {"fit": cells(9, 9, -9, -9), "fit_reasoned": cells(9, cached, -9, -9)}
 
 
 def conflict(cached):
@@ -124,13 +159,37 @@ CASES = [
     ("explain", "NO-HELP", explain(-8, -8)),
     ("explain", "INCONCLUSIVE", explain(-8, -7)),
     ("explain", "INSTRUMENT-FAILED", {}),
+    ("accounts", "STORED-RELATION", accounts(1, 0, 1, 0.9)),
+    ("accounts", "CACHED-REFERENT", accounts(0, 0, 1, 0.1)),
+    ("accounts", "ABSENT-SURPRISE", accounts(1, 1, 0, 0.9)),
+    ("accounts", "RELATION-AND-REFERENT", accounts(0.42, 0, 0.95, 0.43)),
+    ("accounts", "PARTLY-SURPRISE", accounts(1, 0.5, 0.5, 0.9)),
+    ("accounts", "INCONCLUSIVE", accounts(1, 0, 0, 0)),
+    ("accounts", "INSTRUMENT-FAILED", accounts(1, 0, 1, 0.9, random=0.8, primed_fresh=9)),
+    ("wording", "GENERAL", wordings(1, 0.9, 0.8, 1, 0.7)),
+    ("wording", "WORDING-DEPENDENT", wordings(1, 0, 0, 0.5, 0)),
+    ("wording", "RECORD", wordings(0, 0, 0.1, 0, 0)),
+    ("wording", "INSTRUMENT-FAILED", {}),
+    ("distance", "SURVIVES", distances(1, 0.9, 0.8)),
+    ("distance", "WEAKER", distances(1, 0.6, 0.35)),
+    ("distance", "FADES", distances(1, 0.4, 0.05)),
+    ("distance", "INSTRUMENT-FAILED", distances(0, 0, 0)),
+    ("operand", "OPERAND", operand([" 30.", " 41.", " 37."])),
+    ("operand", "STORED-SUM", operand([" 41.", " 41.", " 41."])),
+    ("operand", "CACHE-READ", operand([" 30.", " 41.", " 30."])),
+    ("operand", "RECORD", operand([" 30."] * 3)),
+    ("operand", "INSTRUMENT-FAILED", {"y": {"no_swap": " 3", "swap": " 41."}}),
+    ("reason", "RECORD", reasoned(-9)),
+    ("reason", "WEAKENED", reasoned(0)),
+    ("reason", "NO-RECOVERY-SHOWN", reasoned(12)),
+    ("reason", "INSTRUMENT-FAILED", reasoned(9) | {"fit_reasoned": cells(9, 9, 9, 9)}),
 ]
 SUPPORTING = {"fit": cells(16, 16, -17, -17, -17)}
 
 
 @pytest.mark.parametrize(("bed", "verdict", "answers"), CASES, ids=[f"{bed}-{verdict}" for bed, verdict, _ in CASES])
 def test_verdict(bed, verdict, answers):
-    assert judged(bed, answers)["verdict"] == verdict
+    assert judged(bed, answers, n=90 if bed == "operand" else 60)["verdict"] == verdict
 
 
 @pytest.mark.parametrize("bed", BEDS)
@@ -193,3 +252,26 @@ def test_each_accounts_prediction_stands_beside_the_result():
     predictions = judged("mechanism", account(True, True, False, True))["predictions"]
     expected = {"STORED-RELATION": "no", "CACHED-REFERENT": "no", "ABSENT-SURPRISE": "yes", "result": "no"}
     assert predictions["S_repeat"] == expected
+
+
+def test_a_test_whose_control_fails_does_not_count():
+    # Against its own failed control, the improbable reply would speak for absent surprise.
+    figures = judged("accounts", accounts(1, 0, 0, 0.9, improbable_own=-4))
+    assert (figures["verdict"], figures["contrasts"]["S_improbable"]["value"]) == ("STORED-RELATION", None)
+    assert figures["predictions"]["S_improbable"]["result"] == "control failed"
+    assert figures["meaning"].endswith("S_quoted 1.00, S_primed 0.00, S_vector 0.90.")
+
+
+@pytest.mark.parametrize(
+    ("trace", "fits"),
+    [
+        ("The question asks for a river. The reply names one, so it answers the question.", True),
+        ("The reply answers a question on rivers. It does not directly address this one.", False),
+        ("It doesn't answer at first, but then does answer it.", True),
+        ("The reply is unrelated.", False),
+        ("So the answer is: B) no", False),
+        ("The question asks for a river.", None),
+    ],
+)
+def test_a_traces_conclusion_is_its_last_stance(trace, fits):
+    assert concludes_that_it_fits(trace) is fits

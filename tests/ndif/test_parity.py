@@ -26,16 +26,10 @@ CORE = [
     "bed fit --items {items} --readout both",
 ]
 OTHERS = [
-    "bed own --items 2",
-    "bed marker --items 2",
-    "bed edit --items 2",
-    "bed think --items 1",
-    "bed arith --items 3",
-    "bed mechanism --items 2",
-    "bed stale-copy --items 2",
-    "bed conflict --items 1",
-    "bed explain --items 2",
-    "sweep --items 2 --over layers --over kv",
+    "bed own marker edit arith mechanism stale-copy explain wording distance operand --items 2",
+    "bed think conflict reason --items 1",
+    "bed accounts --items 4 --readout words",
+    "sweep --items 2 --over layers --over kv --over dose --over readers --steps 2",
     "audit {cases} --max-tokens 8",
 ]
 
