@@ -54,7 +54,7 @@ class Tally:
 
 def estimate_cost(handle: ModelHandle, work: Callable[[Engine], None]) -> dict[str, Any]:
     architecture, limits = handle.checkpoint.architecture, handle.planned_limits
-    weights, fits = weight_bytes(architecture, limits.dtype), limits.memory > 0
+    weights, fits = handle.checkpoint.weight_bytes(limits.dtype), limits.memory > 0
     # Without room for any batch, the engine would split the work into single measurements.
     tally = Tally(architecture, limits if fits else Limits(limits.dtype, GIB))
     work(Engine(architecture, tally))

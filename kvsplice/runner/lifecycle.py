@@ -70,6 +70,8 @@ def _begin_invocation(handle: ModelHandle, run: Writer, task: str, *, shown: boo
     manifest, setup = run.manifest, handle.setup
     # Nothing was measured under a failed check, so it must not taint what a later setup measures.
     manifest.checks = [record for record in manifest.checks if record.passed]
+    if any(record.setup.get("answer_spelling", "template") != setup["answer_spelling"] for record in manifest.checks):
+        raise KvspliceError(f"{run.path} was read with another spelling of the answers. Choose another --out.")
     if all(record.setup != setup for record in manifest.checks):
         record = handle.checks(shown=shown)
         if manifest.checks and not record.passed:

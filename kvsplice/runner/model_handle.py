@@ -6,7 +6,7 @@ import hashlib
 import math
 import os
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -138,9 +138,7 @@ class ModelHandle:
                 progress.advance(1)
             passed = all(row.passed for row in read_tolerances().judge(measured, self.dtype))
             seconds = time.monotonic() - started
-            record = CheckRecord(setup=self.setup, measured=measured, passed=passed, seconds=seconds)
-            # Beside the setup, not in it: the proof's last digits may vary, which is no reason to check again.
-            self._checks = record.model_copy(update={"proof": asdict(self.checkpoint.architecture.proof)})
+            self._checks = CheckRecord(setup=self.setup, measured=measured, passed=passed, seconds=seconds)
         return self._checks
 
     @cached_property

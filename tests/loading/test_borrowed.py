@@ -119,7 +119,7 @@ def test_a_run_folder_tells_a_changed_model_apart(tiny, module, tokenizer, tmp_p
     run(kvsplice.load(copy.deepcopy(module).train(), tokenizer=tokenizer))
     manifest = json.loads((tmp_path / "manifest.json").read_text())
     assert len(manifest["invocations"]) == 1
-    assert max(manifest["checks"][0]["proof"]["gaps"].values()) < 1e-3
+    assert max(manifest["proof"]["gaps"].values()) < 1e-3
     hook = module.model.layers[0].register_forward_hook(lambda part, inputs, output: 2 * output)
     with pytest.raises(KvspliceError, match="holds another run: its revision"):
         run(model)

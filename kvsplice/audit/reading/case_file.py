@@ -47,7 +47,7 @@ class CaseFile:
     def set_aside(self, causes: dict[str, str]) -> None:
         """Count these cases as bad. `causes` are keyed as `lines` are."""
         self.cases = [case for case in self.cases if str(case.id) not in causes]
-        self.bad += [BadCase(self.lines[name], f"case {name}: {cause.rstrip('.')}") for name, cause in causes.items()]
+        self.bad += [BadCase(self.lines[name], f"case {name}: {cause.rstrip('.!')}") for name, cause in causes.items()]
         self.bad.sort(key=lambda bad: bad.line)
 
 
