@@ -1,128 +1,106 @@
-"""The careful nnsight script that a researcher would write, for Llama-like models.
+"""The careful nnsight script that a researcher would write: `python -m benchmarks.baseline TASK ANSWERS`.
 
-It shares only the token layout with kvsplice. Replies are generated in one batch. Per item there is
-one batched capture of the three source passes, one batched trace per cell for the choices, and
-one batched `generate` for the free text. Logits are computed at the last position only.
+It is for Llama-like models, and is given its token ids ready-made by `task.py`. Replies are generated in one batch.
+Per item there is one batched capture of the source passes, one batched trace per cell for the choices, and one
+batched `generate` for the free text. Logits are computed at the last position only.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import sys
+from contextlib import nullcontext
 from itertools import takewhile, zip_longest
+from pathlib import Path
 from typing import Any
 
 import nnsight
 import torch
-from kvsplice.beds.core.bed import ProbedCell
-from kvsplice.beds.core.measurement import Key
-from kvsplice.beds.core.probes import Choice, FreeText
-from kvsplice.beds.items.item import REPLY_TOKENS, Item
-from kvsplice.interventions.models.chat import Chat
-from kvsplice.interventions.states import Ids
+from kvsplice.interventions.backends.cpu_kernels import WidenedProducts, has_native
+from transformers import AutoModelForCausalLM
 
-ROLES = ("original", "edited", "donor")
-
-
-@dataclass(frozen=True)
-class Text:
-    """Greedy `ids`, with the `logits` [steps, vocab] that they were chosen from."""
-
-    ids: Ids
-    logits: torch.Tensor
-    stops: Ids
-
-    def margin_over(self, other: Ids) -> float | None:
-        """By how many nats this text's token led `other`'s where the two part; None if they never do."""
-        for ours, theirs, logits in zip_longest(self.ids, other, self.logits):
-            if ours != theirs:
-                return float(logits.max() - logits[list(self.stops) if theirs is None else [theirs]].max())
-        return None
+from benchmarks.task import Gaps, ItemTask, Row, Task
 
 
 class Baseline:
-    def __init__(self, module: Any, chat: Chat) -> None:
-        self.model = nnsight.NNsight(module)
-        self.module, self.chat = module, chat
+    def __init__(self, task: Task) -> None:
+        # The weights must keep `requires_grad`. Without it, torch multiplies a batch's last positions by the
+        # output layer one row at a time, and so reads the model's largest matrix once for each row.
+        self.module: Any = AutoModelForCausalLM.from_pretrained(task.model, dtype=task.dtype, device_map=task.device)
+        self.model, self.task = nnsight.NNsight(self.module), task
         attention = [layer.self_attn for layer in self.model.model.layers]
         self.projections = [projection for block in attention for projection in (block.k_proj, block.v_proj)]
-        self.greedy = {"do_sample": False, "eos_token_id": list(chat.stops), "pad_token_id": chat.stops[0]}
+        self.greedy = {"do_sample": False, "eos_token_id": task.stops, "pad_token_id": task.stops[0]}
         self.greedy |= {"output_logits": True, "return_dict_in_generate": True}
 
-    @torch.inference_mode()
-    def replies(self, items: Sequence[Item]) -> list[Text]:
-        batch, _ = self._padded([self.chat.generation_prompt(item.question) for item in items])
-        return self._texts(self.module.generate(**batch, max_new_tokens=REPLY_TOKENS, **self.greedy), batch)
+    @torch.no_grad()
+    def run(self) -> Gaps:
+        """Going on from kvsplice's replies keeps the later work the same."""
+        task = self.task
+        with WidenedProducts() if task.device == "cpu" and not has_native(task.dtype) else nullcontext():
+            batch, _ = self._padded([item.prompt for item in task.items])
+            replies = self.module.generate(**batch, max_new_tokens=task.reply_tokens, **self.greedy)
+            gaps = Gaps(texts=self._margins(replies, [item.reply for item in task.items]), choices=[])
+            for item in task.items:
+                sources = self._capture(item)
+                for rows in item.choices:
+                    gaps.choices += self._score(item, rows, sources)
+                if item.texts:
+                    gaps.texts += self._generate(item, sources)
+        return gaps
 
-    @torch.inference_mode()
-    def measure(self, item: Item, design: Sequence[ProbedCell]) -> dict[Key, Any]:
-        """Log-odds or texts, under kvsplice's keys."""
-        chat, answers = self.chat, {}
-        openings = {role: chat.opening(item.wording(role)) for role in ROLES}
-        start = len(openings["original"])
-        sources = self._capture([openings[role] + item.reply_ids for role in ROLES], start)
-
-        def prepared(chosen: list[tuple[ProbedCell, Key]], prompts: list[str]) -> tuple[dict[str, Any], Any]:
-            pairs = zip(chosen, prompts, strict=True)
-            batch, pads = self._padded(
-                [openings[a.cell.visible] + item.reply_ids + chat.probe_turn(p) for (a, _), p in pairs]
-            )
-            columns = pads[:, None] + start + torch.arange(len(item.reply_ids), device=pads.device)
-            return batch, (torch.arange(len(chosen))[:, None], columns, [ROLES.index(a.cell.source) for a, _ in chosen])
-
-        keyed = [(probed, key) for probed in design for key in probed.keys(item)]
-        for cell in dict.fromkeys(probed.cell for probed in design if isinstance(probed.probe, Choice)):
-            chosen = [
-                (probed, key) for probed, key in keyed if probed.cell == cell and isinstance(probed.probe, Choice)
-            ]
-            probes = [(probed.probe, key[3]) for probed, key in chosen if isinstance(probed.probe, Choice)]
-            logits = self._score(
-                *prepared(chosen, [probe.prompt(probe.text, order) for probe, order in probes]), sources
-            )
-            for row, (_, key), (probe, order) in zip(logits.float(), chosen, probes, strict=True):
-                (first,), (second,) = probe.continuations(chat, order)
-                answers[key] = (row[first] - row[second]).item()
-        if chosen := [(probed, key) for probed, key in keyed if isinstance(probed.probe, FreeText)]:
-            texts = self._generate(*prepared(chosen, [probed.probe.text for probed, _ in chosen]), sources)
-            answers |= {key: text for (_, key), text in zip(chosen, texts, strict=True)}
-        return answers
-
-    def _capture(self, rows: list[Ids], start: int) -> list[torch.Tensor]:
+    def _capture(self, item: ItemTask) -> list[torch.Tensor]:
         """Each projection's output at the reply, as [sources, reply, width]."""
         captured = []
-        with self.model.trace(**self._padded(rows)[0], logits_to_keep=1, use_cache=False):
+        with self.model.trace(**self._padded(item.sources)[0], logits_to_keep=1, use_cache=False):
             for projection in self.projections:
-                captured.append(projection.output[:, start:])
+                captured.append(projection.output[:, -len(item.reply) :])
         return captured
 
-    def _score(self, batch: dict[str, Any], span: Any, sources: list[torch.Tensor]) -> Any:
-        rows, columns, roles = span
-        positions, logits = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0), []
+    def _overwrite(self, item: ItemTask, rows: list[Row], pads: list[int], sources: list[torch.Tensor]) -> None:
+        for projection, source in zip(self.projections, sources, strict=True):
+            output = projection.output
+            for index, (row, pad) in enumerate(zip(rows, pads, strict=True)):
+                output[index, pad + row.start : pad + row.start + len(item.reply)] = source[row.source]
+
+    def _score(self, item: ItemTask, rows: list[Row], sources: list[torch.Tensor]) -> list[float]:
+        batch, pads = self._padded([row.ids for row in rows])
+        positions, kept = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0), []
         with self.model.trace(**batch, position_ids=positions, logits_to_keep=1, use_cache=False):
-            for projection, source in zip(self.projections, sources, strict=True):
-                projection.output[rows, columns] = source[roles]
-            logits.append(self.model.output.logits[:, -1])
-        return logits[0]
+            self._overwrite(item, rows, pads, sources)
+            kept.append(self.model.output.logits[:, -1].float())
+        options = [logits[row.options].tolist() for row, logits in zip(rows, kept[0], strict=True)]
+        return [abs(first - second - row.log_odds) for row, (first, second) in zip(rows, options, strict=True)]
 
-    def _generate(self, batch: dict[str, Any], span: Any, sources: list[torch.Tensor]) -> list[Text]:
-        rows, columns, roles = span
-        generated = []
-        with self.model.trace(**batch, fn="generate", max_new_tokens=32, **self.greedy) as tracer:
-            for projection, source in zip(self.projections, sources, strict=True):
-                projection.output[rows, columns] = source[roles]
-            generated.append(tracer.result)
-        return self._texts(generated[0], batch)
+    def _generate(self, item: ItemTask, sources: list[torch.Tensor]) -> list[float | None]:
+        (batch, pads), kept = self._padded([row.ids for row in item.texts]), []
+        with self.model.trace(**batch, fn="generate", max_new_tokens=self.task.text_tokens, **self.greedy) as tracer:
+            self._overwrite(item, item.texts, pads, sources)
+            kept.append(tracer.result)
+        return self._margins(kept[0], [row.text for row in item.texts])
 
-    def _padded(self, rows: list[Ids]) -> tuple[dict[str, Any], torch.Tensor]:
+    def _padded(self, rows: list[list[int]]) -> tuple[dict[str, Any], list[int]]:
         """A left-padded batch, and each row's padding."""
         width, device = max(map(len, rows)), self.module.device
-        pads = torch.tensor([width - len(row) for row in rows], device=device)
-        ids = torch.tensor([(0,) * (width - len(row)) + row for row in rows], device=device)
-        return {"input_ids": ids, "attention_mask": (torch.arange(width, device=device) >= pads[:, None]).long()}, pads
+        pads = [width - len(row) for row in rows]
+        ids = torch.tensor([[0] * pad + row for pad, row in zip(pads, rows, strict=True)], device=device)
+        mask = torch.tensor([[0] * pad + [1] * (width - pad) for pad in pads], device=device)
+        return {"input_ids": ids, "attention_mask": mask}, pads
 
-    def _texts(self, generated: Any, batch: dict[str, Any]) -> list[Text]:
-        new, stops = generated.sequences[:, batch["input_ids"].shape[1] :].tolist(), self.chat.stops
-        return [
-            Text(tuple(takewhile(lambda token: token not in stops, row)), logits, stops)
-            for row, logits in zip(new, torch.stack(generated.logits, dim=1), strict=True)
-        ]
+    def _margins(self, generated: Any, expected: list[list[int]]) -> list[float | None]:
+        """By how many nats each row's token led the expected one where their texts part; None if they never do."""
+        stops, margins = self.task.stops, []
+        for index, tokens in enumerate(generated.sequences[:, -len(generated.logits) :].tolist()):
+            text = takewhile(lambda token: token not in stops, tokens)
+            steps = zip_longest(text, expected[index], generated.logits)
+            partings = (
+                float(logits[index].max() - logits[index, stops if theirs is None else [theirs]].max())
+                for ours, theirs, logits in steps
+                if ours != theirs
+            )
+            margins.append(next(partings, None))
+        return margins
+
+
+if __name__ == "__main__":
+    given, answers = map(Path, sys.argv[1:])
+    answers.write_text(Baseline(Task.model_validate_json(given.read_bytes())).run().model_dump_json())

@@ -1,164 +1,144 @@
-"""Times kvsplice beside the baseline and the floor, on the same measurements: `python -m benchmarks.speed`."""
+"""Times whole commands against the baseline, the floor and the release: `python -m benchmarks.speed`."""
 
 from __future__ import annotations
 
+import os
 import platform
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import NamedTuple
 
 import click
-import psutil
 import torch
-from kvsplice.beds.catalogue import BEDS
-from kvsplice.beds.core.measurement import Key, Measurement
-from kvsplice.beds.items.pool_reader import built_in_pool
-from kvsplice.beds.items.questions import QUESTIONS
-from kvsplice.beds.items.source import Sampling
-from kvsplice.interventions.backends.local import LocalBackend
+from kvsplice.beds.catalogue import find_bed
+from kvsplice.interventions.backends.cpu_kernels import describe_products
+from kvsplice.interventions.backends.devices import resolve_device
 from kvsplice.interventions.limits import GIB
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.models.checkpoint import open_checkpoint
 
-from benchmarks.baseline import Baseline, Text
+from benchmarks.commands import RELEASE, Commands, Timed
+from benchmarks.floor import Floor, measure_floor
+from benchmarks.task import AGREEMENT, task_of
 from kvsplice.render.tables import as_markdown, text_table
-from kvsplice.runner.missing_rows import Work, measure
-from kvsplice.runner.model_handle import ModelHandle, ModelOptions
-from kvsplice.store.writer import open_writer
+from kvsplice.store.run import Run
 
-Value = TypeVar("Value")
-
-# In nats. Rounding can tip a near tie, so two texts may part, but only where their tokens lay this close.
-AGREEMENT = {"float32": 1e-3, "bfloat16": 1.0, "float16": 1.0}
-
-
-def timed(work: Callable[[], Value]) -> tuple[Value, float]:
-    started = time.perf_counter()
-    value = work()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return value, time.perf_counter() - started
+LARGE_MODEL = "HuggingFaceTB/SmolLM3-3B"
+_FULL_ITEMS, _CALIBRATION_ITEMS = 48, 2
+# For planning only: an item's time under kvsplice and its rival together, in kvsplice's `edit` items.
+_BASELINE_COST, _RELEASE_COST = 7.5, 2.5
+# Three commands for memory and the release, and four for the baseline.
+_COMMANDS = 7
 
 
-@contextmanager
-def counting(module: Any) -> Iterator[Counter[str]]:
-    """How many tokens enter the model, and at how many it computes logits."""
-    counts: Counter[str] = Counter()
-    with ExitStack() as hooks:
-        for name, part in (("tokens", module.get_input_embeddings()), ("logits", module.get_output_embeddings())):
-            hooks.enter_context(
-                part.register_forward_hook(lambda _, __, out, name=name: counts.update({name: out.shape[:-1].numel()}))
-            )
-        yield counts
+class Line(NamedTuple):
+    """A row of the table."""
+
+    target: str
+    measured: str
+    reach: str
+    detail: str
 
 
-@torch.inference_mode()
-def floor_seconds(module: Any, counts: Counter[str], chunk: int) -> float:
-    """The linear layers alone, on that many tokens, in chunks as large as the engine's passes."""
-    inner = [part for part in module.get_decoder().modules() if isinstance(part, torch.nn.Linear)]
-    inputs = {part.in_features: torch.randn(chunk, part.in_features).to(module.device, module.dtype) for part in inner}
+class Counts(NamedTuple):
+    """Items in the comparisons with the baseline, and in the one with the release."""
 
-    def work() -> None:
-        for parts, rows in ((inner, counts["tokens"]), ([module.get_output_embeddings()], counts["logits"])):
-            for start in range(0, rows, chunk):
-                for part in parts:
-                    torch.nn.functional.linear(inputs[part.in_features][: rows - start], part.weight)
-
-    return timed(work)[1]
+    baseline: int
+    release: int
 
 
-class Bench:
-    def __init__(self, handle: ModelHandle) -> None:
-        backend = handle.engine.backend
-        assert isinstance(backend, LocalBackend)
-        self.handle, self.module = handle, backend.module
+class Benchmark:
+    def __init__(self, commands: Commands, dtype: str) -> None:
+        self.commands, self.dtype = commands, dtype
+        self.checkpoint = open_checkpoint(commands.model)
+        self.floor = measure_floor(self.checkpoint, dtype, commands.device)
 
-    def run_kvsplice(self, bed: str, count: int) -> Any:
-        """Replies and storing are included."""
-        handle, work = (
-            self.handle,
-            Work(QUESTIONS.draw(self.handle.chat, Sampling(built_in_pool()), count).items, BEDS[bed].design),
+    def calibrate(self, deadline: float) -> Counts:
+        """Item counts with which the rest should end by `deadline`, a time on the monotonic clock."""
+        trial = self.commands.bed("edit", _CALIBRATION_ITEMS, self.dtype)
+        probes = trial.report.jobs[-1].seconds
+        item, fixed = probes / _CALIBRATION_ITEMS, trial.seconds - probes
+        float32_item = item * measure_floor(self.checkpoint, "float32", self.commands.device).token / self.floor.token
+        spare = 0.9 * (deadline - time.monotonic()) - _COMMANDS * fixed
+        baseline = _within_bounds(0.8 * spare / (_BASELINE_COST * item))
+        # With under ten items, memory needs a run of its own.
+        spare -= item * (baseline * _BASELINE_COST + (10 if baseline < 10 else 0))
+        return Counts(baseline, _within_bounds(spare / (_RELEASE_COST * float32_item)))
+
+    def lines(self, counts: Counts) -> Iterator[Line]:
+        runs = {bed: self.commands.bed(bed, counts.baseline, self.dtype) for bed in ("edit", "vr")}
+        for bed, run in runs.items():
+            yield self._against_baseline(bed, counts.baseline, run)
+        yield _against_floor(self.commands.model, counts.baseline, runs["edit"], self.floor, "1.35")
+        yield from self._against_release(counts.release)
+        yield self._memory(counts.baseline, runs["edit"])
+
+    def _against_baseline(self, bed: str, items: int, ours: Timed) -> Line:
+        run, chat = Run.read(ours.folder), Chat(self.checkpoint)
+        seconds, gaps = self.commands.baseline(
+            task_of(run, find_bed(bed).design, chat, self.dtype, self.commands.device)
         )
-        with tempfile.TemporaryDirectory() as folder, open_writer(Path(folder), handle.identity(handle.dtype)) as run:
-            measure(run, handle.engine, handle.chat, [work], shown=False)
-        return run
+        detail = f"{ours.seconds:.0f} s against {seconds:.0f} s; {gaps.summary()}"
+        return Line(f"`{bed}`, {items} items, against the baseline", f"{seconds / ours.seconds:.2f}×", "3.3×", detail)
 
-    def compare(self, bed: str, count: int) -> dict[str, Any]:
-        with counting(self.module) as ours:
-            run, seconds = timed(lambda: self.run_kvsplice(bed, count))
-        baseline, items = Baseline(self.module, self.handle.chat), list(run.items.values())
+    def _against_release(self, items: int) -> Iterator[Line]:
+        release = self.commands.release()
+        if release is None:
+            click.echo(f"The comparisons with {RELEASE} are left out, since git does not find that commit here.")
+            return
+        ours, theirs = (self.commands.bed("edit", items, "float32", code) for code in (None, release))
+        for target, now, then, reach in (
+            (f"float32 `edit`, {items} items,", ours.seconds, theirs.seconds, "1.5×"),
+            ("float32 splice checks", ours.check_seconds, theirs.check_seconds, "2×"),
+        ):
+            yield Line(f"{target} against {RELEASE}", f"{then / now:.2f}×", reach, f"{now:.1f} s against {then:.1f} s")
 
-        def script() -> tuple[list[float | None], dict[Key, float | None]]:
-            """The gaps of replies and of measurements. Going on from kvsplice's replies keeps later work the same."""
-            replies = zip(baseline.replies(items), items, strict=True)
-            answers = (pair for item in items for pair in baseline.measure(item, BEDS[bed].design).items())
-            return (
-                [reply.margin_over(item.reply_ids) for reply, item in replies],
-                {key: _gap(answer, run.rows[key]) for key, answer in answers},
-            )
-
-        with counting(self.module) as theirs:
-            (replies, answers), baseline_seconds = timed(script)
-        floor = floor_seconds(self.module, ours, self.handle.engine.limits.pass_tokens)
-        texts = replies + [gap for key, gap in answers.items() if run.rows[key].text is not None]
-        largest = max(gap or 0.0 for gap in (*replies, *answers.values()))
-        if answers.keys() != run.rows.keys() or largest > AGREEMENT[self.handle.dtype]:
-            raise click.ClickException(f"They disagree on {bed}, by up to {largest:.2g} nats.")
-        return {
-            "bed": bed,
-            "items": count,
-            "kvsplice (s)": round(seconds, 1),
-            "baseline (s)": round(baseline_seconds, 1),
-            "floor (s)": round(floor, 1),
-            "speed-up": round(baseline_seconds / seconds, 2),
-            "÷ floor": round(seconds / floor, 2),
-            "tokens an item": f"{ours['tokens'] // count} against {theirs['tokens'] // count}",
-            "agreement": f"{texts.count(None)}/{len(texts)} texts, {largest:.2g} nats",
-        }
-
-    def scaling(self, count: int) -> Iterator[str]:
-        for items in (count, 10 * count):
-            _, seconds = timed(lambda items=items: self.run_kvsplice("edit", items))  # type: ignore[misc]
-            held = torch.cuda.max_memory_allocated() if self.module.device.type == "cuda" else _peak_resident()
-            yield f"`edit` on {items} items: {seconds:.1f} s, peak memory {held / GIB:.2f} GiB."
+    def _memory(self, items: int, run: Timed) -> Line:
+        if items < 10:
+            items, run = 10, self.commands.bed("edit", 10, self.dtype)
+        fewer = self.commands.bed("edit", items // 10, self.dtype)
+        small, large = (timed.report.peak_bytes / GIB for timed in (fewer, run))
+        detail = f"{large:.2f} GiB at {items} items, {small:.2f} GiB at {items // 10}"
+        return Line("Peak memory at ten times the items", f"{large / small:.2f}×", "flat", detail)
 
 
-def _gap(answer: Text | float, row: Measurement) -> float | None:
-    if isinstance(answer, Text):
-        return answer.margin_over(tuple(row.token_ids or ()))
-    assert row.log_odds is not None
-    return abs(answer - row.log_odds)
+def _within_bounds(items: float) -> int:
+    return max(_CALIBRATION_ITEMS, min(_FULL_ITEMS, int(items)))
 
 
-def _peak_resident() -> int:
-    import resource
-
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+def _against_floor(model: str, items: int, run: Timed, floor: Floor, reach: str) -> Line:
+    jobs = run.report.jobs
+    least, in_jobs = floor.seconds(jobs), sum(job.seconds for job in jobs)
+    detail = f"{run.seconds:.0f} s against {least:.0f} s; {in_jobs / least:.2f} for the jobs alone"
+    return Line(f"`edit` ÷ floor, {items} items, on {Path(model).name}", f"{run.seconds / least:.2f}", reach, detail)
 
 
 @click.command()
 @click.option("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", show_default=True)
-@click.option("--dtype", type=click.Choice(list(AGREEMENT)), help="Default: bf16 where the hardware has it.")
+@click.option("--dtype", type=click.Choice(list(AGREEMENT)), default="bfloat16", show_default=True)
 @click.option("--device")
-@click.option("--items", default=24, show_default=True, help="Of each comparison; 0 leaves them out.")
-@click.option("--scaling", default=9, show_default=True, help="Also time this many items and ten times more; or 0.")
-def main(items: int, scaling: int, **options: Any) -> None:
-    handle = ModelHandle(ModelOptions(**options))
-    bench = Bench(handle)
-    hardware = f"{handle.setup['device']} ({platform.machine()}, {torch.get_num_threads()} threads)"
-    click.echo(f"{handle.checkpoint.name} in {handle.dtype} on {hardware}")
-    # The checks also warm the model up.
-    if not handle.checks().passed:
-        raise click.ClickException("The splice checks fail.")
-    for line in bench.scaling(scaling) if scaling else ():
-        click.echo(line)
-    if items:
-        rows = [bench.compare(bed, items) for bed in ("edit", "vr")]
-        click.echo(as_markdown(text_table(list(rows[0]), (list(row.values()) for row in rows))), nl=False)
-        share = handle.checks().seconds / (rows[0]["kvsplice (s)"] * 120 / items)
-        click.echo(f"Splice checks: {handle.checks().seconds:.1f} s, or {share:.1%} of `edit` scaled to 120 items.")
+@click.option("--minutes", type=click.FloatRange(min=0), default=20, show_default=True, help="The time budget.")
+@click.option("--items", type=click.IntRange(min=2), help="Use this many items, however long they take.")
+@click.option("--large", is_flag=True, help=f"Add the floor ratio on {LARGE_MODEL}, outside the time budget.")
+def main(model: str, dtype: str, device: str | None, minutes: float, items: int | None, large: bool) -> None:
+    started, device = time.monotonic(), resolve_device(device)
+    kernels = describe_products(dtype) if device == "cpu" else "default"
+    click.echo(f"{model} in {dtype} on {device} ({platform.machine()}, {torch.get_num_threads()} threads; {kernels})")
+    with tempfile.TemporaryDirectory() as scratch:
+        commands = Commands(Path(scratch), os.path.abspath(model) if os.path.isdir(model) else model, device)
+        benchmark = Benchmark(commands, dtype)
+        counts = Counts(items, items) if items else benchmark.calibrate(started + 60 * minutes)
+        click.echo(f"Items: {counts.baseline} against the baseline, and {counts.release} against {RELEASE}.")
+        lines = list(benchmark.lines(counts))
+        if large:
+            floor = measure_floor(open_checkpoint(LARGE_MODEL), dtype, device)
+            run = replace(commands, model=LARGE_MODEL).bed("edit", counts.baseline, dtype)
+            lines.append(_against_floor(LARGE_MODEL, counts.baseline, run, floor, "1.2"))
+    click.echo("\n" + as_markdown(text_table(["Target", "Measured", "Reach", "Detail"], lines)))
+    click.echo(f"This took {(time.monotonic() - started) / 60:.1f} minutes.")
 
 
 if __name__ == "__main__":

@@ -43,40 +43,42 @@ def measure_splice(engine: Engine, chat: Chat, listener: Listener = SILENT) -> d
         return [choice(answer)[0] for answer in engine.run(queries, listener)]
 
     count = len(turns)
-    packed = log_odds(scores(plain, State(edited + reply), replaced))
+    span = own.spans[0].indices
+    probed = cached.then(turns[0])
+    closing = turns[1][-6:]
+    # Rotary attention sees only distances, so moving a whole conversation changes nothing.
+    moved = [State(plain.ids, (whole,), first_position=_SHIFT)] if engine.architecture.moves_keys else []
+    # All that need not be computed apart goes into one job, which encodes the shared openings once.
+    to_source, to_record, effect, decoded, *scored = engine.run(
+        [
+            CacheDistance(cached, plain, span),
+            CacheDistance(cached, State(edited + reply), span),
+            Divergence(probed, recomputed.then(turns[0])),
+            Generate(probed, 2, (), Closing(closing, closing, letters)),
+            *scores(plain, State(edited + reply), replaced, *moved),
+        ],
+        listener,
+    )
+    packed = [choice(answer)[0] for answer in scored]
     alone = [log_odds([query])[0] for query in scores(plain, State(edited + reply))]
     # Both states make jobs of the same shapes; only one writes the reply's own K/V a second time.
     untouched, rewritten = (
         log_odds(scores(own.overlaid(replace(own.spans[0], part=Part(layers=layers)))))
         for layers in ((), tuple(range(engine.architecture.layers)))
     )
-    span = own.spans[0].indices
-    probed = cached.then(turns[0])
-    closing = turns[1][-6:]
-    to_source, to_record, effect, decoded = engine.run(
-        [
-            CacheDistance(cached, plain, span),
-            CacheDistance(cached, State(edited + reply), span),
-            Divergence(probed, recomputed.then(turns[0])),
-            Generate(probed, 2, (), Closing(closing, closing, letters)),
-        ],
-        listener,
-    )
     forced = log_odds([Score(probed.then(decoded.ids + closing), tuple((t,) for t in letters))])
     measured = {
         "noise_floor": _largest_gap(packed[: 2 * count], alone),
         "self_splice": _largest_gap(_probabilities(untouched), _probabilities(rewritten)),
-        "whole_pass": _largest_gap(packed[2 * count :], alone[:count]),
+        "whole_pass": _largest_gap(packed[2 * count : 3 * count], alone[:count]),
         "span_to_source": max(to_source),
         "span_layer_0": to_record[0],
         "span_above_layer_0": min(to_record[1:], default=0.0),
         "output_change": effect,
         "decoding": abs(choice(decoded.log_probs)[0] - forced[0]),
     }
-    if engine.architecture.moves_keys:
-        # Rotary attention sees only distances, so moving a whole conversation changes nothing.
-        moved = State(plain.ids, (whole,), first_position=_SHIFT)
-        measured["moved_keys"] = _largest_gap(log_odds(scores(moved)), alone[:count])
+    if moved:
+        measured["moved_keys"] = _largest_gap(packed[3 * count :], alone[:count])
     return measured
 
 

@@ -1,7 +1,7 @@
-"""Half-precision products on a CPU that has no instructions for them.
+"""Faster products on a CPU, put in place of torch's own for the length of a job.
 
-torch's own fallback is about seven times slower than float32. Widening the operands, multiplying in
-float32 and rounding once is the arithmetic that bf16 hardware does, at nearly float32's speed.
+Without instructions for half precision, torch's fallback is about seven times slower than float32. Widening the
+operands, multiplying in float32 and rounding once is the arithmetic that bf16 hardware does, at nearly float32's speed.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from kvsplice.interventions.backends.visible_attention import VisibleAttention
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -17,29 +18,72 @@ from torch.overrides import TorchFunctionMode
 _WEIGHT_ROWS = 256
 # Below this many tokens, the default kernel spends most of its time repacking the weight.
 _FEW_TOKENS = 48
+# Below this many, it is faster to multiply the weight by the tokens than the tokens by the weight.
+_VERY_FEW_TOKENS = 12
+# A smaller weight is multiplied in less time than oneDNN takes to prepare for a new shape.
+_LARGE_WEIGHT = 2**16
 
 
 def has_native(dtype: str) -> bool:
     return dtype == "float32" or (dtype == "bfloat16" and torch.cpu._is_avx512_bf16_supported())
 
 
-class WidenedProducts(TorchFunctionMode):
-    """While active, linear layers and attention multiply in float32, and round to their inputs' dtype."""
+class _Replacing(TorchFunctionMode):
+    """While active, calls of each key of `kernels` go to its value."""
+
+    def __init__(self, kernels: dict[Callable[..., Any], Callable[..., Any]]) -> None:
+        super().__init__()
+        self._kernels = kernels
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return _WIDENED.get(func, func)(*args, **(kwargs or {}))
+        return self._kernels.get(func, func)(*args, **(kwargs or {}))
 
 
-def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+class WidenedProducts(_Replacing):
+    """Linear layers and attention multiply in float32, and round to their inputs' dtype."""
+
+    def __init__(self) -> None:
+        attention = VisibleAttention(widened=True)
+        super().__init__({functional.linear: _widened_linear, functional.scaled_dot_product_attention: attention})
+
+
+class NativeProducts(_Replacing):
+    """Linear layers and attention multiply in their inputs' dtype."""
+
+    def __init__(self) -> None:
+        attention = VisibleAttention(widened=False)
+        super().__init__({functional.linear: _native_linear, functional.scaled_dot_product_attention: attention})
+
+
+def products_for(dtype: str) -> TorchFunctionMode:
+    return NativeProducts() if has_native(dtype) else WidenedProducts()
+
+
+def describe_products(dtype: str) -> str:
+    """What `products_for` puts in place, for a run's manifest."""
+    linear = "oneDNN in float32" if dtype == "float32" and torch.backends.mkldnn.is_available() else "default"
+    return f"{linear if has_native(dtype) else 'widened to float32'}, attention over visible columns"
+
+
+def _native_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """`input` [..., in] times `weight` [out, in], plus `bias` [out]."""
+    # A subclass, such as a quantised weight, has its own kernel.
+    ordinary = type(weight) in (torch.Tensor, torch.nn.Parameter) and input.dtype == weight.dtype == torch.float32
+    if not ordinary or weight.dim() != 2 or weight.numel() < _LARGE_WEIGHT or torch.is_autocast_enabled("cpu"):
+        return functional.linear(input, weight, bias)
+    tokens = input.reshape(-1, input.shape[-1])
+    product = functional.linear if len(tokens) < 2 else _float32_linear
+    return product(tokens, weight, bias).contiguous().view(*input.shape[:-1], len(weight))
+
+
+def _widened_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     tokens = input.reshape(-1, input.shape[-1])
     if len(tokens) < 2:
         return functional.linear(input, weight, bias)
     tokens = tokens.float()
-    few = len(tokens) < _FEW_TOKENS and torch.backends.mkldnn.is_available()
-    product = _onednn_linear if few else functional.linear
+    product = _float32_linear if len(tokens) < _FEW_TOKENS else functional.linear
     output = input.new_empty(len(tokens), len(weight))
     for start in range(0, len(weight), _WEIGHT_ROWS):
         rows = slice(start, start + _WEIGHT_ROWS)
@@ -47,21 +91,12 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     return output.view(*input.shape[:-1], len(weight))
 
 
-def _onednn_linear(tokens: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """The one use of a private torch operator."""
+def _float32_linear(tokens: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """`tokens` [count, in], all in float32. This is the one use of a private torch operator."""
+    if len(tokens) < _VERY_FEW_TOKENS:
+        product = (weight @ tokens.T).T
+        return product if bias is None else product + bias
+    if not torch.backends.mkldnn.is_available():
+        return functional.linear(tokens, weight, bias)
     output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(tokens, weight, bias, "none", [], "")
     return output
-
-
-def _attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, attn_mask: torch.Tensor | None = None, **options: Any
-) -> torch.Tensor:
-    mask = attn_mask.float() if attn_mask is not None and attn_mask.is_floating_point() else attn_mask
-    widened = functional.scaled_dot_product_attention(query.float(), key.float(), value.float(), mask, **options)
-    return widened.to(query.dtype)
-
-
-_WIDENED: dict[Callable[..., Any], Callable[..., Any]] = {
-    functional.linear: _linear,
-    functional.scaled_dot_product_attention: _attention,
-}

@@ -13,8 +13,9 @@ import nnsight
 import torch
 from kvsplice.interventions import splice
 from kvsplice.interventions.backends import devices
-from kvsplice.interventions.backends.cpu_kernels import WidenedProducts, has_native
+from kvsplice.interventions.backends.cpu_kernels import describe_products, products_for
 from kvsplice.interventions.backends.devices import resolve_device as resolve_device
+from kvsplice.interventions.backends.last_layer import last_mlp, only_where_read
 from kvsplice.interventions.backends.torch_settings import full_precision, without_cudnn_attention
 from kvsplice.interventions.backends.weights import load_weights
 from kvsplice.interventions.compile.plan import Job, Output
@@ -31,10 +32,13 @@ def local_limits(checkpoint: Checkpoint, dtype: str, device: str, cap: int | Non
 
 
 class LocalBackend:
-    def __init__(self, module: Any, dtype: str, device: str, spare_bytes: int) -> None:
+    """Given `cached_layers`, the number of layers that keep K/V, passes skip the last MLP where no logits are read."""
+
+    def __init__(self, module: Any, dtype: str, device: str, spare_bytes: int, cached_layers: int = 0) -> None:
         self.module = module
         self.device = device
-        self._widened = device == "cpu" and not has_native(dtype)
+        self._cached_layers = cached_layers
+        self._last_mlp = last_mlp(module) if cached_layers and device == "cpu" else None
         self.limits = sized_for(dtype, spare_bytes, accelerator=device != "cpu")
 
     @classmethod
@@ -54,21 +58,22 @@ class LocalBackend:
         module = load_weights(checkpoint, dtype, device)
         # transformers widens quantised weights for which the hardware has no kernels.
         weights = max(weights, module.get_memory_footprint())
-        return cls(module, dtype, device, devices.spare_bytes(device, min(free, cap or free), weights))
+        spare = devices.spare_bytes(device, min(free, cap or free), weights)
+        return cls(module, dtype, device, spare, checkpoint.architecture.layers)
 
     @cached_property
     def model(self) -> Any:
         return nnsight.NNsight(self.module)
 
     def execute(self, job: Job, listener: Listener = SILENT) -> Output:
-        kernels = WidenedProducts() if self._widened else nullcontext()
         try:
             with (
                 self._ready_model() as model,
                 self._eager_attention() if job["reads_attention"] else nullcontext(),
                 full_precision(),
                 without_cudnn_attention(),
-                kernels,
+                products_for(self.limits.dtype) if self.device == "cpu" else nullcontext(),
+                only_where_read(self.module, self._last_mlp, self._cached_layers) if self._last_mlp else nullcontext(),
                 self._reporting_progress(job, listener),
             ):
                 return splice.execute(model, job)
@@ -110,9 +115,10 @@ class LocalBackend:
         return self.module.get_input_embeddings().register_forward_pre_hook(count)
 
     def describe(self) -> dict[str, Any]:
+        kernels = describe_products(self.limits.dtype) if self.device == "cpu" else "default"
         return {
             "backend": "local",
             "device": devices.device_name(self.device),
-            "kernels": "widened to float32" if self._widened else "default",
+            "kernels": f"{kernels}, last MLP only where read" if self._last_mlp else kernels,
             "versions": {name: version(name) for name in ("torch", "transformers", "nnsight")},
         }

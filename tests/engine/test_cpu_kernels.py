@@ -1,9 +1,13 @@
-"""Widened half-precision products against float64, and against torch's own."""
+"""The CPU's products against float64 and plain arithmetic, and the work that is skipped against the oracle."""
 
 import pytest
 import torch
-from kvsplice.interventions.backends.cpu_kernels import WidenedProducts
+from kvsplice.interventions.backends.cpu_kernels import NativeProducts, WidenedProducts
+from kvsplice.interventions.states import State
 from torch.nn import functional
+
+from tests.engine.bench import close
+from tests.oracle import Past
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 5, 70])
@@ -26,3 +30,49 @@ def test_attention_keeps_its_mask_and_scale():
         ours = functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=0.7)
     exact = (0.7 * query.double() @ key.double().mT + mask.double()).softmax(-1) @ value.double()
     torch.testing.assert_close(ours.double(), exact, rtol=2**-8, atol=1e-5)
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 5, 30, 70])
+@pytest.mark.parametrize("biased", [False, True])
+def test_a_large_float32_layer_is_the_exact_product(tokens, biased):
+    generator = torch.Generator().manual_seed(tokens)
+    x, weight, bias = (torch.randn(s, generator=generator) for s in ((2, tokens, 256), (600, 128), (600,)))
+    x = x[:1, :, ::2]
+    with NativeProducts():
+        ours = functional.linear(x, weight, bias if biased else None)
+    exact = functional.linear(x.double(), weight.double(), bias.double() if biased else None)
+    torch.testing.assert_close(ours.double(), exact, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("mask_heads", [1, 4])
+@pytest.mark.parametrize("blind_row", [False, True])
+def test_leaving_out_unseen_columns_changes_nothing(mask_heads, blind_row):
+    generator = torch.Generator().manual_seed(mask_heads)
+    query, key, value = (torch.randn(1, 4, *s, generator=generator) for s in ((130, 8), (400, 8), (400, 6)))
+    mask, closed = torch.empty(1, mask_heads, 130, 400), torch.finfo(torch.float32).min
+    products = NativeProducts()
+    # The same tensor holds another mask the second time.
+    for _ in range(2):
+        mask.normal_(generator=generator).masked_fill_(torch.rand(mask.shape, generator=generator) > 0.003, closed)
+        mask[..., 7] = 0
+        if blind_row:
+            mask[:, :, 60] = closed
+        with products:
+            ours = functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=0.7)
+        torch.testing.assert_close(ours, (0.7 * query @ key.mT + mask).softmax(-1) @ value)
+
+
+def test_the_last_mlp_runs_only_where_logits_are_read(bench):
+    model, state, rows = bench(), State(tuple(range(10, 30))), []
+    with model.backend.module.model.layers[-1].mlp.up_proj.register_forward_hook(
+        lambda _, __, output: rows.append(output.shape[1])
+    ):
+        [scores] = model.read(state)
+    assert rows[-1] == 1
+    assert scores == close(model.expected(model.oracle.extend(Past(), state.ids)))
+
+
+def test_an_mlp_is_not_skipped_while_layers_remain_to_be_cached(bench, monkeypatch):
+    model, state = bench(), State(tuple(range(10, 30)))
+    monkeypatch.setattr(model.backend, "_last_mlp", model.backend.module.model.layers[0].mlp)
+    assert model.read(state) == [close(model.expected(model.oracle.extend(Past(), state.ids)))]

@@ -2,19 +2,21 @@
 
 from functools import partial
 
-import click
 import pytest
 from kvsplice.beds.catalogue import find_bed
 from kvsplice.beds.items.pool_reader import built_in_pool
 from kvsplice.beds.items.source import Sampling
-from kvsplice.interventions import splice
 from kvsplice.interventions.limits import GIB
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.models.checkpoint import open_checkpoint
 
+from benchmarks.baseline import Baseline
 from benchmarks.memory import working_peak
-from benchmarks.speed import Bench
+from benchmarks.task import AGREEMENT, task_of
 from kvsplice.runner.experiment import Experiment
 from kvsplice.runner.model_handle import ModelHandle, ModelOptions
-from tests.cli import as_json
+from kvsplice.store.run import Run
+from tests.cli import as_json, invoke, on
 from tests.tiny import SHARED
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
@@ -40,10 +42,13 @@ def test_the_studys_model_is_planned_inside_an_l4(tmp_path):
     assert 17 < cost["peak_memory_gib"] < 21
 
 
-def test_the_baseline_agrees_and_would_notice_if_it_did_not(tiny, monkeypatch):
-    bench = Bench(ModelHandle(ModelOptions(str(tiny("plain")), dtype="float32", device="cpu")))
-    assert [bench.compare(bed, 2)["agreement"].split(" ")[0] for bed in ("edit", "vr")] == ["2/2", "18/18"]
-    monkeypatch.setattr(splice, "overwrite", lambda run, step: None)
-    for bed in ("edit", "vr"):
-        with pytest.raises(click.ClickException, match="disagree"):
-            bench.compare(bed, 2)
+@pytest.mark.parametrize(("bed", "texts"), [("edit", 2), ("vr", 18)])
+def test_the_baseline_agrees_and_would_notice_if_it_did_not(tiny, tmp_path, monkeypatch, bed, texts):
+    invoke("bed", bed, "--items", 2, *on(tiny("plain"), tmp_path))
+    chat = Chat(open_checkpoint(str(tiny("plain"))))
+    baseline = Baseline(task_of(Run.read(tmp_path), find_bed(bed).design, chat, "float32", "cpu"))
+    right = baseline.run()
+    assert right.texts == [None] * texts
+    assert right.largest < AGREEMENT["float32"]
+    monkeypatch.setattr(Baseline, "_overwrite", lambda *arguments: None)
+    assert baseline.run().largest > 10 * AGREEMENT["float32"]
