@@ -43,7 +43,7 @@ class Chat(Renderer):
     def render(self, messages: list[Message], *, prompt: bool = True, thinking: bool = False, **options: Any) -> str:
         """The template's text for `messages`. With thinking off, a generation prompt runs on to where answers stand."""
         text = super().render(messages, prompt=prompt, thinking=thinking, **options)
-        return text + self._answer_header if prompt and not (thinking and self.thinking_switches) else text
+        return text + self.answer_header if prompt and not (thinking and self.thinking_switches) else text
 
     def encode_reply(self, text: str) -> Ids:
         """A reply that the model did not generate, as the template would spell it."""
@@ -123,7 +123,7 @@ class Chat(Renderer):
             )
 
     @cached_property
-    def _answer_header(self) -> str:
+    def answer_header(self) -> str:
         """What the template writes between its generation prompt and a reply, such as the name of a channel."""
         opened = super().render([user(SLOT)]).partition(SLOT)[2]
         try:

@@ -100,11 +100,13 @@ class ModelHandle:
         return self._dtype or default_dtype(self._device)
 
     def identity(self, dtype: str) -> dict[str, Any]:
+        # A run that read its answers before the template's header is another run.
+        laid_out = self.chat.template and self.chat.template + self.chat.answer_header
         return {
             "model": self.checkpoint.name,
             "revision": self.checkpoint.revision,
             "dtype": dtype,
-            "template_hash": hashlib.sha256(self.chat.template.encode()).hexdigest(),
+            "template_hash": hashlib.sha256(laid_out.encode()).hexdigest(),
         }
 
     @property

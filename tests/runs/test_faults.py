@@ -49,6 +49,15 @@ def test_a_finished_command_loads_no_weights_and_changes_nothing(folder, command
     assert contents(folder) == before
 
 
+def test_rows_in_two_spellings_of_the_answers_are_never_mixed(folder, command):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    manifest["checks"][0]["setup"]["answer_spelling"] = "spaced"
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    before = contents(folder)
+    assert "another spelling of the answers" in refusal(*command, "--items", 9)
+    assert contents(folder) == before
+
+
 def test_a_run_grows_and_checks_once(folder, command):
     before = contents(folder)
     assert as_json(*command, "--items", 9)["n"] == 9

@@ -14,15 +14,21 @@ from tests.runs.test_against_oracle import NATS, Witness
 
 
 @pytest.fixture(scope="module")
-def folder(tiny, tmp_path_factory):
+def model(tiny):
+    """With this seed the best band is not layer 0, whose values do not depend on the context."""
+    return tiny("plain", seed=3)
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
     out = tmp_path_factory.mktemp("follow-ups") / "run"
-    invoke("bed", "accounts", "distance", "reason", "--items", 6, "--readout", "words", *on(tiny("plain"), out))
+    invoke("bed", "accounts", "distance", "reason", "--items", 6, "--readout", "words", *on(model, out))
     return out
 
 
 @pytest.fixture(scope="module")
-def witness(tiny, folder):
-    return Witness(tiny("plain"), folder)
+def witness(model, folder):
+    return Witness(model, folder)
 
 
 def test_a_primed_reply_follows_its_own_quote_and_the_donor(witness):
@@ -65,9 +71,9 @@ def test_the_vector_is_fitted_on_one_triad_and_tested_on_the_other(witness, fold
     assert len({round(witness.rows[tested[0], cell, "fit_words", 0]["log_odds"], 3) for cell in cells}) == 3
 
 
-def test_a_resumed_run_tests_the_vector_that_it_fitted(tiny, folder, tmp_path):
+def test_a_resumed_run_tests_the_vector_that_it_fitted(model, folder, tmp_path):
     run = shutil.copytree(folder, tmp_path / "run")
-    command, vector = ["bed", "accounts", "--readout", "words", *on(tiny("plain"), run)], run / "directions/words.json"
+    command, vector = ["bed", "accounts", "--readout", "words", *on(model, run)], run / "directions/words.json"
     write_lines(run / "measurements.jsonl", [r for r in lines(run / "measurements.jsonl") if "random" not in r["cell"]])
     fitted = vector.read_bytes()
     assert as_json(*command, "--items", 12, "--dry-run", "--out", tmp_path / "new")["jobs"] == 4
