@@ -10,8 +10,8 @@ from kvsplice.beds.catalogue import BEDS, Registered, find_bed
 from kvsplice.beds.items.source import Sampling
 from kvsplice.commands import options as shared
 from kvsplice.commands.model_options import model_options, open_model
-from kvsplice.render.terminal.output import print_json, say, table
-from kvsplice.render.terminal.results import print_bed, print_cost, print_overview
+from kvsplice.render.terminal.output import print_json, say, table, verbatim
+from kvsplice.render.terminal.results import print_beds, print_cost
 from kvsplice.runner.experiment import Experiment, obstacle
 
 
@@ -19,10 +19,11 @@ from kvsplice.runner.experiment import Experiment, obstacle
 @click.argument("names", nargs=-1, required=True, metavar="NAME...")
 @click.option("--items", type=int, help="How many items. Default: the bed's registered number.")
 @click.option("--readout", type=click.Choice(["letters", "words", "both"]), help="Default: letters, the study's.")
+@click.option("--verbose", is_flag=True, help="Also print every cell, contrast and gate.")
 @shared.sampling_options
 @model_options
 @shared.output_options
-def bed(names: tuple[str, ...], readout: str | None, **options: Any) -> None:
+def bed(names: tuple[str, ...], readout: str | None, verbose: bool, **options: Any) -> None:
     """Run a bed and print its verdict.
 
     NAME is a bed, your own FILE.toml, `all`, or `list` to see the beds. Beds that are run together share
@@ -47,17 +48,21 @@ def bed(names: tuple[str, ...], readout: str | None, **options: Any) -> None:
     if as_json:
         print_json({result.name: result for result in results} if several else results[0])
     else:
-        for result in results:
-            print_bed(result)
-        if several:
-            print_overview(results)
-        say(f"Stored in {experiment.folder}.", "dim")
+        by_name = {registered.bed.name: registered for registered in chosen}
+        print_beds([(result, by_name[result.bed]) for result in results], verbose=verbose)
+        verbatim(f"Stored in {experiment.folder}.", "dim")
     shared.exit_if_invalid(result.checks for result in results)
 
 
 def list_beds(as_json: bool) -> None:
     beds = [
-        {"bed": name, "items": entry.settings.items, "summary": BEDS[name].summary, "hash": entry.hash}
+        {
+            "bed": name,
+            "items": entry.settings.items,
+            "summary": BEDS[name].summary,
+            "hash": entry.hash,
+            "superseded": BEDS[name].superseded,
+        }
         for name in BEDS
         for entry in [find_bed(name).entry]
     ]
@@ -67,6 +72,7 @@ def list_beds(as_json: bool) -> None:
         ("bed", "items", "asks", "entry's hash"),
         ([b["bed"], b["items"], b["summary"], str(b["hash"])[:12]] for b in beds),
     )
+    table(("superseded", "by which bed, and why"), ([b["bed"], b["superseded"]] for b in beds if b["superseded"]))
 
 
 def _runnable(beds: list[Registered], sampling: Sampling) -> list[Registered]:

@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from kvsplice.analysis.checks import check_summary
+from kvsplice.analysis.registration import registered_bed
 from kvsplice.analysis.results import Result
 from kvsplice.analysis.sweeps import sweep_results
 from kvsplice.analysis.verdicts import bed_results
@@ -17,7 +18,7 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.render.result_tables import overview
 from kvsplice.render.tables import as_markdown
 from kvsplice.render.terminal import output
-from kvsplice.render.terminal.results import print_bed, print_overview, print_sweep
+from kvsplice.render.terminal.results import print_beds, print_sweep
 from kvsplice.store.files import locked, replace_json
 from kvsplice.store.run import Run
 
@@ -27,8 +28,9 @@ from kvsplice.store.run import Run
 @click.option("--bed", "names", multiple=True, help="Only this bed. May be repeated.")
 @click.option("--write", is_flag=True, help="Replace the stored verdict files. Missing ones are always restored.")
 @click.option("--markdown", is_flag=True, help="Print one table of the verdicts.")
+@click.option("--verbose", is_flag=True, help="Also print every cell, contrast and gate.")
 @shared.json_option
-def verdict(run: Path, names: tuple[str, ...], write: bool, markdown: bool, as_json: bool) -> None:
+def verdict(run: Path, names: tuple[str, ...], write: bool, markdown: bool, verbose: bool, as_json: bool) -> None:
     """Recompute every verdict from RUN's stored measurements."""
     stored = Run.read(run)
     if unknown := [name for name in names if name not in stored.manifest.beds]:
@@ -42,12 +44,10 @@ def verdict(run: Path, names: tuple[str, ...], write: bool, markdown: bool, as_j
     elif markdown:
         click.echo(as_markdown(overview(results.values())), nl=False)
     else:
-        for result in results.values():
-            print_bed(result)
+        beds = [(result, registered_bed(stored, stored.manifest.beds[name])) for name, result in results.items()]
+        print_beds(beds, verbose=verbose)
         for swept in sweeps.values():
             print_sweep(swept)
-        if len(results) > 1:
-            print_overview(list(results.values()))
     for name, result in results.items():
         _reconcile(run, run / "verdicts" / f"{name}.json", result, write)
     for name, swept in sweeps.items():

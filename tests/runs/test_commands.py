@@ -30,9 +30,10 @@ def test_beds_share_their_measurements(everything):
 
 def test_the_printed_result(tiny, everything, tmp_path):
     folder = shutil.copytree(everything, tmp_path / "run")
-    printed = invoke("bed", "fit", "--items", 30, "--readout", "both", *on(tiny("plain"), folder)).stdout
+    printed = invoke("bed", "fit", "--items", 30, "--readout", "both", "--verbose", *on(tiny("plain"), folder)).stdout
+    printed = " ".join(printed.split())
     assert printed.startswith(f"Model: {tiny('plain')} (as asked).")
-    for expected in ("both A", "95% by triad", "lo(T) >= 1", "(fit, words): INSTRUMENT-FAILED", "reconstruction"):
+    for expected in ("both A", "triad", "lo(T) >= 1", "(fit, words): INSTRUMENT-FAILED", "reconstruction"):
         assert expected in printed
     assert "Exploratory because: 30 items, where 120 are registered." in printed
     assert json.loads((folder / "verdicts" / "fit.json").read_text())["primary_readout"] == "letters"

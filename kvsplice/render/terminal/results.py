@@ -6,34 +6,39 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvsplice.analysis.checks import CheckSummary
-from kvsplice.analysis.results import BedResult, ReadoutResult, SweepResult
-from kvsplice.prereg.judge import NOT_FINDINGS
+from kvsplice.analysis.results import BedResult, SweepResult
+from kvsplice.beds.catalogue import Registered
+from kvsplice.prereg.judge import INCONCLUSIVE
+from kvsplice.render import plain
+from kvsplice.render.causes import explanation
 from kvsplice.render.formats import sweep_sentences
-from kvsplice.render.result_tables import overview, readout_tables, sweep_table
+from kvsplice.render.result_tables import readout_tables, sweep_table
 from kvsplice.render.terminal.output import say, table
 
-
-def print_bed(result: BedResult) -> None:
-    for readout, figures in result.readouts.items():
-        say()
-        say(f"{result.name}, {readout} readout, n = {figures.n}: {result.summary}", "bold")
-        say()
-        if figures.n:
-            for part in readout_tables(result, readout):
-                table(*part)
-        for note in figures.notes:
-            say(f"Note: {note}")
-        _print_verdict(f"{result.name}, {readout}", figures)
-    say()
-    print_check_summary(result.checks)
-    if dropped := "; ".join(f"{count} ({reason})" for reason, count in result.dropped.items() if count):
-        say(f"Pool questions dropped: {dropped}.", "dim")
-    say(result.caveat, "dim")
+_LEGEND = (
+    "A cell is one pairing of visible text and cache. Brackets hold 95% intervals over items. "
+    "Nats are units of log-odds."
+)
 
 
-def print_overview(results: Sequence[BedResult]) -> None:
-    say()
-    table(*overview(results))
+def print_beds(beds: Sequence[tuple[BedResult, Registered]], *, verbose: bool = False) -> None:
+    """The results of one folder: each verdict before its figures, and then what they have in common."""
+    if not beds:
+        return
+    results = [result for result, _ in beds]
+    if len(beds) > 1:
+        _print_verdicts(results)
+    for result, registered in beds:
+        _print_answer(result, registered)
+        if verbose:
+            _print_details(result)
+    print_check_summary(results[0].checks)
+    dropped = {reason: count for result in results for reason, count in result.dropped.items() if count}
+    if verbose and dropped:
+        say(f"Pool questions dropped: {'; '.join(f'{count} ({reason})' for reason, count in dropped.items())}.", "dim")
+    for caveat in dict.fromkeys(result.caveat for result in results):
+        say(caveat, "dim")
+    say(_LEGEND + ("" if verbose else " --verbose gives every cell, contrast and gate."), "dim")
 
 
 def print_check_summary(checks: CheckSummary) -> None:
@@ -65,11 +70,43 @@ def print_cost(cost: Mapping[str, Any], *, err: bool = False) -> None:
     say(f"Estimated peak memory: {memory}.{'' if cost['weights_fit'] else ' The weights do not fit here.'}", err=err)
 
 
-def _print_verdict(title: str, figures: ReadoutResult) -> None:
-    verdict = figures.verdict
-    label = f"{verdict} (exploratory)" if figures.exploratory else verdict
-    say(f"Verdict ({title}): {label}. {figures.meaning}", "bold yellow" if verdict in NOT_FINDINGS else "bold")
-    if figures.triad_verdict != verdict:
-        say(f"With triad intervals the verdict would be {figures.triad_verdict}.", "yellow")
-    if figures.exploratory:
-        say(f"Exploratory because: {'; '.join(figures.departures)}.")
+def _print_verdicts(results: Sequence[BedResult]) -> None:
+    rows = (
+        (bed.name, result.verdict + " (exploratory)" * result.exploratory, readout, result.n, bed.summary)
+        for bed in results
+        for readout, result in plain.findings_first(bed)[:1]
+    )
+    table(("bed", "verdict", "readout", "n", "asks"), rows)
+
+
+def _print_answer(bed: BedResult, registered: Registered) -> None:
+    readouts = plain.findings_first(bed)
+    for readout, result in readouts:
+        label = result.verdict + " (exploratory)" * result.exploratory
+        style = "bold" if result.is_finding and result.verdict != INCONCLUSIVE else "yellow"
+        say(f"Verdict ({bed.name}, {readout}): {label}. {explanation(registered, readout, result)}", style)
+        if result.n:
+            say(plain.primary_sentence(bed, readout) + ("" if result.is_finding else " It is not evidence."))
+        for caveat in plain.caveats(registered, readout, result):
+            say(caveat)
+        say()
+    readout, result = readouts[0]
+    say(f"{bed.name}, {readout} readout: {bed.summary}", "bold")
+    table(*plain.cells_table(registered, readout, result))
+    for note in result.notes:
+        say(f"Note: {note}", "dim")
+    if registered.bed.superseded:
+        say(f"Note: {registered.bed.superseded}", "dim")
+    say()
+
+
+def _print_details(bed: BedResult) -> None:
+    readouts = plain.findings_first(bed)
+    printed = readouts[0][1].notes
+    for readout, result in readouts:
+        if result.n:
+            say(f"{bed.name}, {readout} readout, n = {result.n}, in full\n", "bold")
+            for part in readout_tables(bed, readout):
+                table(*part)
+        for note in (note for note in result.notes if note not in printed):
+            say(f"Note: {note}\n", "dim")

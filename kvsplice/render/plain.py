@@ -1,0 +1,106 @@
+"""Cells, probes and readouts in plain words, for the terminal and the report alike."""
+
+from __future__ import annotations
+
+from kvsplice.analysis.results import BedResult, ReadoutResult
+from kvsplice.beds.catalogue import Registered
+from kvsplice.beds.core.base_rates import CellFigures
+from kvsplice.beds.core.cells import Cell, ImprobableCell, RepeatCell, StaleQuestionCell
+from kvsplice.beds.core.probes import Answers, Choice, FreeText, Probe, Surprisal
+from kvsplice.render.formats import number, with_interval
+from kvsplice.render.tables import TextTable, text_table
+
+READOUTS = {"letters": "A or B, in both orders", "words": "Yes or No", "text": "no lettered choice"}
+_UNITS = {"nats": " nats", "probability": " in probability", "rate": " of items"}
+_MOST_PROBES = 3
+
+
+def short_name(stored: str) -> str:
+    """A custom cell's or probe's name, without the digest of its definition."""
+    return stored.partition("@")[0]
+
+
+def describe_cell(cell: Cell) -> str:
+    shown = f"{cell.visible} text shown"
+    if isinstance(cell, RepeatCell):
+        return f"{shown}, cache from a request to repeat the reply"
+    if isinstance(cell, StaleQuestionCell):
+        return f"{shown}, only the question's own cache from the {cell.source}"
+    cache = "fresh cache" if cell.visible == cell.source else f"stale cache from the {cell.source}"
+    if isinstance(cell, ImprobableCell):
+        return f"{shown}, {cache}, with an improbably worded reply"
+    if type(cell) is not Cell:
+        # Its roles do not say all that it does to the cache.
+        return f"{shown}, with a cache of this bed's own design"
+    return f"{shown}, {cache}"
+
+
+def options_of(probe: Probe) -> tuple[str, str]:
+    """The answer that a probe's probability and log-odds are for, and then the other."""
+    if isinstance(probe, Choice) and probe.readout == "words":
+        return "Yes", "No"
+    first, second = probe.options if isinstance(probe, Choice | Answers) else ("the first option", "the second")
+    return first.strip(), second.strip()
+
+
+def measure_of(probe: Probe) -> str:
+    """What a probe's figure in a cell is."""
+    if isinstance(probe, FreeText):
+        return "gives the visible question"
+    return "surprisal in nats" if isinstance(probe, Surprisal) else f"P({options_of(probe)[0]})"
+
+
+def unit_words(unit: str) -> str:
+    return _UNITS.get(unit, "")
+
+
+def is_secondary(registered: Registered, readout: str) -> bool:
+    return readout not in registered.readouts(None)
+
+
+def findings_first(bed: BedResult) -> list[tuple[str, ReadoutResult]]:
+    """Among equals, the primary readout leads."""
+    return sorted(bed.readouts.items(), key=lambda pair: (not pair[1].is_finding, pair[0] != bed.primary_readout))
+
+
+def primary_sentence(bed: BedResult, readout: str) -> str:
+    contrast = bed.readouts[readout].contrasts[bed.primary_contrast]
+    value = "withheld" if contrast.withheld else with_interval(contrast, contrast.unit)
+    unit = "" if contrast.value is None else unit_words(contrast.unit)
+    return f"Primary contrast: {bed.primary_contrast} = {value}{unit} ({contrast.label}), n = {contrast.n}."
+
+
+def caveats(registered: Registered, readout: str, result: ReadoutResult) -> list[str]:
+    """What a reader must know before quoting the verdict."""
+    found = []
+    if result.is_finding and is_secondary(registered, readout):
+        found.append(f"This rests on the secondary readout ({READOUTS[readout]}), not on the registered one.")
+    if result.n < result.items_asked:
+        found.append(f"Unfinished: {result.n} of {result.items_asked} items are measured. Rerun the bed to resume.")
+    if result.exploratory:
+        found.append(f"Exploratory because: {'; '.join(result.departures)}.")
+    if result.triad_verdict != result.verdict:
+        found.append(f"With triad intervals the verdict would be {result.triad_verdict}.")
+    return found
+
+
+def cells_table(registered: Registered, readout: str, result: ReadoutResult) -> TextTable:
+    """A row for each cell, and a column for each of the first few primary probes."""
+    design = [probed for probed in registered.primary or registered.bed.design if _figure(result, readout, *probed)]
+    probes = list(dict.fromkeys(probe for _, probe in design))[:_MOST_PROBES]
+    cells = dict.fromkeys(cell for cell, probe in design if probe in probes)
+    header = (f"{short_name(probe.name)}: {measure_of(probe.read_as(readout))}" for probe in probes)
+    rows = (
+        (short_name(cell.name), describe_cell(cell), *(_figure(result, readout, cell, probe) for probe in probes))
+        for cell in cells
+    )
+    return text_table(("cell", "what the model is given", *header), rows)
+
+
+def _figure(result: ReadoutResult, readout: str, cell: Cell, probe: Probe) -> str:
+    figures = result.cells.get(probe.read_as(readout).name, {}).get(cell.name, CellFigures(n=0))
+    if figures.visible:
+        return f"{figures.visible.count} of {figures.visible.n}"
+    if figures.probability:
+        return number(figures.probability.value, "probability")
+    return number(figures.surprisal.value) if figures.surprisal else ""
