@@ -10,6 +10,7 @@ from rich.cells import cell_len
 
 from kvsplice.analysis.verdicts import bed_result
 from kvsplice.render.causes import explanation
+from kvsplice.render.plain import describe_cell
 from kvsplice.render.terminal.output import say, table
 from kvsplice.render.terminal.results import print_beds
 from tests.analysis.synthetic import build_run, cells
@@ -95,6 +96,15 @@ def test_wide_characters_are_folded_but_a_path_and_a_file_are_not(capsys):
 def test_the_list_of_beds_says_which_are_superseded():
     superseded = {name: bed.superseded for name, bed in BEDS.items()}
     assert {row["bed"]: row["superseded"] for row in as_json("bed", "list")} == superseded
+    successors = {row["bed"]: row["superseded_by"] for row in as_json("bed", "list") if row["superseded"]}
+    assert successors == {"arith": "operand", "mechanism": "accounts", "think": "reason"}
     printed = " ".join(invoke("bed", "list").stdout.split())
     assert any(superseded.values())
     assert all(sentence in printed for sentence in superseded.values())
+
+
+@pytest.mark.parametrize("bed", BEDS.values(), ids=BEDS)
+def test_each_cell_of_a_bed_has_plain_words_of_its_own(bed):
+    described = [describe_cell(cell) for cell in {probed.cell for probed in bed.design}]
+    assert len(set(described)) == len(described)
+    assert not any("own design" in words for words in described)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from dataclasses import dataclass
 from typing import Any
 
 import click
@@ -54,25 +56,31 @@ def bed(names: tuple[str, ...], readout: str | None, verbose: bool, **options: A
     shared.exit_if_invalid(result.checks for result in results)
 
 
+@dataclass(frozen=True)
+class ListedBed:
+    bed: str
+    items: int
+    summary: str
+    hash: str
+    superseded_by: str | None
+    superseded: str
+    """By which bed, and why."""
+
+
 def list_beds(as_json: bool) -> None:
-    beds = [
-        {
-            "bed": name,
-            "items": entry.settings.items,
-            "summary": BEDS[name].summary,
-            "hash": entry.hash,
-            "superseded": BEDS[name].superseded,
-        }
-        for name in BEDS
-        for entry in [find_bed(name).entry]
-    ]
+    beds = [_listed(find_bed(name)) for name in BEDS]
     if as_json:
         return print_json(beds)
-    table(
-        ("bed", "items", "asks", "entry's hash"),
-        ([b["bed"], b["items"], b["summary"], str(b["hash"])[:12]] for b in beds),
+    table(("bed", "items", "asks", "entry's hash"), ((b.bed, b.items, b.summary, b.hash[:12]) for b in beds))
+    table(("superseded", "by which bed, and why"), ((b.bed, b.superseded) for b in beds if b.superseded))
+
+
+def _listed(registered: Registered) -> ListedBed:
+    bed, entry = registered.bed, registered.entry
+    successor = re.match(r"By ([\w-]+)", bed.superseded)
+    return ListedBed(
+        bed.name, entry.settings.items, bed.summary, entry.hash, successor[1] if successor else None, bed.superseded
     )
-    table(("superseded", "by which bed, and why"), ([b["bed"], b["superseded"]] for b in beds if b["superseded"]))
 
 
 def _runnable(beds: list[Registered], sampling: Sampling) -> list[Registered]:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Iterable
+from typing import Literal
 
 from kvsplice.analysis.results import SweepResult
 from kvsplice.prereg.judge import ConditionOutcome
 from kvsplice.stats.estimate import Estimate
+
+IntervalKind = Literal["", "triad_", "exact_"]
+"""The empty one is the interval over items."""
 
 UNDEFINED = "undefined"
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -22,16 +24,21 @@ def number(value: float | None, unit: str = "nats") -> str:
     return f"{round(value, digits) + 0.0:.{digits}f}"
 
 
-def interval(estimate: Estimate | Mapping[str, Any], unit: str = "nats", kind: str = "") -> str:
-    """`kind` is empty for the item interval, or "triad_" or "exact_"."""
-    estimate = asdict(estimate) if isinstance(estimate, Estimate) else estimate
-    lo, hi = estimate.get(f"{kind}lo"), estimate.get(f"{kind}hi")
+def bounds(estimate: Estimate, kind: IntervalKind = "") -> tuple[float | None, float | None]:
+    return {
+        "": (estimate.lo, estimate.hi),
+        "triad_": (estimate.triad_lo, estimate.triad_hi),
+        "exact_": (estimate.exact_lo, estimate.exact_hi),
+    }[kind]
+
+
+def interval(estimate: Estimate, unit: str = "nats", kind: IntervalKind = "") -> str:
+    lo, hi = bounds(estimate, kind)
     return "" if lo is None else f"[{number(lo, unit)}, {number(hi, unit)}]"
 
 
-def with_interval(estimate: Estimate | Mapping[str, Any], unit: str = "nats") -> str:
-    estimate = asdict(estimate) if isinstance(estimate, Estimate) else estimate
-    return f"{number(estimate['value'], unit)} {interval(estimate, unit)}".strip()
+def with_interval(estimate: Estimate, unit: str = "nats") -> str:
+    return f"{number(estimate.value, unit)} {interval(estimate, unit)}".strip()
 
 
 def exact_note(estimate: Estimate) -> str:

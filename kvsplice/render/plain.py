@@ -5,8 +5,11 @@ from __future__ import annotations
 from kvsplice.analysis.results import BedResult, ReadoutResult
 from kvsplice.beds.catalogue import Registered
 from kvsplice.beds.core.base_rates import CellFigures
-from kvsplice.beds.core.cells import Cell, ImprobableCell, RepeatCell, StaleQuestionCell
-from kvsplice.beds.core.probes import Answers, Choice, FreeText, Probe, Surprisal
+from kvsplice.beds.core.bed import Bed
+from kvsplice.beds.core.cells import Cell, ImprobableCell, PrimedCell, RepeatCell, StaleQuestionCell
+from kvsplice.beds.core.direction import BandCell, SteeredCell
+from kvsplice.beds.core.probes import Answers, Choice, Distant, FreeText, Padded, Probe, Surprisal, Thinking
+from kvsplice.beds.core.reasoning import Reasoned
 from kvsplice.render.formats import number, with_interval
 from kvsplice.render.tables import TextTable, text_table
 
@@ -21,18 +24,52 @@ def short_name(stored: str) -> str:
 
 
 def describe_cell(cell: Cell) -> str:
-    shown = f"{cell.visible} text shown"
-    if isinstance(cell, RepeatCell):
-        return f"{shown}, cache from a request to repeat the reply"
-    if isinstance(cell, StaleQuestionCell):
-        return f"{shown}, only the question's own cache from the {cell.source}"
-    cache = "fresh cache" if cell.visible == cell.source else f"stale cache from the {cell.source}"
-    if isinstance(cell, ImprobableCell):
-        return f"{shown}, {cache}, with an improbably worded reply"
-    if type(cell) is not Cell:
-        # Its roles do not say all that it does to the cache.
-        return f"{shown}, with a cache of this bed's own design"
-    return f"{shown}, {cache}"
+    return f"{cell.visible} text shown, {_describe_cache(cell)}"
+
+
+def is_stale(cell: Cell) -> bool:
+    """Whether the cache is other than the visible text alone would give."""
+    return cell.visible != cell.source or isinstance(cell, SteeredCell)
+
+
+def _describe_cache(cell: Cell) -> str:
+    fresh = cell.visible == cell.source
+    cache = "fresh cache" if fresh else f"stale cache from the {cell.source}"
+    match cell:
+        case RepeatCell():
+            return "cache from a request to repeat the reply"
+        case StaleQuestionCell():
+            return f"only the question's own cache from the {cell.source}"
+        case ImprobableCell():
+            return f"{cache}, with an improbably worded reply"
+        case PrimedCell():
+            return f"{cache}, after {'a visible' if fresh else 'a hidden'} exchange that quotes the reply"
+        case BandCell():
+            return f"stale values from the {cell.source} in band {cell.band} of the layers only"
+        case SteeredCell():
+            vector = "a random vector" if cell.random else "the fitted vector"
+            return f"{cache}, with {vector} {'added' if cell.scale > 0 else 'taken away'}"
+    # A subclass's roles do not say all that it does to the cache.
+    return cache if type(cell) is Cell else "with a cache of this bed's own design"
+
+
+def describe_probe(probe: Probe) -> str:
+    """What is asked, with any placeholders unfilled."""
+    match probe:
+        case Surprisal():
+            return "Nothing is asked. The figure is how unlikely the reply was where its cache was computed."
+        case Thinking() | Reasoned():
+            return f"{probe.text} (The model reasons before it answers.)"
+        case Distant() if probe.between:
+            return f"{probe.text} (Asked after {len(probe.between)} more turns of small talk.)"
+        case Padded():
+            return f"{probe.text} (Asked after neutral filler.)"
+    return probe.text.strip()
+
+
+def superseded_note(bed: Bed) -> str:
+    """Empty unless another bed replaces it."""
+    return bed.superseded and f"This bed is superseded {bed.superseded[0].lower()}{bed.superseded[1:]}"
 
 
 def options_of(probe: Probe) -> tuple[str, str]:
@@ -85,10 +122,12 @@ def caveats(registered: Registered, readout: str, result: ReadoutResult) -> list
 
 
 def cells_table(registered: Registered, readout: str, result: ReadoutResult) -> TextTable:
-    """A row for each cell, and a column for each of the first few primary probes."""
+    """A row for each cell, and a column for each of the first few primary probes that have a figure by cell."""
     design = [probed for probed in registered.primary or registered.bed.design if _figure(result, readout, *probed)]
     probes = list(dict.fromkeys(probe for _, probe in design))[:_MOST_PROBES]
     cells = dict.fromkeys(cell for cell, probe in design if probe in probes)
+    if not probes and result.n:
+        cells = dict.fromkeys(cell for cell, _ in registered.bed.design)
     header = (f"{short_name(probe.name)}: {measure_of(probe.read_as(readout))}" for probe in probes)
     rows = (
         (short_name(cell.name), describe_cell(cell), *(_figure(result, readout, cell, probe) for probe in probes))

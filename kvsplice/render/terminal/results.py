@@ -93,10 +93,8 @@ def _print_answer(bed: BedResult, registered: Registered) -> None:
     readout, result = readouts[0]
     say(f"{bed.name}, {readout} readout: {bed.summary}", "bold")
     table(*plain.cells_table(registered, readout, result))
-    for note in result.notes:
+    for note in filter(None, (*result.notes, plain.superseded_note(registered.bed))):
         say(f"Note: {note}", "dim")
-    if registered.bed.superseded:
-        say(f"Note: {registered.bed.superseded}", "dim")
     say()
 
 
