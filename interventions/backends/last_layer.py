@@ -46,7 +46,7 @@ class _Skipping:
         self._narrowed = False
 
     def begin_pass(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
-        cache = kwargs.get("past_key_values")
+        cache = _cache_in(kwargs)
         self.inputs = {}
         if cache is not None and isinstance(kwargs.get("logits_to_keep"), list):
             self.inputs = kwargs
@@ -65,5 +65,10 @@ class _Skipping:
         return whole
 
     def _all_cached(self) -> bool:
-        lengths = [layer.get_seq_length() for layer in self.inputs["past_key_values"].layers]
+        lengths = [layer.get_seq_length() for layer in _cache_in(self.inputs).layers]
         return lengths == [self._columns] * self._layers
+
+
+def _cache_in(arguments: dict[str, Any]) -> Any:
+    """Releases of transformers differ in the argument's name."""
+    return arguments.get("cache", arguments.get("past_key_values"))
