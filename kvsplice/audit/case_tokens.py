@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from kvsplice.audit.policies import KEEP_ALL, KEEP_DOWNSTREAM
 from kvsplice.audit.records import Records
+from kvsplice.audit.results import AuditSummary
 from kvsplice.audit.rows import AnswerRow, CaseRow, Difference
 from kvsplice.audit.summary import notes_of
 from kvsplice.interventions.errors import KvspliceError
@@ -50,8 +51,7 @@ def lay_out_case(records: Records, case: str, policy: str | None) -> CaseLayout:
     return _layout(described, answers, policy)
 
 
-def lay_out_cases(run: Run, summary: Any) -> list[Any]:
-    """A `CaseLayout` for each case of an `AuditSummary`."""
+def lay_out_cases(run: Run, summary: AuditSummary) -> list[CaseLayout]:
     records, policies = Records(run.path), list(summary.policies)
     return [
         _layout(records.cases[(str(result.case),)], records.answers_of(result.case, policies), None)

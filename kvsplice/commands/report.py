@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from kvsplice.commands import options as shared
-from kvsplice.render.terminal.output import say
+from kvsplice.render.terminal.output import verbatim
 
 
 @click.command()
@@ -16,9 +16,11 @@ from kvsplice.render.terminal.output import say
 def report(runs: tuple[Path, ...], out: Path) -> None:
     """Write one self-contained HTML page, with its figures as PNG and PDF.
 
-    Several runs are compared model by model. Needs no model and no network.
+    RUN is a folder of beds, sweeps or an audit, or a server's folder. Several runs are compared model by model.
+    Needs no model and no network.
     """
     from kvsplice.render.report.page import write_report  # matplotlib is slow to import
 
     page = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
-    say(f"Wrote {page}, and its figures in {write_report(list(runs), page)}.")
+    figures = write_report(list(runs), page)
+    verbatim(f"Wrote {page}, and its figures in {figures}." if figures else f"Wrote {page}.")

@@ -50,10 +50,10 @@ def _letter_fallback(registered: Registered, readout: str, result: ReadoutResult
             }
             if 2 * sum(count for count, _ in counts.values()) > sum(n for _, n in counts.values()):
                 worst = max(sorted(counts), key=counts.__getitem__)
-                where = "every cell" if len(set(counts.values())) == 1 else f"the cell {short_name(worst)}"
+                where = "every cell" if len(set(counts.values())) == 1 else short_name(worst)
                 count, n = counts[worst]
-                asked = f"asked {short_name(probe.name)}, the model"
-                return f"{asked} answered {letter} in both orders on {count} of {n} items in {where}"
+                asked = f"the probe {short_name(probe.name)}, in {where}"
+                return f"the model answered {letter} in both orders on {count} of {n} items ({asked})"
     return ""
 
 

@@ -13,7 +13,7 @@ from kvsplice.beds.core.reasoning import Reasoned
 from kvsplice.render.formats import number, with_interval
 from kvsplice.render.tables import TextTable, text_table
 
-READOUTS = {"letters": "A or B, in both orders", "words": "Yes or No", "text": "no lettered choice"}
+READOUTS = {"letters": "A or B, in both orders", "words": "Yes or No", "text": "free text"}
 _UNITS = {"nats": " nats", "probability": " in probability", "rate": " of items"}
 _MOST_PROBES = 3
 
@@ -140,6 +140,8 @@ def _figure(result: ReadoutResult, readout: str, cell: Cell, probe: Probe) -> st
     figures = result.cells.get(probe.read_as(readout).name, {}).get(cell.name, CellFigures(n=0))
     if figures.visible:
         return f"{figures.visible.count} of {figures.visible.n}"
+    # A cell that applies to only some of the items cannot be set beside the others unmarked.
+    fewer = f" (n = {figures.n})" * (figures.n < result.n)
     if figures.probability:
-        return number(figures.probability.value, "probability")
-    return number(figures.surprisal.value) if figures.surprisal else ""
+        return number(figures.probability.value, "probability") + fewer
+    return number(figures.surprisal.value) + fewer if figures.surprisal else ""

@@ -24,7 +24,8 @@ def test_the_command_runs_outside_the_checkout(tiny, tmp_path, install):
     assert [path.name for path in packages.iterdir() if path.is_dir() and not path.suffix] == ["kvsplice"]
     for data in (
         "kvsplice/audit/examples.jsonl",
-        "kvsplice/render/report/templates/browser.js",
+        "kvsplice/render/report/scripts/router.js",
+        "kvsplice/render/report/vendor/plot.min.js",
         "kvsplice/beds/data/starter.toml",
     ):
         assert (packages / data).is_file()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +17,7 @@ _CAPTION = (
 
 
 def audit_plots(contents: Contents) -> Iterator[Plot]:
-    summary: Any = contents.audit
+    summary = contents.audit
     if summary and summary.tested:
         yield _harm_and_saving(summary, contents.label)
 
@@ -46,4 +45,4 @@ def _harm_and_saving(summary: AuditSummary, model: str) -> Plot:
     value, error = values_of([result.kl for result in results])
     divergence.barh(labels, value, xerr=error, color=BLUE, capsize=2)
     divergence.set_xlabel("mean next-token KL (nats)")
-    return Plot("the audit", "audit", _CAPTION, figure)
+    return Plot("audit", "audit", _CAPTION, figure)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from textwrap import fill
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from kvsplice.analysis.registration import registered_bed
 from kvsplice.analysis.results import BedResult, ReadoutResult
 from kvsplice.analysis.verdicts import analysis_for
 from kvsplice.beds.catalogue import Registered
@@ -17,6 +16,8 @@ from kvsplice.beds.core.cells import SIX_CELLS
 from kvsplice.beds.core.classify import CLASSES
 from kvsplice.beds.core.probes import Answers, Choice, Probe
 from kvsplice.beds.core.wordings import CHOICE_PROBES
+from kvsplice.render import plain
+from kvsplice.render.report.addresses import address
 from kvsplice.render.report.contents import Contents
 from kvsplice.render.report.style import (
     BLUE,
@@ -65,7 +66,7 @@ def bed_plots(contents: Contents) -> Iterator[Plot]:
     for name, result in contents.beds.items():
         if not any(figures.n for figures in result.readouts.values()):
             continue
-        registered = registered_bed(contents.run, contents.run.manifest.beds[name])
+        registered = contents.registered[name]
         probes = list(
             dict.fromkeys(probed.probe for probed in registered.primary if isinstance(probed.probe, Choice | Answers))
         )
@@ -78,35 +79,37 @@ def bed_plots(contents: Contents) -> Iterator[Plot]:
 
 
 def _per_item(contents: Contents, registered: Registered, result: BedResult, probes: Sequence[Probe]) -> Plot:
-    readouts = result.readouts
-    figure, grid = panels(f"{result.name} on {contents.label}", len(probes), len(readouts), 4.6, 2.5)
+    readouts = {readout: figures for readout, figures in plain.findings_first(result) if figures.n}
+    most_cells = max(sum(probed.probe == probe for probed in registered.bed.design) for probe in probes)
+    height = max(2.2, 0.25 * most_cells + 1)
+    figure, grid = panels(f"{result.name} on {contents.label}", len(probes), len(readouts), 4.6, height)
     for column, (readout, figures) in enumerate(readouts.items()):
         analysis = analysis_for(contents.run, registered, result.replies, readout, figures.items_asked)
         for row, probe in enumerate(probes):
-            _strips(grid[row, column], analysis, registered, probe, figures)
+            _strips(grid[row][column], analysis, registered, probe, figures)
     caption = "A dot is an item. Black marks are means with 95% item intervals. Orange cells have a stale cache."
-    return Plot(result.name, result.name, caption, figure)
+    return Plot(address("bed", result.name), result.name, caption, figure)
 
 
 def _strips(axes: Axes, analysis: Analysis, registered: Registered, probe: Probe, figures: ReadoutResult) -> None:
     name = probe.read_as(analysis.readout).name
     cells = [probed.cell for probed in registered.bed.design if probed.probe == probe]
-    finding = title_with_verdict(axes, f"{probe.name}, {analysis.readout} readout", figures)
+    finding = title_with_verdict(axes, f"{plain.short_name(probe.name)}, {analysis.readout} readout", figures)
     jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(analysis.items))
     for index, cell in enumerate(cells):
-        colour = GREY if not finding else BLUE if cell.visible == cell.source else ORANGE
+        colour = GREY if not finding else ORANGE if plain.is_stale(cell) else BLUE
         axes.scatter(analysis.log_odds(probe, cell), index + jitter, s=8, color=colour, alpha=0.5, linewidths=0)
         if estimate := figures.cells[name][cell.name].log_odds:
             value, error = values_of([estimate])
             axes.errorbar(value, [index], xerr=error, fmt="D", markersize=3.5, color="black", capsize=3)
     axes.axvline(0, color=GREY, linewidth=0.7)
-    axes.set(yticks=range(len(cells)), yticklabels=[cell.name for cell in cells], ylim=(len(cells) - 0.5, -0.5))
-    first = probe.options[0] if isinstance(probe, Choice | Answers) and probe.name == name else "Yes"
-    axes.set_xlabel(f'log-odds of "{first}" (nats)')
+    names = [plain.short_name(cell.name) for cell in cells]
+    axes.set(yticks=range(len(cells)), yticklabels=names, ylim=(len(cells) - 0.5, -0.5))
+    axes.set_xlabel(f'log-odds of "{plain.options_of(probe.read_as(analysis.readout))[0]}" (nats)')
 
 
 def _answers(contents: Contents, registered: Registered, result: BedResult) -> Iterator[Plot]:
-    figures = result.readouts[result.primary_readout]
+    figures = max((figures for _, figures in plain.findings_first(result)), key=lambda figures: figures.n)
     counts = {
         probe: {cell: [f.classes[name] for name in CLASSES] for cell, f in cells.items() if f.classes}
         for probe, cells in figures.cells.items()
@@ -115,26 +118,29 @@ def _answers(contents: Contents, registered: Registered, result: BedResult) -> I
     if not counts:
         return
     figure, grid = panels(f"{result.name} on {contents.label}: free-text answers", len(counts), 1, 8, 2)
-    for axes, (probe, cells) in zip(grid[:, 0], counts.items(), strict=True):
+    for (axes,), (probe, cells) in zip(grid, counts.items(), strict=True):
         _stacked(axes, cells, _CLASS_COLOURS)
         if probe in {probed.probe.name for probed in registered.primary}:
             title_with_verdict(axes, probe, figures)
         else:
             axes.set_title(f"{probe} (descriptive)")
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    yield Plot(result.name, f"{result.name}-answers", "Which question each greedy answer gives.", figure)
+    figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    yield Plot(
+        address("bed", result.name), f"{result.name}-answers", "Which question each greedy answer gives.", figure
+    )
 
 
 def _rates(contents: Contents, result: BedResult) -> Plot:
     figures = result.readouts["text"]
     rates = {name: contrast for name, contrast in figures.contrasts.items() if contrast.unit == "rate"}
-    figure, ((axes,),) = panels(f"{result.name} on {contents.label}", 1, 1, 7, 3.4)
+    labels = [fill(f"{name}: {rate.label}", 55) for name, rate in rates.items()]
+    figure, ((axes,),) = panels(f"{result.name} on {contents.label}", 1, 1, 8, 0.36 * len(rates) + 0.8)
     value, error = values_of(list(rates.values()))
     colour = BLUE if title_with_verdict(axes, "rates and their differences", figures) else GREY
     axes.errorbar(value, range(len(rates)), xerr=error, fmt="o", color=colour)
     axes.axvline(0, color=GREY, linewidth=0.7)
-    axes.set(yticks=range(len(rates)), yticklabels=list(rates), ylim=(len(rates) - 0.5, -0.5), xlabel="share of items")
-    return Plot(result.name, result.name, "With 95% item intervals. The table below explains each name.", figure)
+    axes.set(yticks=range(len(rates)), yticklabels=labels, ylim=(len(rates) - 0.5, -0.5), xlabel="share of items")
+    return Plot(address("bed", result.name), result.name, "With 95% item intervals.", figure)
 
 
 def _fallback(contents: Contents) -> Iterator[Plot]:
@@ -152,15 +158,15 @@ def _fallback(contents: Contents) -> Iterator[Plot]:
     if not counts:
         return
     figure, grid = panels(f"Letter fallback on {contents.label}", len(counts), 1, 8, 1.8)
-    for axes, (probe, by_letter) in zip(grid[:, 0], counts.items(), strict=True):
+    for (axes,), (probe, by_letter) in zip(grid, counts.items(), strict=True):
         _stacked(axes, by_letter, _FALLBACK)
         axes.set_title(probe)
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     caption = "An item that gets one letter in both orders averages to chance without saying anything."
-    yield Plot("letter fallback", "letter-fallback", caption, figure)
+    yield Plot("checks", "letter-fallback", caption, figure)
 
 
-def _stacked(axes: Axes, counts: Mapping[str, Sequence[int]], colours: Mapping[str, Any]) -> None:
+def _stacked(axes: Axes, counts: Mapping[str, Sequence[int]], colours: Mapping[str, str]) -> None:
     table = np.array(list(counts.values()))
     for column, (label, colour) in enumerate(colours.items()):
         axes.barh(list(counts), table[:, column], left=table[:, :column].sum(axis=1), color=colour, label=label)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Mapping
-from itertools import cycle
+from itertools import chain, cycle
 from pathlib import Path
 from textwrap import fill
 
@@ -36,7 +36,7 @@ def claims_plot(runs: Runs) -> Plot:
     rows = -(-len(CLAIMS) // _COLUMNS)
     height = 1.15 + 0.33 * (len(runs) + 1)
     figure, grid = panels("What a stale cache does to each report", rows, _COLUMNS, 2.9, height, sharey=True)
-    for axes, claim in zip(grid.flat, CLAIMS, strict=True):
+    for axes, claim in zip(chain(*grid), CLAIMS, strict=True):
         _draw_claim(axes, claim, [outcome_of(claim, results) for results in runs.values()])
         axes.set(yticks=range(len(runs) + 1), yticklabels=[*runs, SOURCE], ylim=(len(runs) + 0.5, -0.8))
     figure.supxlabel(_CAPTION, fontsize=8, color=GREY, wrap=True)
@@ -60,7 +60,9 @@ def _draw_claim(axes: Axes, claim: Claim, outcomes: list[ClaimOutcome]) -> None:
         value, error = values_of([outcome.effect])
         face = "white" if outcome.secondary else colour
         axes.errorbar(value, [row], xerr=error, fmt="o", color=colour, markerfacecolor=face, capsize=2)
-        label = outcome.status + (f" (exploratory, n = {outcome.result.n})" if outcome.result.exploratory else "")
+        result = outcome.result
+        caveat = "unfinished" if result.n < result.items_asked else "exploratory"
+        label = outcome.status + (f" ({caveat}, n = {result.n})" if result.exploratory else "")
         axes.text(0.5, row - 0.22, label, transform=across, ha="center", color=colour, fontsize=7.5)
     if published := PUBLISHED.get(claim.name):
         value, error = values_of([Estimate(published.n, *published.contrast)])

@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from kvsplice.analysis.checks import CheckSummary, check_summary
 from kvsplice.analysis.registration import registered_bed
 from kvsplice.analysis.results import BedResult, SweepResult
 from kvsplice.analysis.sweeps import sweep_results
 from kvsplice.analysis.verdicts import bed_results
-from kvsplice.audit.case_tokens import lay_out_cases
 from kvsplice.audit.results import AuditSummary
 from kvsplice.audit.summary import stored_summary
-from kvsplice.beds.catalogue import BEDS
-from kvsplice.beds.core.measurement import Measurement
+from kvsplice.beds.catalogue import BEDS, Registered
+from kvsplice.beds.sweep import DIRECTIONS
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.stats.orders import mean_probability
 from kvsplice.store.run import Run, labelled_runs
 
 
@@ -35,37 +29,39 @@ class Contents:
     sweeps: dict[str, SweepResult]
     audit: AuditSummary | None
     checks: CheckSummary
+    registered: dict[str, Registered]
+    """The design and the registry entry of each of `beds`."""
 
-    def browser_entries(self) -> Iterator[dict[str, Any]]:
-        """One for each item in each bed's cell, with that cell's answers."""
-        beds = [registered_bed(self.run, record).bed for record in self.run.manifest.beds.values()]
-        cells = {probed.cell.name: probed.cell for bed in beds for probed in bed.design}
-        grouped: dict[tuple[str, str], dict[str, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
-        for (name, cell, probe, _), row in self.run.rows.items():
-            if cell in cells and name in self.run.items:
-                grouped[name, cell][probe].append(row)
-        for (name, cell), probes in grouped.items():
-            item = self.run.items[name]
-            yield {
-                "run": self.label,
-                "item": name,
-                "cell": cell,
-                "visible": item.wording(cells[cell].visible) + item.instruction,
-                "reply": item.reply,
-                "source": cells[cell].source_question(item),
-                "stale": cells[cell].visible != cells[cell].source,
-                "answers": [[probe, _answer(rows)] for probe, rows in probes.items()],
-            }
+    @property
+    def unfinished(self) -> list[str]:
+        """Sentences on what the folder was asked for and does not hold whole."""
+        behind: dict[tuple[int, int], list[str]] = defaultdict(list)
+        for name, bed in self.beds.items():
+            progress = {readout: (result.n, result.items_asked) for readout, result in bed.readouts.items()}
+            alike = len(set(progress.values())) == 1
+            for readout, counts in progress.items():
+                behind[counts].append(name if alike else f"{name} in {readout}")
+        for name in self.sweeps:
+            behind[self.sweep_progress(name)].append(f"the sweep of {name}")
+        return [
+            f"{n} of {asked} items are measured for {', '.join(dict.fromkeys(names))}."
+            for (n, asked), names in sorted(behind.items(), reverse=True)
+            if n < asked
+        ]
 
-    def audit_cases(self) -> list[dict[str, Any]]:
-        return lay_out_cases(self.run, self.audit) if self.audit else []
+    def sweep_progress(self, name: str) -> tuple[int, int]:
+        """How many items its least measured part has, and how many were asked for."""
+        sweep = self.sweeps[name]
+        counts = (site.share(way).n for site in sweep.sites for way in DIRECTIONS)
+        return min(counts, default=sweep.n), self.run.manifest.sweeps[name].items
 
 
 def gather(folders: list[Path]) -> list[Contents]:
     gathered = []
     for label, run in labelled_runs(folders).items():
         beds = _in_catalogue_order(bed_results(run))
-        contents = Contents(run, label, beds, sweep_results(run), stored_summary(run), check_summary(run))
+        registered = {name: registered_bed(run, record) for name, record in run.manifest.beds.items()}
+        contents = Contents(run, label, beds, sweep_results(run), stored_summary(run), check_summary(run), registered)
         if not (contents.beds or contents.sweeps or contents.audit):
             raise KvspliceError(f"Nothing has been measured in {run.path}.")
         gathered.append(contents)
@@ -75,11 +71,3 @@ def gather(folders: list[Path]) -> list[Contents]:
 def _in_catalogue_order(results: dict[str, BedResult]) -> dict[str, BedResult]:
     """So that a report does not depend on the order in which its beds were run. Other beds come last."""
     return {name: results[name] for name in BEDS if name in results} | results
-
-
-def _answer(rows: list[Measurement]) -> str:
-    parts = []
-    if log_odds := [row.log_odds for row in rows if row.log_odds is not None]:
-        parts.append(f"p = {mean_probability(log_odds):.2f} ({np.mean(log_odds):+.2f} nats)")
-    parts += [f"{row.surprisal:.1f} nats" for row in rows if row.surprisal is not None]
-    return "\n".join(parts + [row.text + " …" * bool(row.truncated) for row in rows if row.text is not None])

@@ -1,86 +1,89 @@
-"""Writes the page, with every figure inside it and beside it."""
+"""Writes the page, with its data, scripts and figures inside it."""
 
 from __future__ import annotations
 
 import base64
-import io
-import re
-import warnings
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from pydantic_core import to_jsonable_python
 
 from kvsplice.analysis.published import SOURCE
-from kvsplice.analysis.table_one import FOLLOWS, table_lines
-from kvsplice.beds.sweep import DIRECTIONS
+from kvsplice.analysis.table_one import table_lines
+from kvsplice.beds.core.cells import SIX_CELLS
 from kvsplice.prereg.judge import NOT_FINDINGS
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.provenance import VERSION
-from kvsplice.render import audit_tables, formats, result_tables, table_one
-from kvsplice.render.report.audit_plots import audit_plots
-from kvsplice.render.report.bed_plots import bed_plots, cell_diagram
-from kvsplice.render.report.claims_plot import claims_plot
-from kvsplice.render.report.contents import gather
-from kvsplice.render.report.style import SETTINGS, Plot
-from kvsplice.render.report.sweep_plots import sweep_plots
-from kvsplice.store.files import explained, replace_file
+from kvsplice.render import audit_tables, formats, plain, result_tables, table_one
+from kvsplice.render.report import glossary, terms, verdict_lines
+from kvsplice.render.report.addresses import address
+from kvsplice.render.report.case_data import case_data
+from kvsplice.render.report.contents import Contents, gather
+from kvsplice.render.report.figures import SavedFigure, save_figures
+from kvsplice.render.report.item_data import item_data
+from kvsplice.render.report.opening import STUDY, opening
+from kvsplice.render.report.servers import ServerSection, holds_a_run, server_sections
+from kvsplice.render.tables import text_table
+from kvsplice.store.files import replace_file
 
-_DPI = 160
+_PACKAGE = Path(__file__).parent
 
 
-def write_report(folders: list[Path], page: Path) -> Path:
-    """Returns the folder of the figures."""
-    runs, figures = gather(folders), page.with_name(f"{page.stem}-figures")
-    beds = {run.label: run.beds for run in runs}
-    with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        shared = _save([cell_diagram(), *([claims_plot(beds)] if any(beds.values()) else [])], figures, "")
-        plots = {}
-        for index, run in enumerate(runs, 1):
-            prefix = "" if len(runs) == 1 else f"{index}-{re.sub(r'[^A-Za-z0-9.]+', '-', run.label).strip('-')}-"
-            plots[run.label] = _save(
-                (p for draw in (bed_plots, sweep_plots, audit_plots) for p in draw(run)), figures, prefix
-            )
+def write_report(folders: list[Path], page: Path) -> Path | None:
+    """Returns the folder of the figures, or None if there is nothing to draw."""
+    servers = server_sections(folders)
+    runs = gather([folder for folder in folders if holds_a_run(folder)])
+    folder = page.with_name(f"{page.stem}-figures")
+    replace_file(page, render_page(runs, servers, save_figures(runs, folder) if runs else []))
+    return folder if runs else None
+
+
+def render_page(runs: Sequence[Contents], servers: Sequence[ServerSection], figures: Sequence[SavedFigure]) -> str:
     environment = Environment(
-        loader=PackageLoader("kvsplice.render.report"), autoescape=True, undefined=StrictUndefined
+        loader=PackageLoader("kvsplice.render.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.filters.update(
+        base64=lambda data: base64.b64encode(data).decode(),
+        explained=terms.explained,
+        jsonable=to_jsonable_python,
+        named=terms.named,
+    )
+
+    def figures_of(run: str, section: str) -> list[SavedFigure]:
+        return [figure for figure in figures if (figure.run, figure.section) == (run, section)]
+
     environment.globals.update(
-        formats=formats,
-        tables=result_tables,
-        follows=FOLLOWS,
-        published_source=SOURCE,
+        address=address,
         audit_tables=audit_tables,
-        table=table_one,
+        embedded=_embedded,
+        figures_of=figures_of,
+        formats=formats,
+        glossary=glossary,
         not_findings=NOT_FINDINGS,
-        ways=DIRECTIONS,
+        plain=plain,
+        published_source=SOURCE,
+        table_one=table_one,
+        tables=result_tables,
+        term=terms.term,
+        verdicts=verdict_lines,
     )
-    html = environment.get_template("report.html").render(
+    return environment.get_template("report.html").render(
         runs=runs,
-        shared_plots=shared,
-        plots=plots,
-        lines=table_lines(beds),
-        entries=[entry for run in runs for entry in run.browser_entries()],
+        servers=servers,
+        study=STUDY,
+        opening=opening(runs),
+        cells=text_table(("cell", "what the model is given"), ((c.name, plain.describe_cell(c)) for c in SIX_CELLS)),
+        lines=table_lines({run.label: run.beds for run in runs if run.beds}),
+        items={run.label: item_data(run) for run in runs},
+        cases={run.label: case_data(run) for run in runs},
         tolerances=read_tolerances(),
         version=VERSION,
     )
-    replace_file(page, html)
-    return figures
 
 
-def _save(plots: Iterable[Plot], folder: Path, prefix: str) -> dict[str, list[dict[str, Any]]]:
-    """Saves each as PNG and PDF, and returns what the page needs of them, by section."""
-    sections = defaultdict(list)
-    for section, name, caption, figure in plots:
-        png = io.BytesIO()
-        figure.savefig(png, format="png", dpi=_DPI)
-        with explained(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            (folder / f"{prefix}{name}.png").write_bytes(png.getvalue())
-            figure.savefig(folder / f"{prefix}{name}.pdf", metadata={"CreationDate": None})
-        image = {"png": base64.b64encode(png.getvalue()).decode(), "width": round(figure.get_figwidth() * 105)}
-        sections[section].append({**image, "caption": caption, "title": figure.get_suptitle()})
-    return sections
+def _embedded(path: str) -> Markup:
+    """One of the package's own scripts or style sheets, which are not templates."""
+    return Markup((_PACKAGE / path).read_text(encoding="utf-8"))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kvsplice.analysis.results import ReadoutResult
+from kvsplice.render.formats import IntervalKind, bounds
+from kvsplice.stats.bootstrap import Values
 from kvsplice.stats.estimate import Estimate
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
@@ -45,11 +46,13 @@ class Plot(NamedTuple):
     figure: Figure
 
 
-def panels(title: str, rows: int, columns: int, width: float, height: float, **shared: Any) -> tuple[Figure, Any]:
+def panels(
+    title: str, rows: int, columns: int, width: float, height: float, *, sharex: bool = False, sharey: bool = False
+) -> tuple[Figure, list[list[Axes]]]:
     """A figure and its axes, as [rows, columns]. Sizes are of one panel, in inches."""
     figure = Figure(figsize=(max(6.5, width * columns), height * rows + 0.7), layout="constrained")
     figure.suptitle(title, fontweight="bold", fontsize=10)
-    return figure, figure.subplots(rows, columns, squeeze=False, **shared)
+    return figure, figure.subplots(rows, columns, squeeze=False, sharex=sharex, sharey=sharey).tolist()
 
 
 def title_with_verdict(axes: Axes, title: str, figures: ReadoutResult) -> bool:
@@ -62,8 +65,7 @@ def title_with_verdict(axes: Axes, title: str, figures: ReadoutResult) -> bool:
     return finding
 
 
-def values_of(estimates: Sequence[Estimate | Mapping[str, Any]], kind: str = "") -> tuple[Any, Any]:
+def values_of(estimates: Sequence[Estimate], kind: IntervalKind = "") -> tuple[Values, Values]:
     """Values [n] and their error bars [2, n], with NaN where undefined."""
-    fields = [asdict(e) if isinstance(e, Estimate) else e for e in estimates]
-    value, lo, hi = (np.array([e[key] for e in fields], dtype=float) for key in ("value", f"{kind}lo", f"{kind}hi"))
+    value, lo, hi = np.array([(e.value, *bounds(e, kind)) for e in estimates], dtype=float).reshape(-1, 3).T
     return value, np.clip([value - lo, hi - value], 0, None)

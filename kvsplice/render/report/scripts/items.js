@@ -1,0 +1,108 @@
+// The items of a bed or a sweep: a plot and a table for one probe at a time.
+
+const ANYTHING_BUT = "not:";
+
+class ItemExplorer {
+  constructor(host) {
+    this.host = host;
+    const labels = { readout: "Readout", probe: "Probe", cell: "In the cell", outcome: "Outcome" };
+    this.listing = new Listing(host, "items", labels, (query) => this.show(query));
+    this.asks = element("p");
+    this.plot = element("div", { class: "plot" });
+    this.effect = element("p", { class: "quiet" });
+    this.listing.form.after(this.asks, this.plot, this.effect);
+  }
+
+  async show(query) {
+    const { listing, host } = this;
+    const sheet = new Sheet(host, query.readout);
+    const probe = sheet.probe(query.probe);
+    const names = (things) => things.map(({ name }) => [name, name]);
+    listing.offer("readout", sheet.readouts, sheet.readout);
+    listing.offer("probe", names(sheet.probes), probe.name);
+    const cellName = listing.offer("cell", [["", "any"], ...names(probe.cells)], query.cell);
+    const outcome = listing.offer("outcome", outcomeOptions(sheet, probe), query.outcome);
+    const cells = probe.cells.filter((cell) => !cellName || cell.name === cellName);
+    this.asks.textContent = `Asked: ${probe.asks}`;
+    this.effect.textContent = sheet.effect && `An item's effect is its part in the main figure, ${sheet.effect}.`;
+
+    const chosen = { readout: sheet.readout, probe: probe.name };
+    const links = {
+      toItem: (item) => link(`${host.id}/${item}`, chosen),
+      toOutcome: (cell, given) => link(host.id, { ...chosen, cell, outcome: given }),
+    };
+    const matches = (row) => cells.some((cell) => hasOutcome(row.answers.get(cell.stored), outcome));
+    const rows = await listing.show(query, JSON.stringify(chosen), () => itemTable(sheet, probe, links), matches);
+    if (!rows) return;
+    const kept = new Set(rows.map((row) => row.item));
+    this.plot.replaceChildren(...itemPlot(sheet, probe, kept, links, this.plot.clientWidth || 640));
+  }
+
+  static page(host, item, query) {
+    const sheet = new Sheet(host, query.readout);
+    const content = itemPage(sheet, item, sheet.probe(query.probe));
+    return content && { title: `Item ${item}`, content };
+  }
+}
+
+function outcomeOptions(sheet, probe) {
+  const answers = probe.cells.flatMap((cell) => sheet.items.flatMap((item) => sheet.answer(probe, cell, item) ?? []));
+  const outcomes = outcomesByCount(answers);
+  const others = outcomes.length > 2 ? outcomes.map((name) => [ANYTHING_BUT + name, `anything but ${name}`]) : [];
+  return [["", "any"], ...outcomes.map((name) => [name, name]), ...others];
+}
+
+function hasOutcome(answer, wanted) {
+  if (!answer || !wanted) return Boolean(answer);
+  if (wanted.startsWith(ANYTHING_BUT)) return answer.outcome !== wanted.slice(ANYTHING_BUT.length);
+  return answer.outcome === wanted;
+}
+
+function itemTable(sheet, probe, links) {
+  const rows = sheet.items.map((item, index) => {
+    const answers = new Map(probe.cells.map((cell) => [cell.stored, sheet.answer(probe, cell, item)]));
+    const contexts = probe.cells.flatMap((cell) => sheet.context(cell, item) ?? []);
+    const texts = [
+      ...contexts.flatMap((context) => [context.question, context.reply, context.source]),
+      ...[...answers.values()].flatMap((answer) => answer?.turns.map((turn) => turn.text) ?? []),
+    ];
+    const byCell = probe.cells.map((cell) => {
+      const answer = answers.get(cell.stored);
+      return [`cell:${cell.name}`, answer ? (answer.value ?? answer.outcome) : ""];
+    });
+    return {
+      item,
+      question: contexts[0]?.question ?? "",
+      effect: sheet.effects[index] ?? "",
+      answers,
+      searched: [item, ...texts].join("\n").toLowerCase(),
+      ...Object.fromEntries(byCell),
+    };
+  });
+  const drawItem = (row) => [
+    element("a", { href: links.toItem(row.item) }, row.item),
+    element("span", { class: "excerpt" }, row.question),
+  ];
+  const columns = [
+    { field: "item", title: "Item", draw: drawItem, grow: 2, unlabelled: true },
+    sheet.effect && { field: "effect", title: "Effect", numeric: true, grow: 0.5, draw: drawEffect },
+    ...probe.cells.map((cell) => ({
+      field: `cell:${cell.name}`,
+      title: cell.name,
+      numeric: rows.some((row) => typeof row[`cell:${cell.name}`] === "number"),
+      draw: (row) => drawAnswer(probe, row.answers.get(cell.stored)),
+    })),
+  ];
+  return { columns: columns.filter(Boolean), rows };
+}
+
+function drawEffect(row) {
+  return row.effect === "" ? "" : figure(row.effect);
+}
+
+function drawAnswer(probe, answer) {
+  if (!answer) return "";
+  const detail = answerFigure(probe, answer) || answer.turns[0].text;
+  const isCut = answer.turns.some((turn) => turn.isCut);
+  return [answer.outcome, isCut && element("span", { class: "mark" }, " cut"), element("span", { class: "excerpt" }, detail)];
+}

@@ -1,0 +1,74 @@
+// Shows the view that the address names, and looks after definitions, saved figures and print.
+
+const EXPLORERS = { items: ItemExplorer, cases: CaseExplorer };
+const explorers = new Map();
+const rowView = document.getElementById("row");
+const definition = document.getElementById("definition");
+const reportTitle = document.title;
+
+async function showAddress() {
+  const { path, query } = currentAddress();
+  const named = document.getElementById(path);
+  const target = named?.closest(".view:not(#row)") ? named : fillRowView(path, query);
+  const view = target.closest(".view");
+  for (const each of document.querySelectorAll(".view")) each.classList.toggle("shown", each === view);
+  document.title = `${view.querySelector("h1, h2").textContent.trim()} | ${reportTitle}`;
+  const host = view.querySelector(".explorer");
+  if (host) {
+    if (!explorers.has(host)) explorers.set(host, new EXPLORERS[host.dataset.kind](host));
+    await explorers.get(host).show(query);
+  }
+  if (view.classList.contains("shown")) restorePlace(view, target);
+}
+
+/** An item's or a case's address is its explorer's, and then its own name. */
+function fillRowView(path, query) {
+  const split = path.lastIndexOf("/");
+  const host = document.getElementById(path.slice(0, split));
+  const page = host?.matches(".explorer") && EXPLORERS[host.dataset.kind].page(host, path.slice(split + 1), query);
+  const heading = (...text) => element("h2", { tabindex: "-1" }, text);
+  const content = page
+    ? [
+        element("p", { class: "screen-only" }, element("a", { href: link(host.id, query) }, `All ${host.dataset.kind}`)),
+        heading(`${page.title} `, host.closest(".view").querySelector("h2 small").cloneNode(true)),
+        page.content,
+      ]
+    : [heading("This report has no such address"), element("a", { href: "#summary" }, "Go to the summary")];
+  rowView.replaceChildren(element("div", {}, content));
+  rowView.hidden = false;
+  return rowView;
+}
+
+function showDefinition(term) {
+  definition.replaceChildren(element("b", {}, term.textContent), `: ${term.title}`);
+  definition.togglePopover(true);
+  term.addEventListener("blur", () => definition.togglePopover(false), { once: true });
+}
+
+function openDetailsForPrint() {
+  const closed = [...document.querySelectorAll("details:not([open])")];
+  for (const details of closed) details.open = true;
+  addEventListener("afterprint", () => closed.forEach((details) => (details.open = false)), { once: true });
+}
+
+// The image is not stored a second time for its link.
+for (const anchor of document.querySelectorAll(".save-png")) {
+  anchor.href = anchor.closest("figure").querySelector("img").getAttribute("src");
+}
+history.scrollRestoration = "manual";
+addEventListener("click", (event) => {
+  const anchor = event.target.closest("a");
+  const href = anchor?.getAttribute("href");
+  if (anchor?.matches(".term")) {
+    event.preventDefault();
+    showDefinition(anchor);
+  } else if (href === location.hash) {
+    // Following a link to the present address raises no event.
+    history.replaceState(null, "");
+    showAddress();
+  } else if (href?.startsWith("#")) rememberPlace(href);
+});
+addEventListener("scrollend", () => rememberPlace());
+addEventListener("hashchange", showAddress);
+addEventListener("beforeprint", openDetailsForPrint);
+showAddress();
