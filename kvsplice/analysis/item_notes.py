@@ -43,7 +43,6 @@ def cut_texts(analysis: Analysis, registered: Registered) -> list[CutTexts]:
 def item_notes(items: Sequence[Item], asked: int, needs: Mapping[str, str]) -> list[str]:
     alike = sum(not item.document and normalise(item.question) == normalise(item.edited_question) for item in items)
     counts = {
-        "items are unfinished and left out; rerun to resume": asked - len(items),
         "replies were cut at the token cap, and are kept": sum(item.truncated for item in items),
         "replies are empty, so nothing of theirs is stale": sum(not item.reply_ids for item in items),
         "items have questions of unequal token length, so the reply's keys are moved": sum(
@@ -54,7 +53,9 @@ def item_notes(items: Sequence[Item], asked: int, needs: Mapping[str, str]) -> l
         ),
         "edits change only case or punctuation, which a free-text answer is not judged on": alike,
     }
-    notes = [f"{count} of {asked} {what}." for what, count in counts.items() if count]
+    unfinished = asked - len(items)
+    notes = [f"{unfinished} of {asked} items are unfinished and left out; rerun to resume."] * bool(unfinished)
+    notes += [f"{count} of {len(items)} {what}." for what, count in counts.items() if count]
     for column in dict.fromkeys(needs.values()):
         contrasts = ", ".join(name for name in needs if needs[name] == column)
         notes.append(f"Not measured, since no item has a usable {column}: {contrasts}.")
