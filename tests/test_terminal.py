@@ -72,6 +72,13 @@ def test_piped_lines_fit(words):
     assert max(map(cell_len, invoke(*words).stdout.splitlines())) <= 100
 
 
+def test_table_one_keeps_each_figure_on_a_line_with_its_verdict():
+    measured = [line for line in invoke("table", STORED).stdout.splitlines() if line.startswith("FIT  ")]
+    with_figures = [line for line in measured if re.search(r"\d\.\d{3}", line)]
+    assert len(with_figures) >= 4
+    assert all(re.search("SUPPORT|TOO-FEW-ITEMS|INSTRUMENT-FAILED", line) for line in with_figures)
+
+
 def test_any_table_fits_and_keeps_every_figure_whole(capsys):
     generator = random.Random(0)
     for columns in (1, 2, 5, 9, 14, 25):

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import click
 
+from kvsplice.analysis.published import SOURCE
 from kvsplice.analysis.table_one import table_lines
 from kvsplice.analysis.verdicts import bed_results
 from kvsplice.commands import options as shared
-from kvsplice.render.table_one import CAPTION, as_document, as_table
+from kvsplice.render.table_one import CAPTION, as_document, as_narrow_tables
 from kvsplice.render.terminal import output
 from kvsplice.store.run import labelled_runs
 
@@ -31,7 +32,8 @@ def table(runs: tuple[Path, ...], form: str, figure: Path | None, as_json: bool)
     if as_json:
         output.print_json(lines)
     elif form == "terminal":
-        output.table(*as_table(lines), ("dim" if line.published else "" for line in lines))
+        for header, rows in as_narrow_tables(lines):
+            output.table(header, rows, ("dim" if SOURCE in row else "" for row in rows))
         output.say(CAPTION)
     else:
         sys.stdout.buffer.write(as_document(lines, form).encode())

@@ -34,7 +34,7 @@ def is_stale(cell: Cell) -> bool:
 
 def _describe_cache(cell: Cell) -> str:
     fresh = cell.visible == cell.source
-    cache = "fresh cache" if fresh else f"stale cache from the {cell.source}"
+    cache = "fresh cache" if fresh else f"stale cache from the {cell.source}{' text' * (cell.source == 'edited')}"
     match cell:
         case RepeatCell():
             return "cache from a request to repeat the reply"

@@ -33,6 +33,17 @@ def as_table(lines: Sequence[Line]) -> TextTable:
     return TextTable(HEADER, rows)
 
 
+def as_narrow_tables(lines: Sequence[Line]) -> list[TextTable]:
+    """The contrasts and then the cells, each with its verdicts, so that no figure is read without one."""
+    rows = [dict(zip(HEADER, row, strict=True)) for row in as_table(lines).rows]
+    contrasts = ("Report", "Source", "n", "Contrast", "Verdict", "Follows")
+    cells = ("Report", "Source", *(cell.name for cell in FOUR_CELLS), "Verdict")
+    return [
+        TextTable(contrasts, [[row[name] for name in contrasts] for row in rows]),
+        TextTable(cells, [[row[name] for name in cells] for row in rows if row["n"]]),
+    ]
+
+
 def as_document(lines: Sequence[Line], form: str) -> str:
     """The table as csv, markdown or latex."""
     import pandas as pd

@@ -143,6 +143,18 @@ def test_every_link_leads_somewhere_and_nothing_is_fetched(reader):
     reader.shows("h2", ["This report has no such address"])
 
 
+def test_a_link_from_far_down_opens_at_the_top_and_back_returns(reader):
+    link = reader.find(f".no-findings a[href^='#{RUN}/bed/conflict']")
+    reader.chrome.execute_script("arguments[0].scrollIntoView()", link)
+    scrolled = reader.ask("scrollY")
+    assert scrolled > LAPTOP[1]
+    link.click()
+    reader.until(lambda: reader.ask("[scrollY, document.activeElement.tagName]") == [0, "H2"])
+    reader.chrome.back()
+    reader.until(lambda: reader.ask("document.activeElement.textContent") == "conflict, in letters")
+    assert reader.ask("scrollY") == scrolled
+
+
 def test_a_figure_has_an_address_and_can_be_saved(reader, page):
     reader.chrome.get(f"{page.as_uri()}#{RUN}/sweep/fit_words/figure/sweep-fit_words-map")
     reader.chrome.refresh()

@@ -14,6 +14,7 @@ from kvsplice.beds.sweep import DIRECTIONS, choose_sites, sweep_design
 from kvsplice.analysis.sweeps import sweep_result
 from kvsplice.analysis.verdicts import bed_result
 from kvsplice.render.report.contents import Contents, gather
+from kvsplice.render.report.glossary import TERMS
 from kvsplice.render.report.item_data import item_data
 from kvsplice.render.report.opening import opening
 from kvsplice.render.report.page import render_page
@@ -21,7 +22,7 @@ from kvsplice.render.report.sweep_plots import sweep_plots
 from kvsplice.render.report.terms import explained, named
 from kvsplice.store.manifest import SweepRecord
 from tests.analysis.synthetic import build_run, cells
-from tests.cli import ROOT, invoke, refusal
+from tests.cli import ROOT, invoke, lines, refusal
 from tests.report.folders import HOSTILE, REFERENCE, copy_with, rewrite
 
 
@@ -93,6 +94,8 @@ def test_an_unfinished_run_says_how_far_it_has_got(tmp_path):
     ):
         assert expected in text_of(html)
     assert "Unfinished: 45 of 120" in text_of(html, "run/SmolLM2-1.7B-Instruct/bed/vr")
+    cut = sum(item["truncated"] for item in lines(run / "items.jsonl")[:45])
+    assert f"{cut} of 45 replies were cut" in text_of(html, "run/SmolLM2-1.7B-Instruct/bed/vr")
     figures = tmp_path / "report-figures"
     assert {path.stem for path in figures.glob("*.png")} == {path.stem for path in figures.glob("*.pdf")}
     assert len(list(figures.glob("*.png"))) == html.count("data:image/png")
@@ -141,3 +144,8 @@ def test_stored_text_cannot_end_the_script_that_holds_it():
     html = render_page([contents_of("vr", {"vr": cells(HOSTILE)}, n=3)], [], [])
     stored = re.search(r'<script id="items-of/synthetic"[^>]*>(.*?)</script>', html)[1]
     assert HOSTILE in json.loads(stored)["texts"]
+
+
+def test_the_manuals_glossary_is_the_reports():
+    rows = re.findall(r"^\| \*\*(.+?)\*\* \| (.+) \|$", (ROOT / "docs" / "glossary.md").read_text(), re.MULTILINE)
+    assert dict(rows) == TERMS

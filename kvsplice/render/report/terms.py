@@ -35,5 +35,5 @@ def explained(text: str) -> Markup:
 
 def named(text: str) -> Markup:
     """For a table's cell, which may hold a model's text: it is marked only if it is a name, such as `window:4`."""
-    name = re.sub(r":\d+$", "", text)
+    name = re.sub(r"(:\d+|, thinking| \(exploratory\))$", "", text)
     return term(name, text) if name in TERMS and (name != text or name not in _EVERYDAY) else escape(text)

@@ -52,11 +52,12 @@ def print_check_summary(checks: CheckSummary) -> None:
 
 def print_sweep(result: SweepResult) -> None:
     say(f"\nSweep of {result.name}\n", "bold")
-    table(*sweep_table(result))
-    for sentence in sweep_sentences(result):
-        say(sentence)
     for warning in result.warnings:
         say(warning, "yellow")
+    for sentence in sweep_sentences(result):
+        say(sentence)
+    say()
+    table(*sweep_table(result))
     print_check_summary(result.checks)
 
 

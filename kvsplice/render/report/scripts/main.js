@@ -8,6 +8,8 @@ const reportTitle = document.title;
 
 async function showAddress() {
   const { path, query } = currentAddress();
+  // Read first, since changing the view can scroll the page and so overwrite it.
+  const place = history.state;
   const named = document.getElementById(path);
   const target = named?.closest(".view:not(#row)") ? named : fillRowView(path, query);
   const view = target.closest(".view");
@@ -18,7 +20,7 @@ async function showAddress() {
     if (!explorers.has(host)) explorers.set(host, new EXPLORERS[host.dataset.kind](host));
     await explorers.get(host).show(query);
   }
-  if (view.classList.contains("shown")) restorePlace(view, target);
+  if (view.classList.contains("shown")) restorePlace(place, view, target);
 }
 
 /** An item's or a case's address is its explorer's, and then its own name. */

@@ -35,9 +35,8 @@ function rememberPlace(followed = history.state?.followed) {
   history.replaceState({ scroll: scrollY, followed }, "");
 }
 
-/** Returns to the remembered place, or else goes to `target`. */
-function restorePlace(view, target) {
-  const place = history.state;
+/** Returns to the remembered `place`, or else goes to `target`. */
+function restorePlace(place, view, target) {
   const links = [...view.querySelectorAll("a[href]:not([tabindex='-1'])")];
   const followed = links.find((anchor) => anchor.getAttribute("href") === place?.followed);
   (followed ?? (target === view ? view.querySelector("h1, h2") : target)).focus({ preventScroll: true });
