@@ -48,7 +48,7 @@ def test_the_docs_tables_follow_from_the_reference_run():
 
 def test_the_docs_links_lead_somewhere():
     for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
+        for target, anchor in re.findall(r"\]\((?!https://)([^)#]+)#?([^)]*)\)", page.read_text()):
             assert (page.parent / target).exists(), (page.name, target)
             headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE) if anchor else [""]
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)
