@@ -42,9 +42,10 @@ class CaseLayout:
 
 
 def lay_out_case(records: Records, case: str, policy: str | None) -> CaseLayout:
+    records.require_answers()
     described, answers = records.case(case), records.answers_of(case, records.policies)
     if not described or not answers:
-        known = ", ".join(name for (name,) in list(records.cases)[:3]) or "none"
+        known = ", ".join(list(dict.fromkeys(name for name, _ in records.answers))[:3])
         raise KvspliceError(f"This folder has no audit case {case!r}. Its cases: {known} …")
     if policy and policy not in answers:
         raise KvspliceError(f"This case has no policy {policy!r}. It has: {', '.join(answers)}.")

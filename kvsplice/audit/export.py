@@ -39,10 +39,11 @@ _COLUMNS = {
 
 
 def audit_frame(run: Run) -> pd.DataFrame:
-    """One row per case and policy. It has no rows if the folder has no audit."""
+    """One row per case and policy."""
     import pandas as pd
 
     records = Records(run.path)
+    records.require_answers()
     frame = pd.DataFrame([_cells(records, row) for row in records.answers.values()], columns=list(_COLUMNS))
     return frame.astype(_COLUMNS).assign(model=run.manifest.model)
 

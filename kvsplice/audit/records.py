@@ -37,6 +37,10 @@ class Records:
         """In the order in which they were first run."""
         return list(dict.fromkeys(policy for _, policy in self.answers))
 
+    def require_answers(self) -> None:
+        if not self.answers:
+            raise KvspliceError(f"{self._folder} holds no audit's answers: {ANSWERS} is missing or empty.")
+
     def case(self, name: str | int) -> CaseRow | None:
         return self.cases.get((str(name),))
 

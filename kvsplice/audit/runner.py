@@ -68,7 +68,7 @@ class Audit:
     def enter(self, run: Run) -> bool:
         records = Records(run.path)
         if records.answers:
-            self._require_same_settings(run)
+            require_same_settings(run, self.settings)
         for case in self.file.cases:
             self._require_same_case(case, records)
         run.manifest.audit = self.settings
@@ -94,13 +94,6 @@ class Audit:
 
     def _prepared(self, case: Case) -> PreparedCase:
         return PreparedCase(self.handle.chat, case, self.settings)
-
-    def _require_same_settings(self, run: Run) -> None:
-        for name in AuditSettings.model_fields:
-            theirs = getattr(run.manifest.audit or self.settings, name)
-            if theirs != getattr(self.settings, name):
-                flag = f"--{name.replace('_', '-')} {theirs}"
-                raise KvspliceError(f"{run.path} holds an audit made with {flag}. Match it, or choose another --out.")
 
     def _require_same_case(self, case: Case, records: Records) -> None:
         stored, where = records.case(case.id), f"{self.file.path}, line {self.file.lines[str(case.id)]}"
@@ -135,3 +128,11 @@ class Audit:
         if not self.readout or not follows_a_reply or switches_thinking_on(self.handle.chat, case):
             return []
         return [probe.read_as(self.readout) for probe in CHOICE_PROBES]
+
+
+def require_same_settings(run: Run, settings: AuditSettings) -> None:
+    for name in AuditSettings.model_fields:
+        theirs = getattr(run.manifest.audit or settings, name)
+        if theirs != getattr(settings, name):
+            flag = f"--{name.replace('_', '-')} {theirs}"
+            raise KvspliceError(f"{run.path} holds an audit made with {flag}. Match it, or choose another --out.")

@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from scipy.special import expit
 
 from kvsplice.analysis.checks import check_summary
 from kvsplice.audit.policies import KEEP_ALL, RECOMPUTE, window_of
@@ -18,6 +16,7 @@ from kvsplice.audit.results import AuditSummary, CaseResult, Gate, PolicyResult,
 from kvsplice.audit.rows import AnswerRow, CaseRow, ProbeRow
 from kvsplice.stats.bootstrap import Clusters, Values, mean
 from kvsplice.stats.estimate import Estimate
+from kvsplice.stats.orders import mean_probability
 from kvsplice.stats.rates import rate
 from kvsplice.store.manifest import FORMAT_VERSION
 from kvsplice.store.run import Run
@@ -26,8 +25,8 @@ CAVEAT = "This simulates each policy on your transcripts. It does not observe an
 _CALLS_IGNORED = "This model's template leaves out the tool calls."
 
 
-def stored_summary(run: Run) -> Any:
-    """The `AuditSummary` of every case and policy in the folder, or None if it has no audit."""
+def stored_summary(run: Run) -> AuditSummary | None:
+    """Of every case and policy in the folder, or None if it has no audit."""
     records = Records(run.path)
     names = [name for (name,) in records.cases]
     return summarise(run, records, names, records.policies) if records.answers else None
@@ -86,15 +85,15 @@ def _policy_result(records: Records, rows: list[AnswerRow], counted: list[Answer
     return PolicyResult(
         cases=len(rows),
         tested=sum(row.tested for row in rows),
-        flips=_estimate(rate, (row.differs for row in counted)),
+        flips=over_cases(rate, (row.differs for row in counted)),
         harmful=harms["harmful"],
         harmless=harms["harmless"],
         unknown=harms["unknown"],
-        risk=_estimate(rate, (row.harm in ("harmful", "unknown") for row in counted)),
+        risk=over_cases(rate, (row.harm in ("harmful", "unknown") for row in counted)),
         cut=sum(row.truncated or records.answers[str(row.case), RECOMPUTE].truncated for row in counted),
-        kl=_estimate(mean, (row.kl for row in counted)),
-        correct=_estimate(rate, (row.correct for row in counted)),
-        choice_correct=_estimate(rate, (row.choice_correct for row in counted)),
+        kl=over_cases(mean, (row.kl for row in counted)),
+        correct=over_cases(rate, (row.correct for row in counted)),
+        choice_correct=over_cases(rate, (row.choice_correct for row in counted)),
         saved_tokens=sum(saved_tokens(records.cases[(str(row.case),)], row) for row in rows),
         stale_share=float(np.mean([row.stale_tokens / row.tokens for row in rows])),
     )
@@ -139,13 +138,13 @@ def _probe_result(probe: str, policy: str, cases: list[list[ProbeRow]]) -> Probe
     return ProbeResult(
         probe=probe,
         policy=policy,
-        probability=_estimate(mean, (expit(orders).mean() for orders in log_odds)),
-        log_odds=_estimate(mean, (orders.mean() for orders in log_odds)),
+        probability=over_cases(mean, (float(mean_probability(orders)) for orders in log_odds)),
+        log_odds=over_cases(mean, (orders.mean() for orders in log_odds)),
         mass=float(np.median([row.mass for orders in cases for row in orders])),
     )
 
 
-def _estimate(statistic: Callable[[Values, Clusters], Estimate], values: Iterable[float | None]) -> Estimate:
-    """Over cases, without those whose value is None."""
+def over_cases(statistic: Callable[[Values, Clusters], Estimate], values: Iterable[float | None]) -> Estimate:
+    """Without those whose value is None."""
     column = np.array(list(values), dtype=float)
     return statistic(column, np.arange(len(column)))

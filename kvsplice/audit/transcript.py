@@ -20,9 +20,22 @@ class Alignment(NamedTuple):
 
 
 class Transcript:
-    """Visible messages from `new_from` on are new. With `probing`, the last is never matched with a cached one."""
+    """Visible messages from `new_from` on are new.
 
-    def __init__(self, chat: Chat, cached: Prompt, visible: Prompt, new_from: int, *, probing: bool = False) -> None:
+    With `probing`, the last is never matched with a cached one. With `cached_as_request`, the cached side was sent
+    to a server as it stands, so the cache ends in its generation prompt.
+    """
+
+    def __init__(
+        self,
+        chat: Chat,
+        cached: Prompt,
+        visible: Prompt,
+        new_from: int,
+        *,
+        probing: bool = False,
+        cached_as_request: bool = False,
+    ) -> None:
         self.chat, self._probing = chat, probing
         self.cached_side, self.visible_side = Rendering(chat, cached), Rendering(chat, visible)
         self.markup = frozenset(chat.probe_turn(""))
@@ -31,7 +44,10 @@ class Transcript:
         self.body = self.visible_side.body
         """Where the generation prompt starts."""
 
-        held = self.cached_side.as_history if chat.layout == "template" else self.cached_side.as_written
+        if cached_as_request:
+            held = self.cached_side.to_answer
+        else:
+            held = self.cached_side.as_history if chat.layout == "template" else self.cached_side.as_written
         self._new_start, closing = self.visible_side.start_of(new_from)
         self.reopened = closing if held[len(held) - len(closing) :] == closing else ()
         """The tokens that closed the cache's last turn, where a new message carries that turn on."""

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
-from kvsplice.audit.cases import EXAMPLES
 from kvsplice.audit.policies import DEFAULT_POLICIES, read_policies
-from kvsplice.audit.reading.case_file import DEFAULT_TURNS, CaseFile, read_cases
+from kvsplice.audit.reading.case_file import DEFAULT_TURNS
 from kvsplice.audit.reading.edits import EDITS
 from kvsplice.audit.runner import Audit
 from kvsplice.audit.summary import gated
 from kvsplice.commands import options as shared
+from kvsplice.commands.audit_server import audit_server
+from kvsplice.commands.case_options import audit_settings, list_bad_cases, open_cases
 from kvsplice.commands.model_options import model_options, open_model
-from kvsplice.interventions.errors import KvspliceError
-from kvsplice.render.terminal.audit import print_audit, say_wrapped
-from kvsplice.render.terminal.output import print_json, say
+from kvsplice.commands.server_options import SERVER_OPTIONS, server_options
+from kvsplice.render.terminal.audit import print_audit
+from kvsplice.render.terminal.output import print_json, say, verbatim
 from kvsplice.render.terminal.results import print_cost
-from kvsplice.store.manifest import AuditSettings
+
+_SIMULATION_OPTIONS = ("probes", "readout", "layout")
+_PREDICTION_OPTIONS = ("policies", "moved_keys", "revision", "dtype", "device", "max_memory", "remote", "host")
 
 
 @click.command()
@@ -54,12 +59,19 @@ from kvsplice.store.manifest import AuditSettings
 @click.option("--max-tokens", type=click.IntRange(1, 4096), default=32, show_default=True, help="Of each answer.")
 @click.option("--probes", is_flag=True, help="Also ask the study's four self-report probes.")
 @click.option("--readout", type=click.Choice(["letters", "words"]), default="letters", help="Of those probes.")
+@click.option(
+    "--server",
+    metavar="URL",
+    help="Replay the cases on your own OpenAI-compatible server, warm against cold, into a new folder unless --out "
+    "names one. With --model, also name the policy that predicts it.",
+)
+@server_options
 @shared.encoding_option
 @shared.layout_option
 @model_options
 @shared.output_options
-def audit(file: Path, policies: tuple[str, ...], fail_over: float | None, **options: Any) -> None:
-    """Simulate cache-reuse policies on your own transcripts.
+def audit(file: Path, policies: tuple[str, ...], fail_over: float | None, server: str | None, **options: Any) -> None:
+    """Simulate cache-reuse policies on your own transcripts, or replay them on your server.
 
     FILE is JSON or JSON Lines, in the format of OpenAI chat, OpenAI Responses, Anthropic Messages or ShareGPT.
     It holds a log of requests, or whole conversations (with --edit), or cases:
@@ -67,6 +79,11 @@ def audit(file: Path, policies: tuple[str, ...], fail_over: float | None, **opti
     """
     if fail_over is not None and math.isnan(fail_over):
         raise click.BadParameter("it must be a number from 0 to 1.", param_hint="--fail-over")
+    if server is not None:
+        _refuse(_SIMULATION_OPTIONS, "is for a simulated audit, and cannot go with --server")
+        _refuse(() if options["model"] else _PREDICTION_OPTIONS, "needs --model, when it goes with --server")
+        return audit_server(file, server, policies if _was_given("policies") else None, fail_over, options)
+    _refuse(SERVER_OPTIONS, "needs --server")
     job = _vetted_audit(file, read_policies(policies), options)
     if options["dry_run"]:
         return (print_json if options["as_json"] else print_cost)(job.cost())
@@ -75,33 +92,28 @@ def audit(file: Path, policies: tuple[str, ...], fail_over: float | None, **opti
         print_json(summary)
     else:
         print_audit(summary)
-        say(f"To see one case:\n  kvsplice show {job.folder} --case ID", "dim")
+        say("To see one case:", "dim")
+        verbatim(f"  kvsplice show {job.folder} --case ID", "dim")
     shared.exit_if_invalid([summary.checks])
     if summary.gate and not summary.gate.passed:
         raise SystemExit(1)
 
 
 def _vetted_audit(path: Path, policies: list[str], options: dict[str, Any]) -> Audit:
-    path = EXAMPLES if str(path) == "examples" and not path.is_file() else path
-    file = read_cases(path, options["encoding"], options["edit"], options["turns"])
-    if not file.cases:
-        _list_bad_cases(file, skip=False)
-    handle = open_model(options)
-    settings = AuditSettings(**{name: options[name] for name in AuditSettings.model_fields})
+    file, handle = open_cases(path, options), open_model(options)
     readout = options["readout"] if options["probes"] else None
-    job = Audit(handle, file, policies, settings, options["out"] or handle.default_folder, readout)
+    job = Audit(handle, file, policies, audit_settings(options), options["out"] or handle.default_folder, readout)
     job.vet()
-    _list_bad_cases(file, skip=options["skip_bad"])
+    list_bad_cases(file, skip=options["skip_bad"])
     return job
 
 
-def _list_bad_cases(file: CaseFile, *, skip: bool) -> None:
-    """Stops the command, unless they are to be skipped and a good case is left."""
-    goes_on = skip and bool(file.cases)
-    advice = " --skip-bad goes on with the rest." if file.cases else ""
-    if len(file.bad) == 1 and not goes_on:
-        raise KvspliceError(f"{file.path}, line {file.bad[0].line}: {file.bad[0].cause}.{advice}")
-    for bad in file.bad:
-        say_wrapped(f"{'Skipped line' if goes_on else 'Line'} {bad.line}: {bad.cause}.", "yellow", err=True)
-    if file.bad and not goes_on:
-        raise KvspliceError(f"{file.path} has {len(file.bad):,} bad cases, listed above.{advice}")
+def _was_given(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
+
+
+def _refuse(names: Sequence[str], reason: str) -> None:
+    """An option that would go unused is a mistake, which silence would hide."""
+    for option in click.get_current_context().command.params:
+        if option.name in names and _was_given(option.name):
+            raise click.UsageError(f"{option.opts[0]} {reason}.")

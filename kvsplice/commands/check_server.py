@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,34 +11,13 @@ from typing import Any
 import click
 
 from kvsplice.commands import options as shared
+from kvsplice.commands.server_options import new_folder, open_server, resumable, say_where, server_options
 from kvsplice.interventions.errors import KvspliceError, first_line
 from kvsplice.render.terminal.output import literal, print_json, say
 from kvsplice.render.terminal.server_check import meaning, print_requests, print_server_check
 from kvsplice.servers.check import Check
-from kvsplice.servers.client import Server
-from kvsplice.servers.connection import KEY_VARIABLE, TIMEOUT_SECONDS
 from kvsplice.servers.records import MAX_TRIALS, MIN_TRIALS
 from kvsplice.servers.result import Verdict, read_server_check
-
-server_options = shared.together(
-    click.option("--served-model", metavar="NAME", help="The server's name for the model. Default: its only model."),
-    click.option(
-        "--key-variable", metavar="NAME", help=f"The environment variable that holds the key. Default: {KEY_VARIABLE}."
-    ),
-    click.option(
-        "--timeout",
-        type=click.IntRange(1, 86_400),
-        default=TIMEOUT_SECONDS,
-        show_default=True,
-        metavar="SECONDS",
-        help="The wait for one reply.",
-    ),
-)
-
-
-def open_server(url: str, options: dict[str, Any]) -> Server:
-    """From `server_options`. Vets the URL and the key, and sends nothing."""
-    return Server(url, options["served_model"], options["key_variable"], options["timeout"])
 
 
 @click.command("check-server")
@@ -76,20 +54,17 @@ def check_server(url: str, out: Path | None, dry_run: bool, as_json: bool, **opt
     URL is your own OpenAI-compatible endpoint, such as http://localhost:8080.
     Exits with 1 for STALE, 0 for NONE-FOUND and 2 for any error.
     """
-    # Never the last check's folder, whose stored verdict would be taken for the server's present state.
-    folder = out or Path("runs", f"server-check-{datetime.now():%Y%m%d-%H%M%S-%f}")
-    with _errors_exit_with_2(folder), open_server(url, options) as server:
+    folder = out or new_folder("check")
+    with resumable(folder), _errors_exit_with_2(), open_server(url, options) as server:
         design = {name: options[name] for name in ("trials", "passage_tokens", "max_tokens", "text_only")}
         check = Check(server, folder, **design)
         cost = check.cost()
         print_requests(cost, server.url, err=as_json)
         if dry_run:
             return print_json(cost) if as_json else None
+        say_where(folder, sending=bool(cost.trials), err=as_json)
         if cost.trials:
-            say(f"Storing in {folder}. To resume, give it as --out.", "dim", err=as_json)
             check.run(partial(say, err=True))
-        else:
-            say("This is the stored result. To test the server as it is now, choose another --out.", err=as_json)
         result = read_server_check(folder)
         if result.verdict not in (Verdict.STALE, Verdict.NONE_FOUND):
             raise KvspliceError(meaning(result))
@@ -103,13 +78,10 @@ class _Failure(click.ClickException):
 
 
 @contextmanager
-def _errors_exit_with_2(folder: Path) -> Iterator[None]:
+def _errors_exit_with_2() -> Iterator[None]:
     """1 means STALE here, so no failure may end with it, as other commands' and Python's own do."""
     try:
         yield
-    except KeyboardInterrupt:
-        say(f"\nInterrupted. Finished trials are stored: rerun with --out {folder} to resume.", err=True)
-        raise SystemExit(130) from None
     except SystemExit:
         # rich exits with 1 when its pipe is closed.
         raise SystemExit(2) from None

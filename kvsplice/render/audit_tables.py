@@ -25,7 +25,9 @@ def findings(summary: AuditSummary) -> list[str]:
     """The answer, in a few sentences."""
     tested = {policy: result for policy, result in summary.policies.items() if result.tested}
     if not tested:
-        return [f"Not tested: no policy kept a stale token in the {_cases(summary.n)} run, so this shows no safety."]
+        return [
+            f"Not tested: no policy kept a stale token in the {counted_cases(summary.n)} run, so this shows no safety."
+        ]
     sentences = []
     harmful = {policy: result.harmful for policy, result in tested.items()}
     unknown = {policy: result.unknown for policy, result in tested.items()}
@@ -41,7 +43,8 @@ def findings(summary: AuditSummary) -> list[str]:
     return [
         *sentences,
         f"Of the policies with no harmful or unknown flip, {best} saves most: {result.saved_tokens:,} tokens. "
-        f"It was tested on {_cases(result.tested)}{cut}, so its risk may still be up to {result.risk.exact_hi:.0%}.",
+        f"It was tested on {counted_cases(result.tested)}{cut}, "
+        f"so its risk may still be up to {result.risk.exact_hi:.0%}.",
     ]
 
 
@@ -49,20 +52,20 @@ def cautions(summary: AuditSummary) -> list[str]:
     """What the figures leave out, or rest on."""
     sentences = []
     if untested := summary.n - summary.tested:
-        sentences.append(f"Not tested, and in no rate: {untested} of {_cases(summary.n)}, with nothing stale.")
+        sentences.append(f"Not tested, and in no rate: {untested} of {counted_cases(summary.n)}, with nothing stale.")
     if summary.cut:
         limit = f" {summary.settings.max_tokens}" if summary.settings else ""
         sentences.append(
-            f"Answers were cut at --max-tokens{limit} in {summary.cut} of {_cases(summary.n)}. "
+            f"Answers were cut at --max-tokens{limit} in {summary.cut} of {counted_cases(summary.n)}. "
             "A difference after the cut is not seen."
         )
     for policy, result in summary.policies.items():
         if result.cases < summary.n:
             sentences.append(f"{policy} was run on only {result.cases} of the {summary.n} cases.")
     if summary.skipped:
-        sentences.append(f"Skipped as bad: {_cases(len(summary.skipped))}.")
+        sentences.append(f"Skipped as bad: {counted_cases(len(summary.skipped))}.")
     notes = Counter(note for case in summary.cases for note in case.notes)
-    return sentences + [f"{note} ({_cases(count)})" for note, count in notes.items()]
+    return sentences + [f"{note} ({counted_cases(count)})" for note, count in notes.items()]
 
 
 def harm_table(summary: AuditSummary) -> TextTable:
@@ -152,5 +155,5 @@ def _count(estimate: Estimate) -> str:
     return f"{estimate.count}/{estimate.n}" if estimate.n else ""
 
 
-def _cases(count: int) -> str:
+def counted_cases(count: int) -> str:
     return "1 case" if count == 1 else f"{count:,} cases"

@@ -43,6 +43,7 @@ class Server:
         self._top_counts = list(_TOP_COUNTS)
         self._length_field = "max_tokens"
         self._cold_switch: str | None = None
+        self._salt: dict[str, object] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -67,18 +68,23 @@ class Server:
         *,
         max_tokens: int,
         tools: Sequence[Json] = (),
+        template_variables: Json | None = None,
         log_probs: bool = True,
         cold: bool = False,
     ) -> Reply:
         """The greedy answer, with log-probabilities if they are wanted and the server gives them.
 
-        A `cold` answer reads no cache, or else `NoColdAnswer` is raised. It may still write to the cache, so ask
-        for the warm answer first.
+        A `cold` answer reads no cache, or else `NoColdAnswer` is raised. It may still write to the cache, where the
+        next warm answer can read it.
         """
         fields: dict[str, object] = {"tools": list(tools)} if tools else {}
+        if template_variables:
+            fields["chat_template_kwargs"] = template_variables
         if cold:
             fields |= _cold_fields(self.find_cold_switch())
-        reply = self._complete(messages, max_tokens, log_probs, fields)
+            # What was cached under a salt is read only under the same salt.
+            self._salt = {"cache_salt": fields["cache_salt"]} if "cache_salt" in fields else {}
+        reply = self._complete(messages, max_tokens, log_probs, fields | self._salt)
         if cold and reply.cached_tokens:
             raise NoColdAnswer(f"the server reused {reply.cached_tokens} tokens when it was asked to reuse none")
         return reply

@@ -13,7 +13,7 @@ from urllib.parse import quote
 import httpx
 
 from kvsplice.interventions.errors import KvspliceError, first_line
-from kvsplice.servers.errors import Outage, Rejected
+from kvsplice.servers.errors import Outage, Rejected, Unparsed
 
 # Not OPENAI_API_KEY, which would send one service's key to whichever server is named.
 KEY_VARIABLE = "KVSPLICE_SERVER_KEY"
@@ -22,6 +22,8 @@ TIMEOUT_SECONDS = 300
 _SHORTEST_SECRET = 8
 _QUOTED_CHARACTERS = 200
 _REJECTIONS = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY, HTTPStatus.NOT_IMPLEMENTED)
+# llama.cpp says so of an answer that is not valid UTF-8, or that does not fit its template's format.
+_UNPARSED = "Failed to parse input"
 _PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 
 
@@ -108,6 +110,8 @@ class Connection:
         message = f"{answered}: {self._quote(text) or 'no reason given'}."
         if status in _REJECTIONS:
             return Rejected(message)
+        if status >= 500 and _UNPARSED in text:
+            return Unparsed(message)
         if status in _PASSING or status >= 500:
             wait = response.headers.get("Retry-After", "")
             return Outage(message, float(wait) if wait.isdecimal() else 0)

@@ -13,6 +13,10 @@ class Outage(KvspliceError):
         self.retry_after = retry_after
 
 
+class Unparsed(Outage):
+    """The server read the prompt, and then failed on its own model's answer. Only another prompt can fare better."""
+
+
 class Rejected(KvspliceError):
     """The server will not take this request as it stands."""
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, ValidationError
 
@@ -23,6 +23,8 @@ RECORD, TRIALS = "server_check.json", "server_trials.jsonl"
 FORMAT_VERSION = 1
 # With fewer, even a perfect split of the log-probabilities would not reliably reach the level.
 MIN_TRIALS, MAX_TRIALS = 20, 2000
+
+Record = TypeVar("Record", bound=BaseModel)
 
 
 class _Stored(BaseModel):
@@ -76,7 +78,7 @@ class CheckFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.record = _read_record(path / RECORD)
+        self.record = read_record(path / RECORD, CheckRecord, FORMAT_VERSION)
         if self.record is None and (path / TRIALS).exists():
             raise KvspliceError(f"{path} holds {TRIALS} but no {RECORD}. Choose another --out.")
         self.trials = list(read_lines(path / TRIALS, Trial.model_validate))
@@ -96,15 +98,9 @@ class CheckFolder:
 
     def require(self, **settings: object) -> None:
         """Refuse a folder whose check has other settings."""
-        stored = self.record.settings.model_dump() if self.record else settings
-        differences = [
-            f"{name.replace('_', ' ')} {stored[name]}, not {ours}"
-            for name, ours in settings.items()
-            if stored[name] != ours
-        ]
-        if differences:
+        if self.record and (differences := differing_settings(self.record.settings, settings)):
             raise KvspliceError(
-                f"{self.path} holds a check with {'; '.join(differences)}. "
+                f"{self.path} holds a check with {differences}. "
                 "A check cannot change or grow once begun: match it, or choose another --out."
             )
 
@@ -134,15 +130,24 @@ def is_server_check(path: Path) -> bool:
     return (path / RECORD).is_file()
 
 
-def _read_record(path: Path) -> CheckRecord | None:
+def differing_settings(stored: BaseModel, asked: Mapping[str, object]) -> str:
+    """In words. Empty if all that was asked for is as stored."""
+    return "; ".join(
+        f"{name.replace('_', ' ')} {getattr(stored, name)}, not {ours}"
+        for name, ours in asked.items()
+        if getattr(stored, name) != ours
+    )
+
+
+def read_record(path: Path, shape: type[Record], newest_format: int) -> Record | None:
     if not path.exists() and not path.is_symlink():
         return None
     try:
         stored = json.loads(path.read_text(encoding="utf-8-sig"))
         version = stored.get("format_version") if isinstance(stored, dict) else None
-        if isinstance(version, int) and version > FORMAT_VERSION:
+        if isinstance(version, int) and version > newest_format:
             raise KvspliceError(f"{path} has format {version}, which needs a newer kvsplice.")
-        return CheckRecord.model_validate(stored)
+        return shape.model_validate(stored)
     except (ValueError, OSError) as error:
         cause = describe_mistakes(error) if isinstance(error, ValidationError) else error
         raise KvspliceError(f"{path} is damaged, or is not from kvsplice: {cause}.") from None

@@ -22,7 +22,7 @@ OTHER = {**GOOD, "id": "two"}
         (GOOD, "already used on line 1"),
         ({"id": 2, "cached": GOOD["cached"]}, "visible: Field required"),
         ({**OTHER, "visible": GOOD["cached"]}, "must end in a user or tool turn"),
-        ({**OTHER, "cached": [{"role": "bot", "content": "x"}]}, "cached.0.role"),
+        ({**OTHER, "cached": [{"role": "bot", "content": "x"}]}, "cached.0: its role is 'bot'"),
         ({**OTHER, "cached": [{"role": "user", "text": "x"}]}, "needs content"),
         ({**OTHER, "cached": [{"role": "user", "content": [{"type": "image_url"}]}]}, "type 'image_url'"),
         ({**OTHER, "choices": [1, 10]}, "'1' starts '10'"),
@@ -63,6 +63,12 @@ def test_logged_forms_read_like_clean_ones(tmp_path):
     )
     clean = write_lines(tmp_path / "clean.jsonl", [{**GOOD, "expected": ["7"]}])
     assert read_cases(tmp_path / "logged.jsonl").cases == read_cases(clean).cases != []
+
+
+@pytest.mark.parametrize("preface", ["```json\n", "# cases\r\n\r\n// two\n"])
+def test_a_document_after_a_fence_or_comment_is_one_mistake_and_no_line_of_it_is_a_case(tmp_path, preface):
+    (tmp_path / "cases.json").write_text(f"{preface}[\n{json.dumps(GOOD)},\n{json.dumps(OTHER)}\n]\n")
+    assert "line 1: not valid JSON" in refusal("audit", tmp_path / "cases.json", "--skip-bad")
 
 
 def test_an_audit_resumes_and_never_mixes(tiny, tmp_path):

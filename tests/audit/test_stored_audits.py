@@ -13,7 +13,7 @@ from kvsplice.render.audit_tables import detail_table, harm_table
 from kvsplice.render.tables import as_markdown
 from kvsplice.store.run import Run
 from tests.audit import templates
-from tests.cli import ROOT, lines, write_lines
+from tests.cli import ROOT, lines, refusal, write_lines
 from tests.tiny import SMOL
 
 REFERENCE, FIRST_FORMAT = ROOT / "results" / "smollm2-1.7b", ROOT / "tests" / "formats" / "1"
@@ -38,6 +38,14 @@ def test_a_stored_score_that_was_wrong_is_corrected_from_its_text(tmp_path):
     rows = [{**row, "text": "It is -6.", "correct": True} for row in lines(folder / "audit.jsonl")]
     write_lines(folder / "audit.jsonl", rows)
     assert stored_summary(Run.read(folder)).policies["recompute"].correct.count == 0
+
+
+@pytest.mark.parametrize("command", ["show", "export"])
+@pytest.mark.parametrize("lost", ["audit_cases.jsonl", "audit.jsonl"])
+def test_a_missing_file_is_named_in_one_line(tmp_path, command, lost):
+    folder = shutil.copytree(EXAMPLE, tmp_path / "run")
+    (folder / lost).unlink()
+    assert f"{lost} is missing" in refusal(command, folder)
 
 
 @pytest.mark.parametrize(

@@ -4,28 +4,50 @@ The words are drawn afresh on each run, so the second test fails by chance at mo
 """
 
 import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
-from tests.cli import invoke
+import pytest
+
+from tests.cli import ROOT, invoke
 from tests.llama_cpp.server import llama_server
 
 
-def check(tmp_path, *flags, code):
-    with llama_server(tmp_path / "server.log", *flags) as url:
-        print(invoke("check-server", url, "--out", tmp_path / "run", code=code).stdout)
-    result = json.loads(invoke("check-server", url, "--out", tmp_path / "run", "--json", code=code).stdout)
-    return result, {scenario["name"]: scenario for scenario in result["scenarios"]}
+def check(folder, *flags):
+    with llama_server(folder / "server.log", *flags, share=0.5) as url:
+        words = ["check-server", url, "--out", str(folder / "run")]
+        done = subprocess.run([sys.executable, ROOT / "cli.py", *words], capture_output=True, text=True, check=False)
+    print(done.stdout)
+    assert done.returncode in (0, 1), done.stderr
+    return words, done.returncode
 
 
-def test_cache_reuse_is_stale(tmp_path):
-    result, scenarios = check(tmp_path, "--cache-reuse", 256, code=1)
-    assert (result["verdict"], scenarios["deleted-turn"]["verdict"]) == ("STALE", "STALE")
+@pytest.fixture(scope="module")
+def checks(tmp_path_factory):
+    """Side by side, since two servers with a core each finish sooner than each in turn with both."""
+    with ThreadPoolExecutor() as pool:
+        reusing = pool.submit(check, tmp_path_factory.mktemp("reusing"), "--cache-reuse", 256)
+        default = pool.submit(check, tmp_path_factory.mktemp("default"))
+    return {"reusing": reusing, "default": default}
+
+
+def stored(check):
+    words, code = check.result()
+    result = json.loads(invoke(*words, "--json", code=code).stdout)
+    return (result["verdict"], code), {scenario["name"]: scenario for scenario in result["scenarios"]}
+
+
+def test_cache_reuse_is_stale(checks):
+    outcome, scenarios = stored(checks["reusing"])
+    assert outcome == ("STALE", 1)
     moved = {name for name, scenario in scenarios.items() if scenario["cached_tokens"] > 256} - {"rolled-back-turn"}
     assert moved == {"deleted-turn", "reordered-passages"}
     assert {name for name, scenario in scenarios.items() if scenario["verdict"] == "STALE"} <= moved
 
 
-def test_the_default_server_is_not(tmp_path):
-    result, scenarios = check(tmp_path, code=0)
-    assert result["verdict"] == "NONE-FOUND"
+def test_the_default_server_is_not(checks):
+    outcome, scenarios = stored(checks["default"])
+    assert outcome == ("NONE-FOUND", 0)
     assert all(scenario["log_probs"] and scenario["cached_tokens"] for scenario in scenarios.values())
     assert scenarios["rolled-back-turn"]["cached_tokens"] > 256 > scenarios["deleted-turn"]["cached_tokens"]

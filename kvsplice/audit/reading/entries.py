@@ -12,6 +12,8 @@ from typing import Any
 from kvsplice.audit.reading.formats import is_message
 from kvsplice.interventions.errors import KvspliceError
 
+# A bracket alone on its line, before which stand at most a Markdown fence and comments.
+_DOCUMENT = re.compile(r"(?:\s*+(?:```|#|//).*+)*+\s*+(?:\[\{?|\{)[^\S\n]*+(?:\n|\Z)")
 _SEPARATOR = re.compile(r"\s*,?\s*")
 
 
@@ -30,7 +32,7 @@ def read_entries(text: str, path: Path) -> Iterator[Entry]:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
         # One broken document would otherwise be listed as a fault on each of its lines.
-        if text[start:].partition("\n")[0].strip() in ("[", "{", "[{"):
+        if _DOCUMENT.match(text):
             raise KvspliceError(f"{path}, line {getattr(error, 'lineno', 1)}: {_cause(error)}.") from None
         return _lines(text)
     if isinstance(document, list) and not any(map(is_message, document)):

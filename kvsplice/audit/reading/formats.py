@@ -163,6 +163,8 @@ def _part_text(part: Any) -> str:
 
 def _role(name: object) -> str:
     role = str(name).strip().lower()
+    if role not in (*_ROLES, *_ROLES.values()):
+        raise ValueError(f"its role is {name!r}, and must be system, user, assistant or tool")
     return _ROLES.get(role, role)
 
 

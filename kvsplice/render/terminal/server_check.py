@@ -18,7 +18,7 @@ def print_requests(cost: Cost, url: str, *, err: bool = False) -> None:
 def print_server_check(result: ServerCheck) -> None:
     say(f"\n{result.settings.served_model} at {result.settings.url}, checked from {result.started}\n", "bold")
     table(
-        ("scenario", "verdict", "names the hidden word", "p", "clearest shift, nats", "p", "cached tokens"),
+        ("scenario", "verdict", "names the word", "p", "shift, nats", "p", "cached"),
         map(_effect_row, result.scenarios),
         ("red" if scenario.verdict is Verdict.STALE else "" for scenario in result.scenarios),
     )

@@ -1,0 +1,116 @@
+"""What a server audit stores."""
+
+from __future__ import annotations
+
+import json
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, FiniteFloat
+
+from kvsplice.audit.messages import Function
+from kvsplice.audit.scoring import Reply as Said
+from kvsplice.servers.replies import Candidate, Reply
+
+
+class _Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Settings(_Stored):
+    """What all of a folder's replays have in common."""
+
+    url: str
+    served_model: str
+    max_tokens: int
+
+
+class AuditRecord(_Stored):
+    format_version: int
+    kvsplice: str
+    started: str
+    """In UTC, as ISO 8601."""
+    settings: Settings
+    asked: list[str]
+    """The id of every case that was to be replayed."""
+
+
+class Answer(_Stored):
+    text: str
+    """Any reasoning in think tags, then the answer, then a line of JSON for each tool call."""
+    cut: bool
+    first_tokens: list[Candidate]
+    """The likeliest first tokens, best first. Empty where the server gives no log-probabilities."""
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    """Both as the server reports them."""
+    fingerprint: str | None
+
+    @classmethod
+    def of(cls, reply: Reply) -> Self:
+        calls = (Function(name=call.name, arguments=call.arguments).model_dump() for call in reply.tool_calls)
+        answer = "\n".join(filter(None, [reply.text, *(json.dumps(call, ensure_ascii=False) for call in calls)]))
+        closing = "</think>" if answer or not reply.cut else ""
+        return cls(
+            text=f"<think>{reply.reasoning}{closing}{answer}" if reply.reasoning else answer,
+            cut=reply.cut,
+            first_tokens=list(reply.top_log_probs[0]) if reply.top_log_probs else [],
+            prompt_tokens=reply.prompt_tokens,
+            cached_tokens=reply.cached_tokens,
+            fingerprint=reply.fingerprint,
+        )
+
+    @property
+    def said(self) -> Said:
+        return Said(self.text, self.cut)
+
+
+class Replay(_Stored):
+    """One case: its history was sent, and then its visible side three times."""
+
+    case: str | int
+    digest: str
+    """Of the case as it was read. Another case under the same id is refused."""
+    sent: str
+    """When it began, in UTC, as ISO 8601."""
+    expected: list[str]
+    choices: list[str]
+    unsent: list[str]
+    """What the logged request held that the replay leaves out, such as `tool_choice`."""
+    ends_in_new_turn: bool
+    """Whether the turn to answer is nowhere in the history, so that the history cannot have cached it."""
+    history_tokens: int | None
+    warm: Answer
+    """Straight after the history."""
+    cold: Answer
+    second_cold: Answer
+
+    @property
+    def seen_before(self) -> bool:
+        """Whether the server held this very prompt, as after an earlier audit. It reuses all but the last token."""
+        reused, length = self.warm.cached_tokens, self.warm.prompt_tokens
+        return bool(self.ends_in_new_turn and reused and length and length - 1 <= reused <= length)
+
+    @property
+    def read_the_history(self) -> bool:
+        return bool(self.warm.cached_tokens) and not self.seen_before
+
+
+class PolicyGap(_Stored):
+    gap: FiniteFloat
+    """The largest difference from the warm answer's log-probabilities, in nats."""
+    reused_tokens: int
+    stale: bool
+    """Whether it keeps a stale token."""
+
+
+class Prediction(_Stored):
+    """A local model's predictions of one replay. A later row of the same replay adds policies."""
+
+    case: str | int
+    sent: str
+    """That of the replay."""
+    cold_gap: FiniteFloat
+    """The largest difference between the fresh model's log-probabilities and the cold answer's, in nats."""
+    policies: dict[str, PolicyGap]
+    obstacle: str | None = None
+    """Why nothing could be compared, in which case the two fields above say nothing."""

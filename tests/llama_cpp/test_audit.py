@@ -1,0 +1,88 @@
+"""`audit --server --model` as a user runs it, against llama.cpp. `-s` prints what it says."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers.models.smollm3.modeling_smollm3 import apply_rotary_pos_emb
+
+from kvsplice.audit.live.records import ReplayFolder
+from kvsplice.audit.live.requests import PLACEHOLDER
+from kvsplice.audit.reuse import llama_cpp_reuse
+from tests.audit.conversations import case, chat
+from tests.cli import as_json, invoke, on, write_lines
+from tests.engine.bench import TOLERANCE, VISIBLE, gap
+from tests.llama_cpp.cases import CASES
+from tests.llama_cpp.convert import convert
+from tests.llama_cpp.server import EXACT, llama_server
+from tests.oracle import Oracle
+from tests.tiny import SMOL, build
+
+SHORT = [name for name, (least, *_) in CASES.items() if least == 8]
+DELETIONS = ("first exchange deleted", "middle exchange deleted", "a word deleted")
+
+
+def smollm3(folder, rotary):
+    """A tiny checkpoint and its GGUF file. It writes only ASCII, since llama.cpp fails on invalid UTF-8."""
+    checkpoint = build("smollm3", folder / "tiny-smollm3", num_hidden_layers=len(rotary), no_rope_layers=rotary)
+    oracle = Oracle(checkpoint)
+    others = [token for token in range(len(oracle.tokenizer)) if not oracle.tokenizer.decode([token]).isascii()]
+    oracle.model.lm_head.weight.data[others] = 0
+    oracle.model.save_pretrained(checkpoint)
+    return checkpoint, convert(checkpoint, folder / "tiny.gguf")
+
+
+def audit(folder, names, model, *flags, gguf=None):
+    cases = [case(chat(*CASES[name][1]), chat(*CASES[name][2]), id=name) for name in names]
+    with llama_server(folder / "server.log", *flags, model=gguf) as url:
+        words = ("audit", write_lines(folder / "cases.jsonl", cases), "--server", url, "--max-tokens", 2)
+        print(invoke(*words, *on(model, folder / "run")).stdout)
+    result = as_json(*words, "--out", folder / "run")
+    found = result["explanation"]
+    # Cases this short cannot tell 8 from 16, so the server's own policy need only be as good as the first.
+    own = next(fit for fit in found["fits"] if fit["policy"] == ("llama.cpp:8" if 8 in flags else "prefix"))
+    assert {**found["fits"][0], "policy": ""} == {**own, "policy": ""}
+    return result, found, own
+
+
+def test_it_names_the_rule_of_a_server_with_its_usual_slots_and_rounding(tmp_path):
+    result, found, own = audit(tmp_path, DELETIONS, SMOL, "--cache-reuse", 8)
+    assert (found["policy"].startswith("llama.cpp:"), own["stale"], own["exact_counts"]) == (True, 3, 3)
+    assert result["warm"]["median_gap"] > found["tolerance"] > result["second_cold"]["largest_gap"]
+
+
+@pytest.mark.parametrize("flags", [(), ("--cache-reuse", 8)], ids=["prefix", "llama.cpp:8"])
+def test_smollm3_is_explained_while_every_layer_has_rotary_positions(tmp_path, flags):
+    folder, gguf = smollm3(tmp_path, rotary=[1, 1, 1])
+    _, found, own = audit(tmp_path, SHORT, folder, *EXACT, *flags, gguf=gguf)
+    assert found["policy"].startswith("llama.cpp:" if flags else "prefix")
+    assert own["exact_counts"] == found["compared"] == len(SHORT)
+    assert own["largest_gap"] < TOLERANCE
+
+
+def test_no_policy_explains_smollm3_since_the_server_rotates_keys_that_have_no_positions(tmp_path):
+    # llama.cpp takes every fourth layer to have no rotary positions, as in the released model.
+    folder, gguf = smollm3(tmp_path, rotary=[1, 1, 1, 0, 1])
+    _, found, own = audit(tmp_path, SHORT, folder, *EXACT, "--cache-reuse", 8, gguf=gguf)
+    assert (found["policy"], own["exact_counts"]) == (None, len(SHORT))
+    assert found["largest_cold_gap"] < TOLERANCE
+    assert own["predicted"] == len(SHORT) - own["stale"]
+    assert min(fit["largest_gap"] for fit in found["fits"]) > VISIBLE
+
+    top = ReplayFolder(tmp_path / "run").replays[SHORT[0]].warm.first_tokens
+    log_probs = with_keys_rotated_in_layer(3, Oracle(folder), *CASES[SHORT[0]][1:3])
+    left = gap([log_probs[entry.token_id].item() for entry in top], [entry.log_prob for entry in top])
+    print(f"With that layer's moved keys rotated too, the gap is {left:.5f}")
+    assert left < TOLERANCE
+
+
+def with_keys_rotated_in_layer(layer, oracle, cached, visible):
+    """The first token's log-probabilities under `llama.cpp:8`, for a case with one deletion."""
+    history, prompt = (oracle.encode(oracle.render(*turns)) for turns in ((*cached, PLACEHOLDER), visible))
+    (moved,) = llama_cpp_reuse(history, prompt, 8)
+    past = oracle.spliced(prompt[: moved.visible_end], [(moved.visible, moved.length, history, moved.cached)])
+    keys = past.layers[layer][0].clone()
+    cos, sin = oracle.model.model.rotary_emb(keys, torch.tensor([[moved.visible - moved.cached]]))
+    keys[:, :, moved.visible :] = apply_rotary_pos_emb(keys, keys, cos, sin)[1][:, :, moved.visible :]
+    layers = [(keys, values) if index == layer else (own, values) for index, (own, values) in enumerate(past.layers)]
+    return oracle.log_probs(oracle.extend(replace(past, layers=tuple(layers)), prompt[moved.visible_end :]))
