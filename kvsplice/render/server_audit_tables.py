@@ -21,7 +21,7 @@ FIT_LEGEND = (
 )
 CAVEAT = (
     "Rounding alone can part a warm answer from a cold one, even where two cold ones agree. "
-    "`kvsplice check-server` can prove a cache stale."
+    "The check-server command can prove a cache stale."
 )
 
 
@@ -101,6 +101,8 @@ def flips_table(cases: Iterable[ReplayResult]) -> TextTable:
 
 
 def _explanation(found: Explanation) -> str:
+    if found.checks.failed:
+        return f"The splice checks failed on {found.model}, so no policy is named."
     if not found.fits:
         return f"No case could be compared with {found.model}, so no policy is named."
     best, cases = found.fits[0], counted_cases(found.compared)

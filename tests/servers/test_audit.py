@@ -232,6 +232,23 @@ def test_it_loads_neither_torch_nor_transformers(serve):
     assert len(lines(REPLAYS)) == 3
 
 
+def test_the_report_shows_the_audit_and_keeps_its_answers_as_text(serve):
+    server = serve(Slot(by_characters(lambda prompt, held: "<img src=x>" if held else "9035")))
+    invoke(*words(server, [locker(0, id="<b>one")]))
+    invoke("report", "run", ROOT / "results/server-audit-example")
+    page = Path("report.html").read_text()
+    assert ("&lt;img src=x&gt;" in page, "<img src=x>" in page, "<b>one" in page) == (True, False, False)
+    text = " ".join(re.sub("<[^>]*>", "", page).split())
+    assert "differs from the cold one in 1 of 1 case (1 harmful, 0 unknown)" in text
+    assert "llama.cpp:32 predicts the server" in text
+
+
+def test_the_report_says_when_an_audit_is_unfinished(serve):
+    refusal(*words(serve(failing_at({SEARCH: Raw(400, "no")}, Slot(sound)))))
+    invoke("report", "run")
+    assert "Asked for, but not replayed: 3 cases." in Path("report.html").read_text()
+
+
 def test_the_manuals_figures_follow_from_the_stored_audit():
     audit, page = read_server_audit(ROOT / "results/server-audit-example"), (ROOT / "docs/servers.md").read_text()
     assert as_markdown(comparison_table(audit)) in page

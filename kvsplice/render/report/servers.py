@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvsplice.audit.live import ServerAudit, is_server_audit, read_server_audit
+from kvsplice.render import server_audit_tables as replays
 from kvsplice.render.formats import number
 from kvsplice.render.report.verdict_lines import Tone
 from kvsplice.render.tables import TextTable, text_table
@@ -18,6 +20,10 @@ _CHECK_METHOD = (
     "A server check shows the server a word, takes the word out of the transcript, and asks again. A sound server's "
     "answers cannot depend on it. Each scenario removes the word in another way, and is tested twice: by whether "
     "answers name the word, and by whether their log-probabilities shift with it. Brackets hold 95% intervals."
+)
+_AUDIT_METHOD = (
+    "A server audit sends each case's history, and then its edited transcript three times: once warm, with the "
+    "history's cache, and twice cold, with the cache off. The second cold answer shows the server's own noise."
 )
 
 
@@ -36,7 +42,7 @@ class ServerSection:
 
 def holds_a_run(folder: Path) -> bool:
     """Also true of a folder that holds nothing known, so that it is refused as any other command refuses it."""
-    return (folder / MANIFEST).exists() or not is_server_check(folder)
+    return (folder / MANIFEST).exists() or not (is_server_check(folder) or is_server_audit(folder))
 
 
 def server_sections(folders: Iterable[Path]) -> list[ServerSection]:
@@ -47,7 +53,29 @@ def server_sections(folders: Iterable[Path]) -> list[ServerSection]:
         name = folder.name if names.count(folder.name) == 1 else f"{folder.name}-{index}"
         if is_server_check(folder):
             sections.append(_check_section(f"check-{name}", read_server_check(folder)))
+        if is_server_audit(folder):
+            sections.append(_audit_section(f"audit-{name}", read_server_audit(folder)))
     return sections
+
+
+def _audit_section(name: str, audit: ServerAudit) -> ServerSection:
+    cases, found = replays.worst_first(audit.cases), audit.explanation
+    fits = [replays.fit_table(found)] if found else []
+    tables = [replays.comparison_table(audit), *fits, replays.flips_table(cases), replays.cases_table(cases)]
+    return ServerSection(
+        name=name,
+        title=f"Server audit of {audit.settings.served_model} at {audit.settings.url}",
+        tone="finding" if audit.tested else "no-finding",
+        answer=[*replays.findings(audit), *replays.cautions(audit)],
+        notes=[
+            _AUDIT_METHOD,
+            replays.LEGEND,
+            *([f"The simulated model is {found.model}. {replays.FIT_LEGEND}"] if found else []),
+            replays.CAVEAT,
+            f"The audit began at {audit.started}.",
+        ],
+        tables=[table for table in tables if table.rows],
+    )
 
 
 def _check_section(name: str, check: ServerCheck) -> ServerSection:

@@ -14,10 +14,8 @@ _LISTED_FLIPS = 4
 
 def print_replay_cost(cost: Cost, url: str, *, err: bool = False) -> None:
     stored = f" Cases already stored: {cost.stored_cases:,}." if cost.stored_cases else ""
-    say(
-        f"{'Up to ' * bool(cost.requests)}{cost.requests:,} requests to {url}, one at a time, not counting retries.{stored}",
-        err=err,
-    )
+    count = f"Up to {cost.requests:,}" if cost.requests else "0"
+    say(f"{count} requests to {url}, one at a time, not counting retries.{stored}", err=err)
 
 
 def print_server_audit(audit: ServerAudit) -> None:
