@@ -125,6 +125,7 @@ def test_dose_curves_and_head_maps_draw_each_share_in_its_place():
     run = build_run("fit", sweep_design(FIT, sites), {"fit": answers}, 6, noise=0)
     sweep = sweep_result(run, "fit", SweepRecord(probe="fit", readout="letters", items=6, sites=sites))
     plots = {plot.name: plot.figure for plot in sweep_plots(SimpleNamespace(label="made", sweeps={"fit": sweep}))}
+    assert "n = 6 " in plots["sweep-fit-dose"].get_suptitle()
     doses, shares = plots["sweep-fit-dose"].axes[0].lines[0].get_data()
     assert len(doses) >= 4
     assert list(shares) == pytest.approx([dose**2 for dose in doses])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from itertools import cycle
 
 import numpy as np
@@ -22,7 +23,7 @@ def sweep_plots(contents: Contents) -> Iterator[Plot]:
     for name, sweep in contents.sweeps.items():
         if all(site.share(way).value is None for site in sweep.sites for way in DIRECTIONS):
             continue
-        title = f"Sweep of {name} on {contents.label}, n = {sweep.n} (exploratory)"
+        title = partial(_title, name, contents.label)
         bands: dict[int, list[SiteShares]] = defaultdict(list)
         # A band that is kept to some heads is another quantity than the curve's, so it goes among the parts.
         whole = [site for site in sweep.sites if site.family == "layers" and site.heads is None]
@@ -31,12 +32,19 @@ def sweep_plots(contents: Contents) -> Iterator[Plot]:
         doses = [site for site in sweep.sites if site.dose is not None]
         readers = [site for site in sweep.sites if site.reader]
         parts = [site for site in sweep.sites if site not in whole and site.dose is None and not site.reader]
-        plots = [_curves(title, name, bands), _heat_map(title, name, bands)] if bands else []
+        plots = [draw(title(whole), name, bands) for draw in (_curves, _heat_map)] if bands else []
         drawings = ((_dose_curve, doses), (_head_map, readers), (_parts, parts))
-        for plot in plots + [draw(title, name, sites) for draw, sites in drawings if sites]:
+        for plot in plots + [draw(title(sites), name, sites) for draw, sites in drawings if sites]:
             if sweep.warnings or not sweep.checks.passed:
                 plot.figure.supxlabel(" ".join(sweep.warnings) or "INVALID: a splice check failed.", color=RED)
             yield plot
+
+
+def _title(name: str, model: str, sites: list[SiteShares]) -> str:
+    """Parts that were asked for at different times may have different numbers of items."""
+    counts = [site.share(way).n for site in sites for way in DIRECTIONS]
+    items = " to ".join(map(str, sorted({min(counts), max(counts)})))
+    return f"Sweep of {name} on {model}, n = {items} (exploratory)"
 
 
 def _curves(title: str, name: str, bands: dict[int, list[SiteShares]]) -> Plot:
@@ -87,8 +95,8 @@ def _dose_curve(title: str, name: str, sites: list[SiteShares]) -> Plot:
 def _head_map(title: str, name: str, sites: list[SiteShares]) -> Plot:
     readers = np.array([site.reader for site in sites])
     layers, heads = readers.max(axis=0) + 1
-    groups = _by_extent(sites)
-    figure, grid = panels(title, len(groups), 2, 4.6, min(6, 0.12 * layers + 1.6), sharey=True)
+    first, groups = readers[:, 0].min(), _by_extent(sites)
+    figure, grid = panels(title, len(groups), 2, 4.6, min(6, 0.12 * (layers - first) + 1.6), sharey=True)
     # One scale for every panel, centred on no effect, since a head can work against the whole.
     reach = max(abs(site.share(way).value or 0) for site in sites for way in DIRECTIONS) or 1
     for row, (within, group) in zip(grid, groups.items(), strict=True):
@@ -97,7 +105,8 @@ def _head_map(title: str, name: str, sites: list[SiteShares]) -> Plot:
             for site in group:
                 shares[site.reader] = site.share(way).value
             image = axes.imshow(shares, aspect="auto", cmap="RdBu_r", vmin=-reach, vmax=reach, interpolation="nearest")
-            axes.set(title=f"{_TITLES[way]}\n{within}", xlabel="query head", facecolor=GREY)
+            heading = _TITLES[way] + (f"\n{within}" if within != Site("").name else "")
+            axes.set(title=heading, xlabel="query head", facecolor=GREY, ylim=(layers - 0.5, first - 0.5))
             axes.locator_params(integer=True)
         row[0].set_ylabel("layer")
     figure.colorbar(image, ax=figure.axes, label="share of the full effect")
