@@ -27,7 +27,7 @@ def count(job: Job, output: Output, seconds: float) -> JobCount:
 def peak_bytes() -> int:
     import resource
 
-    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+    if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
 

@@ -22,6 +22,7 @@ from kvsplice.interventions.models.checkpoint import open_checkpoint
 
 from benchmarks.commands import RELEASE, Commands, Timed
 from benchmarks.floor import Floor, measure_floor
+from benchmarks.sandbox import Socket
 from benchmarks.task import AGREEMENT, task_of
 from kvsplice.render.tables import as_markdown, text_table
 from kvsplice.store.run import Run
@@ -74,12 +75,13 @@ class Benchmark:
             yield self._against_baseline(bed, counts.baseline, run)
         yield _against_floor(self.commands.model, counts.baseline, runs["edit"], self.floor, "1.35")
         yield from self._against_release(counts.release)
+        yield self._sandbox()
         yield self._memory(counts.baseline, runs["edit"])
 
     def _against_baseline(self, bed: str, items: int, ours: Timed) -> Line:
         run, chat = Run.read(ours.folder), Chat(self.checkpoint)
         seconds, gaps = self.commands.baseline(
-            task_of(run, find_bed(bed).design, chat, self.dtype, self.commands.device)
+            task_of(run, find_bed(bed).bed.design, chat, self.dtype, self.commands.device)
         )
         detail = f"{ours.seconds:.0f} s against {seconds:.0f} s; {gaps.summary()}"
         return Line(f"`{bed}`, {items} items, against the baseline", f"{seconds / ours.seconds:.2f}×", "3.3×", detail)
@@ -95,6 +97,12 @@ class Benchmark:
             ("float32 splice checks", ours.check_seconds, theirs.check_seconds, "2×"),
         ):
             yield Line(f"{target} against {RELEASE}", f"{then / now:.2f}×", reach, f"{now:.1f} s against {then:.1f} s")
+
+    def _sandbox(self) -> Line:
+        socket = Socket(self.checkpoint, self.dtype)
+        short, long = (socket.bytes_per_token(context) for context in (40, 400))
+        detail = f"{long:,.0f} bytes after 400 tokens, {short:,.0f} after 40; simulated"
+        return Line("Sandbox bytes a decoded token, at ten times the context", f"{long / short:.2f}×", "flat", detail)
 
     def _memory(self, items: int, run: Timed) -> Line:
         if items < 10:

@@ -153,6 +153,8 @@ class Output(TypedDict):
     dtype: str
     # Whether every decoded token came from finite logits.
     finite: bool
+    # How often the model was given a cache. Behind a sandbox, each is a copy.
+    traces: int
     scores: list[float]
     generations: list[Decoded]
     divergences: list[float]

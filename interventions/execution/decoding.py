@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
+from kvsplice.interventions.execution.drafting import decode_by_drafts
 from kvsplice.interventions.execution.passes import forward, gather_cache
+from kvsplice.interventions.execution.writing import advance, begun
 
 if TYPE_CHECKING:
     from kvsplice.interventions.execution.state import Progress, Run
@@ -13,23 +15,30 @@ if TYPE_CHECKING:
 
 
 def decode(run: Run, step: Decode) -> None:
-    """Decode the step's rows together, retiring those that finish."""
-    rows: list[Progress] = [
-        {**row, "ids": [], "feed": [row["token"]], "phase": "writing", "truncated": False, "log_probs": []}
-        for row in step["rows"]
-    ]
+    rows = [begun(row) for row in step["rows"]]
     width = max(row["context"] for row in rows)
     slots = torch.zeros(len(rows), width, dtype=torch.long)
     contexts = torch.tensor(step["reads"], dtype=torch.long).split([row["context"] for row in rows])
     for index, context in enumerate(contexts):
         slots[index, width - len(context) :] = context
-    reserved = run["shares_memory"] and width > 0
-    cache = reserve_cache(run, slots, max(row["max_steps"] for row in rows)) if reserved else gather_cache(run, slots)
+    # Rows with a context follow a pass, which has shown whether the model shares our memory.
+    if width and not run["shares_memory"]:
+        decode_by_drafts(run, rows, slots)
+    else:
+        decode_by_steps(run, rows, slots)
+    for row in rows:
+        generation = run["output"]["generations"][row["index"]]
+        generation.update({"ids": row["ids"], "truncated": row["truncated"], "log_probs": row["log_probs"]})
 
+
+def decode_by_steps(run: Run, rows: list[Progress], slots: torch.Tensor) -> None:
+    """One pass a token for all rows, retiring those that finish. `slots` [rows, past] holds their contexts."""
+    width = slots.shape[1]
+    cache = reserve_cache(run, slots, max(row["max_steps"] for row in rows)) if width else gather_cache(run, slots)
     live, taken = rows, 0
     while live:
         inputs = {
-            "input_ids": torch.tensor([[row["feed"].pop(0)] for row in live]),
+            "input_ids": torch.tensor([row["feed"][:1] for row in live]),
             "position_ids": torch.tensor([[row["position"] + taken] for row in live]),
             "logits_to_keep": 1,
         }
@@ -42,32 +51,9 @@ def decode(run: Run, step: Decode) -> None:
         for index, (row, token) in enumerate(zip(live, tokens.tolist(), strict=True)):
             advance(row, token, logits[index, 0])
         live = retire(cache, live)
-    for layer in cache.layers if reserved else ():
+    for layer in cache.layers if width else ():
         # The layer and its `update` refer to each other, which would keep the buffers alive.
         del layer.update
-    for row in rows:
-        generation = run["output"]["generations"][row["index"]]
-        generation.update({"ids": row["ids"], "truncated": row["truncated"], "log_probs": row["log_probs"]})
-
-
-def advance(row: Progress, token: int, logits: torch.Tensor) -> None:
-    """Move one row on, given the argmax `token` of its latest `logits` [vocab]."""
-    natural, forced, candidates, only_after = row["closing"] or ((), (), (), ())
-    if row["phase"] == "closing" and not row["feed"]:
-        row["log_probs"] = logits.float().log_softmax(-1)[list(candidates)].tolist()
-        row["phase"] = "done"
-    if row["phase"] != "writing":
-        return
-    primed = not only_after or (bool(row["ids"]) and row["ids"][-1] in only_after)
-    closed = primed and token in natural[:1]
-    stopped = closed or token in row["stops"]
-    if not stopped:
-        row["ids"].append(token)
-        row["feed"].append(token)
-        row["truncated"] = len(row["ids"]) == row["max_tokens"]
-    if stopped or row["truncated"]:
-        row["phase"] = "closing" if row["closing"] else "done"
-        row["feed"].extend(natural if closed else forced)
 
 
 def retire(cache: Any, rows: list[Progress]) -> list[Progress]:

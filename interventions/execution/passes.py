@@ -59,6 +59,7 @@ def start(model: Any, job: Job) -> Run:
         "output": {
             "dtype": str(first.dtype).removeprefix("torch."),
             "finite": True,
+            "traces": 0,
             "scores": [0.0] * job["scores"],
             "generations": [{"ids": [], "truncated": False, "log_probs": []} for _ in range(job["generations"])],
             "divergences": [],
@@ -90,6 +91,7 @@ def forward(run: Run, inputs: dict[str, Any], cache: Any, distance: torch.Tensor
     if run["sharded"] and not run["shares_memory"]:
         inputs["cache_tensors"] = movable(cache)
     output = traced(run["model"], inputs)
+    run["output"]["traces"] += 1
     run["attentions"] = [weights for weights in output.get("attentions") or () if weights is not None]
     run["shares_memory"] = output[run["cache_name"]] is cache
     return output["logits"], output[run["cache_name"]]

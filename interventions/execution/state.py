@@ -33,9 +33,10 @@ class Run(TypedDict):
 
 
 class Progress(DecodeRow):
-    """A row being decoded. `feed` holds the tokens that it has yet to put through the model."""
+    """A row being decoded. It has put the tokens of `fed` through the model, and those of `feed` come next."""
 
     phase: Literal["writing", "closing", "done"]
+    fed: list[int]
     feed: list[int]
     ids: list[int]
     truncated: bool

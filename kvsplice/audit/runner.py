@@ -18,6 +18,7 @@ from kvsplice.beds.core.probes import Choice
 from kvsplice.beds.core.wordings import CHOICE_PROBES
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.runner.dry_run import Cost
 from kvsplice.runner.lifecycle import estimate_task, run_task
 from kvsplice.runner.model_handle import ModelHandle
 from kvsplice.runner.progress import answered_jobs
@@ -51,7 +52,7 @@ class Audit:
                 causes[str(case.id)] = str(error)
         self.file.set_aside(causes)
 
-    def cost(self) -> dict[str, Any]:
+    def cost(self) -> Cost:
         return estimate_task(self, self.handle, self.folder)
 
     def run(self) -> AuditSummary:

@@ -3,14 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict
 
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.job import Decoded, DecodeRow, Job, Output, Read
-from kvsplice.interventions.limits import GIB, Limits, job_bytes, weight_bytes
+from kvsplice.interventions.limits import GIB, Limits, job_bytes
 from kvsplice.interventions.listener import SILENT, Listener
 from kvsplice.interventions.models.architecture import Architecture
 from kvsplice.runner.model_handle import ModelHandle
+
+
+class Cost(TypedDict):
+    """What `--dry-run --json` prints. The counts are upper bounds."""
+
+    model: str
+    dtype: str
+    encoded_tokens: int
+    decoded_tokens: int
+    jobs: int
+    remote: bool
+    weights_gib: float
+    # The weights, and the largest job beside them.
+    peak_memory_gib: float
+    weights_fit: bool
 
 
 class Tally:
@@ -30,6 +45,7 @@ class Tally:
         return {
             "dtype": self.limits.dtype,
             "finite": True,
+            "traces": 0,
             "scores": [0.0] * job["scores"],
             "generations": [self._placeholder(row) for row in sorted(rows, key=lambda row: row["index"])],
             "divergences": [0.0] * len(job["divergences"]),
@@ -52,7 +68,7 @@ class Tally:
         return {"ids": ids, "truncated": True, "log_probs": [0.0] * len(row["closing"][2]) if row["closing"] else []}
 
 
-def estimate_cost(handle: ModelHandle, work: Callable[[Engine], None]) -> dict[str, Any]:
+def estimate_cost(handle: ModelHandle, work: Callable[[Engine], None]) -> Cost:
     architecture, limits = handle.checkpoint.architecture, handle.planned_limits
     weights, fits = handle.checkpoint.weight_bytes(limits.dtype), limits.memory > 0
     # Without room for any batch, the engine would split the work into single measurements.

@@ -20,6 +20,7 @@ from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.limits import GIB, Limits
+from kvsplice.runner.dry_run import Cost
 from kvsplice.runner.lifecycle import estimate_task, run_task
 from kvsplice.runner.missing_rows import Work, adopt_items, is_complete, measure
 from kvsplice.runner.model_handle import ModelHandle
@@ -80,7 +81,7 @@ class Experiment:
         name = result_name(record.read_probe.name, record.replies)
         self._sweeps[name] = record.model_copy(update={"items": len(items)})
 
-    def cost(self) -> dict[str, Any]:
+    def cost(self) -> Cost:
         return estimate_task(self, self.handle, self.folder)
 
     def run(self, *, shown: bool = True) -> Results:

@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.provenance import VERSION, commit
-from kvsplice.runner.dry_run import estimate_cost
+from kvsplice.runner.dry_run import Cost, estimate_cost
 from kvsplice.runner.model_handle import ModelHandle
 from kvsplice.store.manifest import Invocation
 from kvsplice.store.run import Run, read_manifest
@@ -57,7 +57,7 @@ def run_task(task: Task[Outcome], handle: ModelHandle, folder: Path, *, shown: b
         return task.conclude(run)
 
 
-def estimate_task(task: Task[object], handle: ModelHandle, folder: Path) -> dict[str, Any]:
+def estimate_task(task: Task[object], handle: ModelHandle, folder: Path) -> Cost:
     """What `task` would cost beyond what the folder holds. Nothing is loaded or stored."""
     _adopt_stored_dtype(handle, folder)
     run = Run(folder, matching_manifest(folder, {**handle.identity(handle.planned_limits.dtype), **task.identity}))

@@ -11,6 +11,8 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten
 
+from benchmarks.sandbox import behind
+
 HOST, FIRST = torch.device("cpu"), torch.device("cuda", 0)
 
 
@@ -61,11 +63,11 @@ class PretendGpus(TorchFunctionMode):
             mark(tensor, device)
         return result
 
-    def _to(self, tensor, *args, **kwargs):
+    def _to(self, tensor, *args, copy=False, **kwargs):
         device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
         if args and torch.is_tensor(args[0]):
             device = device_of(args[0])
-        converted = mark(tensor.to(dtype or tensor.dtype), device_of(tensor))
+        converted = mark(tensor.to(dtype or tensor.dtype, copy=copy), device_of(tensor))
         return self._move(converted, device or device_of(tensor))
 
     def _move(self, tensor, device):
@@ -108,7 +110,7 @@ def spread(model, gpus):
 def sandbox(model):
     """Gives `model` its arguments as NDIF's sandbox does: pickled copies, with every tensor on the first GPU."""
 
-    def deliver(module, args, kwargs):
+    def deliver(args, kwargs):
         copies, wire = {}, io.BytesIO()
 
         class Sender(pickle.Pickler):
@@ -128,5 +130,4 @@ def sandbox(model):
         wire.seek(0)
         return Receiver(wire).load()
 
-    model.register_forward_pre_hook(deliver, with_kwargs=True, prepend=True)
-    return model
+    return behind(model, deliver)

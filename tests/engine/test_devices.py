@@ -4,7 +4,7 @@ import nnsight
 import pytest
 import torch
 from kvsplice.interventions import splice
-from kvsplice.interventions.execution import passes
+from kvsplice.interventions.execution import drafting, passes
 from kvsplice.interventions.queries import CacheDistance, Closing, Divergence, Generate
 from kvsplice.interventions.states import Part, Span, State, with_stale_reply
 from transformers import AutoModelForCausalLM
@@ -76,10 +76,11 @@ def test_scoring_decoding_and_every_kind_of_span(bench, move_to, family, setup):
     assert max(map(len, mode.uploads)) == 2
 
 
-def test_behind_a_sandbox_the_cache_has_to_follow_the_pass(bench, move_to, monkeypatch):
+@pytest.mark.parametrize("caller", [passes, drafting])
+def test_behind_a_sandbox_the_cache_has_to_follow_the_pass(bench, move_to, monkeypatch, caller):
     model = bench()
     move_to(model.checkpoint.name, "two-sandboxed")
-    monkeypatch.setattr(passes, "movable", lambda cache: None)
+    monkeypatch.setattr(caller, "movable", lambda cache: None)
     with pytest.raises(RuntimeError, match="same device in cat"):
         model.engine().run(every_query(model))
 

@@ -40,6 +40,8 @@ def environment(home: Path, ray_dir: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_OVERRIDE_RESOURCES": json.dumps(RAY_RESOURCES),
         "RAY_enable_worker_prestart": "0",
+        # Ray's workers would give way to any other busy process, and jobs would take minutes.
+        "RAY_worker_niceness": "0",
         "NDIF_HOME": str(home / "ndif"),
         "NDIF_RAY_TEMP_DIR": str(ray_dir),
         "NDIF_RAY_ADDRESS": "ray://127.0.0.1:10001",

@@ -43,10 +43,14 @@ def test_every_kind_of_step_and_an_error_in_shipped_code(server, deployed, tiny,
             assert remote[-1].ids == local[-1].ids
             assert statuses == ["queued", "running"]
 
+            # The context's pass, then a pass a token; or in the sandbox, one draft and one check.
+            writing = Plan(checkpoint.architecture, [Generate(plain, 6, ()), Generate(State(reply), 6, ())])
+            assert backend.execute(writing.job(backend.limits))["traces"] == (3 if sandboxed else 7)
+
             broken = Plan(checkpoint.architecture, queries).job(backend.limits) | {"scores": 0}
             with pytest.raises(KvspliceError, match=r"failed on the server \(IndexError: [^\n]*$"):
                 backend.execute(broken)
-            assert backend.jobs == proxy.jobs == 3
+            assert backend.jobs == proxy.jobs == 4
 
     assert backend.limits.dtype == "float32"
     assert backend.describe()["versions"]["nnsight"] == "0.8.0"

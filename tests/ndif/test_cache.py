@@ -15,7 +15,7 @@ def observed(model):
     states = [stale.mix(0), stale.mix(0.4, layers=[1, 2], heads=0, keys=False), steered]
     scores = [list(found.values()) for found in model.log_probs_all(states, PROBE, ANSWERS)]
     cache = steered.model_inputs(PROBE)["past_key_values"].layers[2].keys
-    numbers = {"scores": scores, "attention": steered.attention(PROBE).to_numpy(), "cache": cache}
+    numbers = {"scores": scores, "attention": steered.attention(PROBE).to_numpy(copy=True), "cache": cache}
     return {name: torch.as_tensor(value).clone() for name, value in numbers.items()}, steered.ask(PROBE, max_tokens=4)
 
 

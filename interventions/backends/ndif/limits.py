@@ -11,7 +11,7 @@ from kvsplice.interventions.models.architecture import Architecture
 _HEADROOM_SHARE, _HEADROOM_BYTES = 0.15, 500 * 2**20
 _RETURNED_BYTES = 256 * 2**20
 _JOB_TOKENS, _FEWEST_JOB_TOKENS = 6000, 1000
-# Well below a GPU's rate, because the sandbox copies the cache at every step of decoding.
+# Well below a GPU's rate, because the sandbox copies the cache and the logits of every pass.
 _TOKENS_PER_SECOND = 20
 
 
