@@ -18,7 +18,9 @@ def verdicts(everything):
 
 
 def test_a_random_model_fails_every_instrument(everything, verdicts):
-    assert {name: result["verdict"] for name, result in verdicts.items()} == dict.fromkeys(BEDS, "INSTRUMENT-FAILED")
+    # Only a third of operand's items count in its primary contrast.
+    expected = dict.fromkeys(BEDS, "INSTRUMENT-FAILED") | {"operand": "TOO-FEW-ITEMS"}
+    assert {name: result["verdict"] for name, result in verdicts.items()} == expected
     assert verdicts == {path.stem: json.loads(path.read_text()) for path in (everything / "verdicts").iterdir()}
 
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from kvsplice.analysis.checks import CheckSummary
 from kvsplice.analysis.results import BedResult, SweepResult
@@ -14,6 +13,7 @@ from kvsplice.render.causes import explanation
 from kvsplice.render.formats import sweep_sentences
 from kvsplice.render.result_tables import readout_tables, sweep_table
 from kvsplice.render.terminal.output import say, table
+from kvsplice.runner.dry_run import Cost
 
 _LEGEND = (
     "A cell is one pairing of visible text and cache. Brackets hold 95% intervals over items. "
@@ -61,7 +61,7 @@ def print_sweep(result: SweepResult) -> None:
     print_check_summary(result.checks)
 
 
-def print_cost(cost: Mapping[str, Any], *, err: bool = False) -> None:
+def print_cost(cost: Cost, *, err: bool = False) -> None:
     jobs = f"{cost['jobs']:,} {'remote ' if cost['remote'] else ''}jobs"
     say(
         f"Cost, at most: {cost['encoded_tokens']:,} tokens encoded, {cost['decoded_tokens']:,} decoded, {jobs}.",
