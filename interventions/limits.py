@@ -88,5 +88,6 @@ def _pass_bytes(model: Architecture, dtype: str, new: int, columns: int, readout
     one_layer = 2 * (model.kv_heads + model.heads) * model.head_dim * size
     cache = columns * (_token_kv_bytes(model, dtype) + one_layer)
     activations = new * (3 * model.mlp_size * size + 4 * model.hidden_size * (size + 4))
-    masks = new * columns * (6 + 2 * size + (12 * model.heads if model.attention == "eager" else 0))
+    # A CPU also keeps a copy of the mask, and its blocks in float32.
+    masks = new * columns * (10 + 3 * size + (12 * model.heads if model.attention == "eager" else 0))
     return cache + activations + masks + readouts * model.vocabulary * size * 2

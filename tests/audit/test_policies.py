@@ -4,6 +4,7 @@ import pytest
 
 from tests.audit.conversations import audit, case, chat, tool_chat
 from tests.cli import as_json, invoke, items, measurements, on, write_lines
+from tests.engine.bench import slow
 from tests.oracle import Oracle
 from tests.tiny import SMOL
 
@@ -35,7 +36,7 @@ def assert_row(oracle, row, past, reference, choices=()):
         assert row["choice_log_probs"][choice] == pytest.approx(oracle.score(past, oracle.encode(choice)), abs=1e-3)
 
 
-@pytest.mark.parametrize(("family", "moved"), [("qwen3", "rotate"), ("qwen3", "keep"), ("smol", "rotate")])
+@pytest.mark.parametrize(("family", "moved"), [("qwen3", "rotate"), ("qwen3", "keep"), slow("smol", "rotate")])
 def test_every_policy_matches_the_oracle(tiny, tmp_path, family, moved):
     model, choices = SMOL if family == "smol" else tiny(family), ["red", "pale sky blue"]
     policies = ["--policy", "keep-all,keep-downstream,keep-replies,window:2", "--moved-keys", moved]
@@ -100,7 +101,7 @@ def test_a_tool_call_is_part_of_a_reply(tiny, tmp_path, family):
     assert ('{"city": "Rome"}' in call, "degrees" in call, reply.strip()) == (True, False, "I have the figure.")
 
 
-@pytest.mark.parametrize("family", ["qwen3", "smol"])
+@pytest.mark.parametrize("family", ["qwen3", slow("smol")])
 def test_keep_replies_on_a_study_item_is_off_cached(tiny, tmp_path, family):
     model, out = SMOL if family == "smol" else tiny(family), tmp_path / "bed"
     oracle, options = Oracle(model), ["--items", 1, "--layout", "template", *on(model, out)]
@@ -125,6 +126,7 @@ def test_keep_replies_on_a_study_item_is_off_cached(tiny, tmp_path, family):
     assert fit["log_odds"]["value"] == pytest.approx((expected["log_odds"] + other["log_odds"]) / 2, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_transcript_of_eight_thousand_tokens(tiny, tmp_path):
     model = tiny("plain", max_position_embeddings=9000)
     filler = " ".join(f"the question {index}" for index in range(1370))

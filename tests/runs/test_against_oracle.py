@@ -3,6 +3,7 @@
 import pytest
 
 from tests.cli import as_json, invoke, items, measurements, on
+from tests.engine.bench import slow
 from tests.oracle import Oracle
 from tests.tiny import SMOL
 
@@ -64,7 +65,7 @@ class Witness(Oracle):
 @pytest.mark.parametrize(
     ("family", "layout", "replies"),
     [
-        ("smol", "as-generated", "natural"),
+        slow("smol", "as-generated", "natural"),
         ("qwen3", "as-generated", "natural"),
         ("qwen3", "template", "terse"),
         ("llama", "as-generated", "natural"),

@@ -46,7 +46,7 @@ def test_the_studys_model_is_planned_inside_an_l4(tmp_path):
 def test_the_baseline_agrees_and_would_notice_if_it_did_not(tiny, tmp_path, monkeypatch, bed, texts):
     invoke("bed", bed, "--items", 2, *on(tiny("plain"), tmp_path))
     chat = Chat(open_checkpoint(str(tiny("plain"))))
-    baseline = Baseline(task_of(Run.read(tmp_path), find_bed(bed).design, chat, "float32", "cpu"))
+    baseline = Baseline(task_of(Run.read(tmp_path), find_bed(bed).bed.design, chat, "float32", "cpu"))
     right = baseline.run()
     assert right.texts == [None] * texts
     assert right.largest < AGREEMENT["float32"]

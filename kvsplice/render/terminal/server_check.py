@@ -16,7 +16,8 @@ def print_requests(cost: Cost, url: str, *, err: bool = False) -> None:
 
 
 def print_server_check(result: ServerCheck) -> None:
-    say(f"\n{result.settings.served_model} at {result.settings.url}, checked from {result.started}\n", "bold")
+    say(f"\n{result.settings.served_model} at {result.settings.url}, checked from {result.started}")
+    say(f"Verdict: {result.verdict}. {meaning(result)}\n", "bold")
     table(
         ("scenario", "verdict", "names the word", "p", "shift, nats", "p", "cached"),
         map(_effect_row, result.scenarios),
@@ -25,7 +26,6 @@ def print_server_check(result: ServerCheck) -> None:
     table(("example", "hidden word", "answer while visible", "answer once gone"), map(_example_row, result.scenarios))
     for note in notes(result):
         say(f"Note: {note}")
-    say(f"Verdict: {result.verdict}. {meaning(result)}", "bold")
 
 
 def meaning(result: ServerCheck) -> str:
