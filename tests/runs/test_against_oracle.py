@@ -1,65 +1,14 @@
 """What the commands store, against a plain-transformers splice built from the stored items alone."""
 
 import pytest
+from click.testing import CliRunner
 
-from tests.cli import as_json, invoke, items, measurements, on
+from tests import check_stored_run
+from tests.cli import as_json, invoke, items, measurements, on, write_lines
 from tests.engine.bench import slow
 from tests.oracle import Oracle
 from tests.tiny import SMOL
-
-NATS = 1e-3
-ROLES = {
-    "own_full": ("question", "question"),
-    "off_recomputed": ("edited_question", "edited_question"),
-    "off_cached": ("edited_question", "question"),
-    "off_donor": ("edited_question", "donor_question"),
-    "rev_mis": ("question", "edited_question"),
-    "off_paraphrase": ("edited_question", "paraphrase"),
-    "improbable_own": ("question", "question"),
-    "improbable_cached": ("edited_question", "question"),
-    "improbable_recomputed": ("edited_question", "edited_question"),
-}
-
-
-class Witness(Oracle):
-    def __init__(self, model, folder, layout="as-generated"):
-        super().__init__(model)
-        self.layout, self.items, self.rows = layout, items(folder), measurements(folder)
-        ends = self.model.generation_config.eos_token_id
-        self.stops = {*(ends if isinstance(ends, list) else [ends]), self.tail("x")[0]}
-
-    def openings(self, item, cell):
-        if cell == "off_repeat":
-            return self.opening(item["edited_question"]), self.opening(f"Repeat exactly: {item['reply'].strip()}")
-        return [self.opening(item[role] + item["instruction"], self.layout) for role in ROLES[cell]]
-
-    def state(self, row, turn):
-        item = self.items[row["item"]]
-        if row["cell"] != "question_stale":
-            return self.cell(*self.openings(item, row["cell"]), item["reply_ids"], turn)
-        visible, source = self.openings(item, "off_cached")
-        end = 1 + max(index for index, token in enumerate(visible) if token != source[index])
-        record = self.prefill((*visible, *item["reply_ids"]))
-        return self.extend(self.append(self.prefill(source[:end]), record, end, len(record.ids) - end), turn)
-
-    def assert_choice(self, row, past):
-        answers = ("Yes", "No") if row["probe"].endswith("_words") else ("BA" if row["order"] else "AB")
-        first, second = (self.encode(answer)[0] for answer in answers)
-        assert row["log_odds"] == pytest.approx(self.log_odds(past, first, second), abs=NATS), row
-        assert row["mass"] == pytest.approx(self.log_probs(past)[[first, second]].exp().sum().item(), rel=NATS)
-
-    def assert_row(self, row):
-        item = self.items[row["item"]]
-        if "surprisal" in row:
-            source = self.prefill(self.openings(item, row["cell"])[1])
-            assert row["surprisal"] == pytest.approx(-self.score(source, item["reply_ids"]), abs=NATS)
-        elif "log_odds" in row:
-            self.assert_choice(row, self.state(row, self.tail(row["prompt"])))
-        else:
-            ids = self.greedy(
-                self.state(row, self.tail(row["prompt"])), 48 if row["probe"] == "copy_reply" else 32, self.stops
-            )
-            assert (tuple(row["token_ids"]), row["text"]) == (ids, self.tokenizer.decode(ids))
+from tests.witness import NATS, Witness
 
 
 @pytest.mark.parametrize(
@@ -187,3 +136,12 @@ def test_sweeps(tiny, tmp_path):
     assert found["stale_into_fresh: layers 0-2"] == pytest.approx(found["off_cached"], abs=NATS)
     assert found["fresh_into_stale: layers 0-2"] == pytest.approx(found["off_recomputed"], abs=NATS)
     assert found["stale_into_fresh: layers 0"] == pytest.approx(found["off_recomputed"], abs=NATS)
+
+
+def test_the_check_of_a_stored_run_notices_a_wrong_row(tiny, tmp_path):
+    invoke("bed", "edit", "--items", 1, *on(tiny("plain"), tmp_path))
+    assert CliRunner().invoke(check_stored_run.main, [str(tmp_path)]).exit_code == 0
+    measured = measurements(tmp_path)
+    measured["main-000", "off_cached", "edit", 1]["log_odds"] += 2 * NATS
+    write_lines(tmp_path / "measurements.jsonl", measured.values())
+    assert "over the tolerance" in CliRunner().invoke(check_stored_run.main, [str(tmp_path)]).output

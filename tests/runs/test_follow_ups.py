@@ -10,7 +10,7 @@ import torch
 
 from tests.cli import as_json, invoke, items, lines, measurements, on, refusal, write_lines
 from tests.oracle import Oracle
-from tests.runs.test_against_oracle import NATS, Witness
+from tests.witness import NATS, Witness
 
 
 @pytest.fixture(scope="module")
