@@ -8,11 +8,14 @@ import pytest
 
 import kvsplice
 from kvsplice.analysis.results import SweepResult
-from kvsplice.render.result_tables import sweep_table
+from kvsplice.analysis.verdicts import bed_results
+from kvsplice.render.result_tables import cut_table, sweep_table
+from kvsplice.render.table_one import claims_table
 from kvsplice.render.tables import as_markdown
+from kvsplice.store.run import labelled_runs
 from tests.cli import ROOT, as_json, invoke, lines
 
-REFERENCE = ROOT / "results" / "smollm2-1.7b"
+MEASURED = [ROOT / "results" / name for name in ("smollm2-1.7b",)]
 PROSE = {"meaning", "notes", "label", "caveat", "summary", "warnings", "method"}
 
 
@@ -28,7 +31,7 @@ def assert_holds(stored, recomputed, path=()):
         assert recomputed == (pytest.approx(stored, abs=1e-9) if isinstance(stored, float) else stored), path
 
 
-@pytest.mark.parametrize("folder", [*sorted((ROOT / "tests" / "formats").iterdir()), REFERENCE], ids=lambda p: p.name)
+@pytest.mark.parametrize("folder", [*sorted((ROOT / "tests" / "formats").iterdir()), *MEASURED], ids=lambda p: p.name)
 def test_the_stored_results_follow_from_the_measurements(folder, tmp_path):
     stored = {path.stem: json.loads(path.read_text()) for path in folder.glob("verdicts/*.json")}
     stored |= {f"sweep:{path.stem}": json.loads(path.read_text()) for path in folder.glob("sweeps/*.json")}
@@ -38,12 +41,17 @@ def test_the_stored_results_follow_from_the_measurements(folder, tmp_path):
     assert len(kvsplice.load_run(folder)) == len(lines(folder / "measurements.jsonl"))
 
 
-def test_the_docs_tables_follow_from_the_reference_run():
+@pytest.mark.slow
+def test_the_findings_tables_follow_from_the_committed_runs():
     findings = (ROOT / "docs" / "findings.md").read_text()
-    assert invoke("verdict", REFERENCE, "--markdown").stdout in findings
-    assert invoke("table", REFERENCE, "--format", "markdown").stdout in findings
-    for sweep in REFERENCE.glob("sweeps/*.json"):
-        assert as_markdown(sweep_table(SweepResult.model_validate_json(sweep.read_text()))) in findings
+    results = {label: bed_results(run) for label, run in labelled_runs(MEASURED).items()}
+    assert as_markdown(claims_table(results)) in findings
+    assert invoke("table", *MEASURED, "--format", "markdown").stdout in findings
+    for folder, beds in zip(MEASURED, results.values(), strict=True):
+        assert invoke("verdict", folder, "--markdown").stdout in findings
+        assert as_markdown(cut_table(beds.values())) in findings
+        for sweep in folder.glob("sweeps/*.json"):
+            assert as_markdown(sweep_table(SweepResult.model_validate_json(sweep.read_text()))) in findings
 
 
 def test_the_docs_links_lead_somewhere():
