@@ -25,11 +25,15 @@ def count(job: Job, output: Output, seconds: float) -> JobCount:
 
 
 def peak_bytes() -> int:
+    """The most memory that this process has held."""
     import resource
 
     if torch.cuda.is_initialized():
         return torch.cuda.max_memory_allocated()
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if psutil.MACOS else 1024)
+    if psutil.LINUX:
+        # Linux's `ru_maxrss` starts at the parent's peak, which would hide any smaller one.
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 def run(report: Path) -> None:

@@ -84,7 +84,7 @@ class Benchmark:
             task_of(run, find_bed(bed).bed.design, chat, self.dtype, self.commands.device)
         )
         detail = f"{ours.seconds:.0f} s against {seconds:.0f} s; {gaps.summary()}"
-        return Line(f"`{bed}`, {items} items, against the baseline", f"{seconds / ours.seconds:.2f}×", "3.3×", detail)
+        return Line(f"{bed}, {items} items, against the baseline", f"{seconds / ours.seconds:.2f}×", "3.3×", detail)
 
     def _against_release(self, items: int) -> Iterator[Line]:
         release = self.commands.release()
@@ -93,7 +93,7 @@ class Benchmark:
             return
         ours, theirs = (self.commands.bed("edit", items, "float32", code) for code in (None, release))
         for target, now, then, reach in (
-            (f"float32 `edit`, {items} items,", ours.seconds, theirs.seconds, "1.5×"),
+            (f"float32 edit, {items} items,", ours.seconds, theirs.seconds, "1.5×"),
             ("float32 splice checks", ours.check_seconds, theirs.check_seconds, "2×"),
         ):
             yield Line(f"{target} against {RELEASE}", f"{then / now:.2f}×", reach, f"{now:.1f} s against {then:.1f} s")
@@ -121,7 +121,7 @@ def _against_floor(model: str, items: int, run: Timed, floor: Floor, reach: str)
     jobs = run.report.jobs
     least, in_jobs = floor.seconds(jobs), sum(job.seconds for job in jobs)
     detail = f"{run.seconds:.0f} s against {least:.0f} s; {in_jobs / least:.2f} for the jobs alone"
-    return Line(f"`edit` ÷ floor, {items} items, on {Path(model).name}", f"{run.seconds / least:.2f}", reach, detail)
+    return Line(f"edit ÷ floor, {items} items, on {Path(model).name}", f"{run.seconds / least:.2f}", reach, detail)
 
 
 @click.command()

@@ -1,5 +1,7 @@
 """Memory estimates against measured peaks, and the benchmark's own agreement check."""
 
+import subprocess
+import sys
 from functools import partial
 
 import pytest
@@ -11,6 +13,7 @@ from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 
 from benchmarks.baseline import Baseline
+from benchmarks.commands import ROOT
 from benchmarks.memory import working_peak
 from benchmarks.task import AGREEMENT, task_of
 from kvsplice.runner.experiment import Experiment
@@ -52,3 +55,11 @@ def test_the_baseline_agrees_and_would_notice_if_it_did_not(tiny, tmp_path, monk
     assert right.largest < AGREEMENT["float32"]
     monkeypatch.setattr(Baseline, "_overwrite", lambda *arguments: None)
     assert baseline.run().largest > 10 * AGREEMENT["float32"]
+
+
+def test_a_commands_peak_memory_is_its_own_and_not_its_parents():
+    held = b"x" * (3 * GIB // 2)
+    code = "from benchmarks.counted import peak_bytes as peak; a = peak(); b'x' * 2**28; print(a, peak())"
+    output = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=True).stdout
+    before, after = map(int, output.split())
+    assert before + 2**27 < after < len(held)
