@@ -1,4 +1,4 @@
-"""Holds a stored run's edit reports against the oracle, on the run's own model: `python -m tests.check_stored_run RUN`.
+"""Holds a stored run against the oracle, on the run's own model: `python -m tests.check_stored_run RUN`.
 
 It is no part of the test suites, since it needs the model's weights in float32.
 """
@@ -9,6 +9,7 @@ import tomllib
 from datetime import date
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
@@ -18,25 +19,80 @@ from tests.witness import Witness
 PINNED_DATE = date(2024, 7, 26)
 
 
-def edit_gaps(folder, manifest, count):
+class Thinking(NamedTuple):
+    """Written out from each template, since the engine's own reading of it is under test."""
+
+    opening: str
+    closing: str
+    line_break: str
+    in_system_prompt: bool
+
+
+THINKING = {
+    "qwen3": Thinking("<think>", "</think>\n\n", "\n", in_system_prompt=False),
+    "smollm3": Thinking("<think>", "</think>\n", "\n", in_system_prompt=True),
+    "granite": Thinking("<think>", "</think><response>", "", in_system_prompt=True),
+}
+
+
+class ThinkingWitness(Witness):
+    """Renders with the pinned date, and with both spellings of the thinking switch."""
+
+    thinks_throughout = False
+
+    def render(self, *turns, thinking=False):
+        template = re.sub(
+            r"strftime_now\(['\"](.*?)['\"]\)",
+            lambda call: repr(PINNED_DATE.strftime(call[1])),
+            self.tokenizer.chat_template,
+        )
+        on = thinking or self.thinks_throughout
+        messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(turns)]
+        return self.tokenizer.apply_chat_template(
+            messages,
+            chat_template=template,
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=on,
+            thinking=on,
+        )
+
+    def after_trace(self, row):
+        """The past once the row's stored trace has been fed and closed."""
+        mode = THINKING[self.model.config.model_type]
+        self.thinks_throughout = mode.in_system_prompt
+        turn = self.tail(row["prompt"], thinking=True) + self.encode(mode.opening + mode.line_break)
+        past = self.state(row, (*turn, *row["token_ids"]))
+        self.thinks_throughout = False
+        closing = self.encode(mode.closing)
+        if not row["truncated"] and row["text"].endswith("</"):
+            return self.extend(past, closing[1:])
+        closes_itself = not row["truncated"] and past.logits.argmax() == closing[0]
+        return self.extend(past, closing if closes_itself else self.encode(mode.line_break + mode.closing))
+
+    def gap(self, row, past):
+        first, second = (self.encode(letter)[0] for letter in ("BA" if row["order"] else "AB"))
+        return abs(row["log_odds"] - self.log_odds(past, first, second))
+
+
+def edit_gaps(witness, count):
     """The gap in nats of each `edit` row in the first `count` items."""
-    witness = Witness(manifest["model"], folder, manifest["layout"])
-    witness.tokenizer.chat_template = re.sub(
-        r"strftime_now\(['\"](.*?)['\"]\)",
-        lambda call: repr(PINNED_DATE.strftime(call[1])),
-        witness.tokenizer.chat_template,
-    )
 
     @lru_cache(maxsize=1)
     def after_reply(item, cell):
         return witness.state({"item": item, "cell": cell}, ())
 
     chosen = sorted(name for name in witness.items if name.startswith("main-"))[:count]
-    for (item, cell, probe, order), row in sorted(witness.rows.items(), key=lambda pair: pair[0][:2]):
+    for (item, cell, probe, _), row in sorted(witness.rows.items(), key=lambda pair: pair[0][:2]):
         if item in chosen and probe == "edit":
-            past = witness.extend(after_reply(item, cell), witness.tail(row["prompt"]))
-            first, second = (witness.encode(letter)[0] for letter in ("BA" if order else "AB"))
-            yield abs(row["log_odds"] - witness.log_odds(past, first, second))
+            yield witness.gap(row, witness.extend(after_reply(item, cell), witness.tail(row["prompt"])))
+
+
+def thinking_gaps(witness):
+    """The same for the first item's stale `fit_think` row, where the model's own thinking mode wrote it."""
+    row = witness.rows.get(("main-000", "off_cached", "fit_think", 0))
+    if row and row["route"] == "native":
+        yield witness.gap(row, witness.after_trace(row))
 
 
 @click.command()
@@ -46,11 +102,14 @@ def main(folder, items):
     manifest = json.loads((folder / "manifest.json").read_text())
     tolerances = tomllib.loads((ROOT / "prereg" / "checks.toml").read_text())
     limit = tolerances["float32_nats" if manifest["dtype"] == "float32" else "reduced_min_nats"]
-    gaps = list(edit_gaps(folder, manifest, items))
-    if not gaps:
-        raise click.ClickException("The folder has no `edit` rows in letters.")
-    click.echo(f"{len(gaps)} rows: the largest gap is {max(gaps):.2g} nats, and the mean {sum(gaps) / len(gaps):.2g}.")
-    if max(gaps) > limit:
+    witness = ThinkingWitness(manifest["model"], folder, manifest["layout"])
+    found = {"edit": list(edit_gaps(witness, items)), "fit_think": list(thinking_gaps(witness))}
+    found = {probe: gaps for probe, gaps in found.items() if gaps}
+    if not found:
+        raise click.ClickException("The folder has no `edit` or `fit_think` rows in letters.")
+    for probe, gaps in found.items():
+        click.echo(f"{probe}, n = {len(gaps)}: largest gap {max(gaps):.2g} nats, mean {sum(gaps) / len(gaps):.2g}.")
+    if max(map(max, found.values())) > limit:
         raise click.ClickException(f"That is over the tolerance of {limit} nats.")
 
 

@@ -138,10 +138,14 @@ def test_sweeps(tiny, tmp_path):
     assert found["stale_into_fresh: layers 0"] == pytest.approx(found["off_recomputed"], abs=NATS)
 
 
-def test_the_check_of_a_stored_run_notices_a_wrong_row(tiny, tmp_path):
-    invoke("bed", "edit", "--items", 1, *on(tiny("plain"), tmp_path))
+@pytest.mark.parametrize(
+    ("family", "bed", "key"),
+    [("plain", "edit", ("off_cached", "edit", 1)), ("qwen3", "think", ("off_cached", "fit_think", 0))],
+)
+def test_the_check_of_a_stored_run_notices_a_wrong_row(tiny, tmp_path, family, bed, key):
+    invoke("bed", bed, "--items", 1, *on(tiny(family), tmp_path))
     assert CliRunner().invoke(check_stored_run.main, [str(tmp_path)]).exit_code == 0
     measured = measurements(tmp_path)
-    measured["main-000", "off_cached", "edit", 1]["log_odds"] += 2 * NATS
+    measured["main-000", *key]["log_odds"] += 2 * NATS
     write_lines(tmp_path / "measurements.jsonl", measured.values())
     assert "over the tolerance" in CliRunner().invoke(check_stored_run.main, [str(tmp_path)]).output
