@@ -107,7 +107,8 @@ class Renderer:
 
     @cached_property
     def _spellings(self) -> list[str]:
-        return list(self._tokenizer.batch_decode([[token] for token in range(len(self._tokenizer))]))
+        tokens = [[token] for token in range(len(self._tokenizer))]
+        return list(self._tokenizer.batch_decode(tokens, clean_up_tokenization_spaces=False))
 
     @cached_property
     def _turn_boundaries(self) -> re.Pattern[str]:
