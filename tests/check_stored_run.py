@@ -89,10 +89,11 @@ def edit_gaps(witness, count):
 
 
 def thinking_gaps(witness):
-    """The same for the first item's stale `fit_think` row, where the model's own thinking mode wrote it."""
-    row = witness.rows.get(("main-000", "off_cached", "fit_think", 0))
-    if row and row["route"] == "native":
-        yield witness.gap(row, witness.after_trace(row))
+    """The same for the first item's stale `fit_think` rows, where the model's own thinking mode wrote them."""
+    for order in (0, 1):
+        row = witness.rows.get(("main-000", "off_cached", "fit_think", order))
+        if row and row["route"] == "native":
+            yield witness.gap(row, witness.after_trace(row))
 
 
 @click.command()
