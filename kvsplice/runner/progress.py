@@ -48,7 +48,7 @@ class Step:
         self._bar.update(self._id, completed=done, left=left, status="")
         if self._log and (done >= total or now - self._logged >= _LOG_EVERY_SECONDS):
             self._logged = now
-            self._bar.console.out(f"{task.description}: {done:.0f}/{total:.0f}, {left}", highlight=False)
+            self._bar.console.out(f"{task.description}: {int(done)}/{total:.0f}, {left}", highlight=False)
 
     def status(self, text: str) -> None:
         self._bar.update(self._id, status=text)
