@@ -15,7 +15,7 @@ from kvsplice.render.tables import as_markdown
 from kvsplice.store.run import labelled_runs
 from tests.cli import ROOT, as_json, invoke, lines
 
-MEASURED = [ROOT / "results" / name for name in ("smollm2-1.7b",)]
+MEASURED = [ROOT / "results" / name for name in ("smollm2-1.7b", "smollm3-3b", "granite-3.3-2b")]
 PROSE = {"meaning", "notes", "label", "caveat", "summary", "warnings", "method"}
 
 
