@@ -103,11 +103,21 @@ def pack(
     for group in groups:
         batch.append(group)
         plan.extend(group[1])
-        if plan.cost >= limits().job_tokens:
+        if _fills_a_job(plan, len(batch), limits()):
             yield batch, plan
             batch, plan = [], Plan(architecture)
     if batch:
         yield batch, plan
+
+
+def _fills_a_job(plan: Plan, groups: int, limits: Limits) -> bool:
+    if plan.cost < limits.job_tokens:
+        return False
+    if limits.timed or plan.encoded_tokens >= limits.job_tokens:
+        return True
+    # A decoding step reads every weight however few its rows, so the job grows while another group's rows fit.
+    lengths = plan.decode_lengths
+    return len(lengths) * (groups + 1) > groups * limits.rows_that_fit(plan.architecture, max(lengths))
 
 
 def _halves(things: list[Any]) -> tuple[list[Any], list[Any]]:

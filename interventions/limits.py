@@ -13,7 +13,10 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Limits:
-    """`memory` is the bytes that a job may use beside the weights, and `returned` the most that it may send back."""
+    """`memory` is the bytes that a job may use beside the weights, and `returned` the most that it may send back.
+
+    A job ends at about `job_tokens`. Unless it is `timed`, it may go on to fill one batch of decoded rows.
+    """
 
     dtype: str
     memory: int
@@ -21,6 +24,7 @@ class Limits:
     decode_rows: int = 192
     job_tokens: int = 10_000
     returned: int | None = None
+    timed: bool = False
 
     def halved(self) -> Limits:
         return replace(
@@ -39,7 +43,7 @@ class Limits:
 
 def sized_for(dtype: str, free_bytes: int, *, accelerator: bool) -> Limits:
     """Limits for a device with `free_bytes` left after the weights."""
-    # A CPU is already saturated by short passes, whose attention is cheaper.
+    # A plain CPU is already saturated by short passes, whose attention is cheaper.
     return Limits(dtype, memory=max(0, int(0.75 * free_bytes)), pass_tokens=1024 if accelerator else 384)
 
 

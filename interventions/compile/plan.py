@@ -57,6 +57,11 @@ class Plan:
         """Tokens to compute, supposing that a generation ends half-way to its cap."""
         return self.encoded_tokens + self.decode_tokens // 2
 
+    @property
+    def decode_lengths(self) -> list[int]:
+        """The most tokens that each decoded row may come to hold."""
+        return [len(query.state.ids) + _steps(query) for _, query in self._decodes]
+
     def extend(self, queries: Iterable[Query]) -> None:
         for query in queries:
             self.queries.append(query)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kvsplice.interventions.engine import Engine
+from kvsplice.interventions.engine import Engine, pack
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
 from kvsplice.interventions.queries import Generate
 from kvsplice.interventions.states import Part, Span, State, with_stale_reply
@@ -54,6 +54,17 @@ def test_streamed_groups_keep_their_labels_and_order(bench):
     jobs = list(bench().engine(job_tokens=20).stream(groups))
     assert len(jobs) > 1
     assert [pair for job in jobs for pair in job] == [(name, same(bench().engine().run(qs))) for name, qs in groups]
+
+
+@pytest.mark.parametrize(
+    ("limits", "sizes"),
+    [({}, [4, 4, 2]), ({"timed": True}, [1] * 10), ({"job_tokens": 12}, [2] * 5), ({"job_tokens": 10_000}, [10])],
+)
+def test_a_job_of_long_generations_fills_one_batch_unless_it_is_timed(bench, limits, sizes):
+    # Each group encodes 6 tokens, and decodes two rows that alone cost a job's tokens.
+    groups = [(n, [Generate(State((n + row, 5, 6, 7)), 40, ()) for row in (10, 30)]) for n in range(10)]
+    engine = bench().engine(**{"job_tokens": 40, "decode_rows": 9} | limits)
+    assert [len(batch) for batch, _ in pack(engine.architecture, groups, lambda: engine.limits)] == sizes
 
 
 class Cramped:

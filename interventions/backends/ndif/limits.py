@@ -47,4 +47,5 @@ def remote_limits(architecture: Architecture, dtype: str, timeout: float | None 
         job_tokens=max(_FEWEST_JOB_TOKENS, tokens),
         least_memory=memory // 2,
         returned=_RETURNED_BYTES,
+        timed=True,
     )
