@@ -28,11 +28,6 @@ def has_native(dtype: str) -> bool:
     return dtype == "float32" or (dtype == "bfloat16" and torch.cpu._is_avx512_bf16_supported())
 
 
-def has_matrix_unit(dtype: str) -> bool:
-    """Whether AMX multiplies this dtype. Like a GPU, it needs long passes to reach its speed."""
-    return dtype == "bfloat16" and torch.cpu._is_amx_tile_supported()
-
-
 class _Replacing(TorchFunctionMode):
     """While active, calls of each key of `kernels` go to its value."""
 

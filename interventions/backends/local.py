@@ -13,7 +13,7 @@ import nnsight
 import torch
 from kvsplice.interventions import splice
 from kvsplice.interventions.backends import devices
-from kvsplice.interventions.backends.cpu_kernels import describe_products, has_matrix_unit, products_for
+from kvsplice.interventions.backends.cpu_kernels import describe_products, products_for
 from kvsplice.interventions.backends.devices import resolve_device as resolve_device
 from kvsplice.interventions.backends.last_layer import last_mlp, only_where_read
 from kvsplice.interventions.backends.torch_settings import full_precision, without_cudnn_attention
@@ -28,7 +28,7 @@ from kvsplice.interventions.models.checkpoint import Checkpoint
 def local_limits(checkpoint: Checkpoint, dtype: str, device: str, cap: int | None = None) -> Limits:
     """What `LocalBackend.load` would size jobs to. A `cap` is taken at its word, so as to plan for another machine."""
     spare = devices.spare_bytes(device, cap or devices.free_bytes(device), checkpoint.weight_bytes(dtype))
-    return sized_for(dtype, spare, accelerator=device != "cpu" or has_matrix_unit(dtype))
+    return sized_for(dtype, spare, accelerator=device != "cpu")
 
 
 class LocalBackend:
@@ -39,7 +39,7 @@ class LocalBackend:
         self.device = device
         self._cached_layers = cached_layers
         self._last_mlp = last_mlp(module) if cached_layers and device == "cpu" else None
-        self.limits = sized_for(dtype, spare_bytes, accelerator=device != "cpu" or has_matrix_unit(dtype))
+        self.limits = sized_for(dtype, spare_bytes, accelerator=device != "cpu")
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, dtype: str, device: str, cap: int | None = None) -> LocalBackend:
