@@ -43,7 +43,7 @@ class Limits:
 
 def sized_for(dtype: str, free_bytes: int, *, accelerator: bool) -> Limits:
     """Limits for a device with `free_bytes` left after the weights."""
-    # A plain CPU is already saturated by short passes, whose attention is cheaper.
+    # A CPU is already saturated by short passes, whose attention is cheaper.
     return Limits(dtype, memory=max(0, int(0.75 * free_bytes)), pass_tokens=1024 if accelerator else 384)
 
 

@@ -186,10 +186,9 @@ class Plan:
         by_steps = defaultdict(list)
         for index, (_, query) in enumerate(self._decodes):
             by_steps[_steps(query)].append(index)
-        batches = []
-        for steps, indices in by_steps.items():
-            queries = [self._decodes[index][1] for index in indices]
-            longest = max(len(query.state.ids) for query in queries) + steps
+        batches, lengths = [], self.decode_lengths
+        for indices in by_steps.values():
+            longest = max(lengths[index] for index in indices)
             count = math.ceil(len(indices) / limits.rows_that_fit(self.architecture, longest))
             size = math.ceil(len(indices) / count)
             batches += [indices[start : start + size] for start in range(0, len(indices), size)]
