@@ -1,4 +1,4 @@
-"""The findings' tables of shares are laid out by hand, so each of their rows is held against the stored results."""
+"""The findings' tables of shares are not generated, so each of their rows is held against the stored results."""
 
 import json
 
@@ -22,6 +22,27 @@ ROWS = {
             "`own`, with it taken away": "S_removed_own",
             "`edit`, with the vector added": "S_vector_edit",
             "`edit`, with it taken away": "S_removed_edit",
+        },
+    ),
+    "wording": (
+        ALL[1:],
+        {
+            "The study's wording": "S_fit",
+            "Five paraphrases, pooled": "S",
+            "`fit_relevant`": "S_fit_relevant",
+            "`fit_asked`": "S_fit_asked",
+            "`fit_match`": "S_fit_match",
+            "`fit_address`": "S_fit_address",
+            "`fit_satisfied`": "S_fit_satisfied",
+            "After two sentences of filler": "S_fit_after_filler",
+        },
+    ),
+    "distance": (
+        ALL[1:],
+        {
+            "Asked about the first reply, at once": "S_0",
+            "After one unrelated exchange": "S_1",
+            "After three": "S_3",
         },
     ),
 }
