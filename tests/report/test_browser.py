@@ -101,6 +101,8 @@ def reader(chrome, page):
     reader.resize(*LAPTOP)
     chrome.get("about:blank")
     chrome.get(page.as_uri())
+    # On a busy machine, a test could otherwise read a page that is only partly parsed.
+    reader.until(lambda: reader.ask("location.protocol === 'file:' && document.readyState === 'complete'"))
     yield reader
     assert chrome.get_log("browser") == []
 
