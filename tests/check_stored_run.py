@@ -8,6 +8,7 @@ import re
 import tomllib
 from datetime import date
 from functools import lru_cache
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,6 +76,10 @@ class ThinkingWitness(Witness):
         return abs(row["log_odds"] - self.log_odds(past, first, second))
 
 
+def first_items(witness, count):
+    return sorted(name for name in witness.items if name.startswith("main-"))[:count]
+
+
 def edit_gaps(witness, count):
     """The gap in nats of each `edit` row in the first `count` items."""
 
@@ -82,7 +87,7 @@ def edit_gaps(witness, count):
     def after_reply(item, cell):
         return witness.state({"item": item, "cell": cell}, ())
 
-    chosen = sorted(name for name in witness.items if name.startswith("main-"))[:count]
+    chosen = first_items(witness, count)
     for (item, cell, probe, _), row in sorted(witness.rows.items(), key=lambda pair: pair[0][:2]):
         if item in chosen and probe == "edit":
             yield witness.gap(row, witness.extend(after_reply(item, cell), witness.tail(row["prompt"])))
@@ -96,6 +101,27 @@ def thinking_gaps(witness):
             yield witness.gap(row, witness.after_trace(row))
 
 
+def sweep_gaps(witness, sweep, count):
+    """The same for the sweep's smallest band and its strongest reader, in both directions."""
+    chosen = [sweep["smallest_band"]["stale_into_fresh"]]
+    chosen += sweep.get("strongest_readers", {}).get("stale_into_fresh", [])[:1]
+    sites = [site for site in sweep["sites"] if site["name"] in {part["name"] for part in chosen if part}]
+    for name in first_items(witness, count) if sites else ():
+        item = witness.items[name]
+        fresh, stale = (witness.state({"item": name, "cell": cell}, ()) for cell in ("off_recomputed", "off_cached"))
+        length = len(item["reply_ids"])
+        start = len(fresh.ids) - length
+        ways = {"stale_into_fresh": (fresh, stale), "fresh_into_stale": (stale, fresh)}
+        for site, (way, (base, other)), order in product(sites, ways.items(), (0, 1)):
+            row = witness.rows[name, f"{way}: {site['name']}", "fit", order]
+            changed = witness.overwrite(base, start, other, start, length, layers=site["layers"], heads=site["heads"])
+            turn = witness.tail(row["prompt"])
+            if site["reader"]:
+                yield witness.gap(row, witness.read_by_one_head(base, changed, turn, *site["reader"]))
+            else:
+                yield witness.gap(row, witness.extend(changed, turn))
+
+
 @click.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--items", default=3, show_default=True)
@@ -105,9 +131,11 @@ def main(folder, items):
     limit = tolerances["float32_nats" if manifest["dtype"] == "float32" else "reduced_min_nats"]
     witness = ThinkingWitness(manifest["model"], folder, manifest["layout"])
     found = {"edit": list(edit_gaps(witness, items)), "fit_think": list(thinking_gaps(witness))}
+    if (swept := folder / "sweeps" / "fit.json").exists():
+        found["sweep"] = list(sweep_gaps(witness, json.loads(swept.read_text()), items))
     found = {probe: gaps for probe, gaps in found.items() if gaps}
     if not found:
-        raise click.ClickException("The folder has no `edit` or `fit_think` rows in letters.")
+        raise click.ClickException("The folder has no `edit`, `fit_think` or swept `fit` rows in letters.")
     for probe, gaps in found.items():
         click.echo(f"{probe}, n = {len(gaps)}: largest gap {max(gaps):.2g} nats, mean {sum(gaps) / len(gaps):.2g}.")
     if max(map(max, found.values())) > limit:

@@ -73,6 +73,23 @@ class Oracle:
                         held[:] = (1 - share) * held + share * theirs[0, head, source_start : source_start + length]
         return Past(past.ids, copy, None, past.first_position)
 
+    def read_by_one_head(self, past, other, ids, layer, head):
+        """`ids` on top of `past`, where one query head alone reads `other`, which differs only in its `layer`.
+
+        Such a head puts out what it would if its whole layer read `other`.
+        """
+        projection, seen = self.model.model.layers[layer].self_attn.o_proj, []
+        with projection.register_forward_pre_hook(lambda module, inputs: seen.append(inputs[0])):
+            self.extend(other, ids)
+        width = projection.in_features // self.model.config.num_attention_heads
+        columns = slice(head * width, (head + 1) * width)
+
+        def patch(module, inputs):
+            inputs[0][..., columns] = seen[0][..., columns]
+
+        with projection.register_forward_pre_hook(patch):
+            return self.extend(past, ids)
+
     def spliced(self, ids, spans, rotate=True):
         """`ids`, where each (start, length, source_ids, source_start) of `spans` is stale and the rest is fresh.
 

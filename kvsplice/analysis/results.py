@@ -123,12 +123,17 @@ class SiteShares(Result):
         return {"stale_into_fresh": self.stale_into_fresh, "fresh_into_stale": self.fresh_into_stale}[direction]
 
 
-class Band(Result):
+class ChosenPart(Result):
+    """Chosen on the even triads and tested on the odd ones, so that the choice cannot flatter its test."""
+
     name: str
     chosen_on: Estimate
     """The share on the even triads."""
     held_out: Estimate
     """The share on the odd triads."""
+
+
+class Band(ChosenPart):
     confirmed: bool
 
 
@@ -148,3 +153,5 @@ class SweepResult(Result):
     sites: list[SiteShares]
     smallest_band: dict[str, Band | None]
     """By direction, the narrowest band of layers with most of the effect."""
+    strongest_readers: dict[str, list[ChosenPart]] = {}
+    """By direction, the three query heads with the largest shares, in a sweep of readers."""

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import numpy as np
 
 from kvsplice.analysis.checks import check_summary
-from kvsplice.analysis.results import Band, SiteShares, SweepResult
+from kvsplice.analysis.results import Band, ChosenPart, SiteShares, SweepResult
 from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED
 from kvsplice.beds.items.questions import QUESTIONS
@@ -18,6 +18,7 @@ from kvsplice.store.manifest import SweepRecord
 from kvsplice.store.run import Run
 
 _MOST, _LEAST_MASS = 0.5, 0.5
+_NAMED_READERS = 3
 
 
 def sweep_results(run: Run) -> dict[str, SweepResult]:
@@ -32,6 +33,7 @@ def sweep_result(run: Run, name: str, record: SweepRecord) -> SweepResult:
     full = analysis.gap(probe, OFF_CACHED, OFF_RECOMPUTED)
     carried = {site: analysis.gap(probe, site.cell(DIRECTIONS[0]), OFF_RECOMPUTED) for site in record.sites}
     removed = {site: analysis.gap(probe, OFF_CACHED, site.cell(DIRECTIONS[1])) for site in record.sites}
+    effects = dict(zip(DIRECTIONS, (carried, removed), strict=True))
     full_effect = mean(full, analysis.triads)
     masses = [analysis.field("mass", probe, cell) for cell in (OFF_CACHED, OFF_RECOMPUTED)]
     mass = min(float(np.nanmedian(of_cell)) for of_cell in masses) if full_effect.n else None
@@ -58,27 +60,36 @@ def sweep_result(run: Run, name: str, record: SweepRecord) -> SweepResult:
             )
             for site in record.sites
         ],
-        smallest_band={
-            way: _smallest_band(analysis, effects, full)
-            for way, effects in zip(DIRECTIONS, (carried, removed), strict=True)
-        },
+        smallest_band={way: _smallest_band(analysis, gaps, full) for way, gaps in effects.items()},
+        strongest_readers={way: _strongest_readers(analysis, gaps, full) for way, gaps in effects.items()},
     )
 
 
 def _smallest_band(analysis: Analysis, effects: dict[Site, Values], full: Values) -> Band | None:
-    """Chosen on the even triads and tested on the odd ones, so that the choice cannot flatter its test."""
-    even = analysis.triads % 2 == 0
-    bands = [site for site in effects if site.family == "layers"]
-    # Bands compete only with bands over the same heads.
-    heads = None if any(site.heads is None for site in bands) else next((site.heads for site in bands), None)
-    shares = {
-        site: share(np.where(even, effects[site], np.nan), full, analysis.triads)
-        for site in bands
-        if site.heads == heads
-    }
-    most = [site for site, estimate in shares.items() if (estimate.value or 0) > _MOST]
+    bands = _candidates(analysis, {site: gap for site, gap in effects.items() if site.family == "layers"}, full)
+    most = [site for site, band in bands.items() if (band.chosen_on.value or 0) > _MOST]
     if not most:
         return None
-    best = min(most, key=lambda site: (len(site.layers or ()), -(shares[site].value or 0)))
-    held_out = share(np.where(even, np.nan, effects[best]), full, analysis.triads)
-    return Band(name=best.name, chosen_on=shares[best], held_out=held_out, confirmed=(held_out.lo or 0) > _MOST)
+    best = bands[min(most, key=lambda site: (len(site.layers or ()), -(bands[site].chosen_on.value or 0)))]
+    return Band(**dict(best), confirmed=(best.held_out.lo or 0) > _MOST)
+
+
+def _strongest_readers(analysis: Analysis, effects: dict[Site, Values], full: Values) -> list[ChosenPart]:
+    readers = _candidates(analysis, {site: gap for site, gap in effects.items() if site.reader}, full)
+    positive = [reader for reader in readers.values() if (reader.chosen_on.value or 0) > 0]
+    return sorted(positive, key=lambda reader: -(reader.chosen_on.value or 0))[:_NAMED_READERS]
+
+
+def _candidates(analysis: Analysis, effects: dict[Site, Values], full: Values) -> dict[Site, ChosenPart]:
+    """Each site's share on either half of the triads. Sites compete only with sites over the same K/V heads."""
+    even = analysis.triads % 2 == 0
+    heads = None if any(site.heads is None for site in effects) else next((site.heads for site in effects), None)
+    return {
+        site: ChosenPart(
+            name=site.name,
+            chosen_on=share(np.where(even, gap, np.nan), full, analysis.triads),
+            held_out=share(np.where(even, np.nan, gap), full, analysis.triads),
+        )
+        for site, gap in effects.items()
+        if site.heads == heads
+    }

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-from kvsplice.analysis.results import SweepResult
+from kvsplice.analysis.results import ChosenPart, SweepResult
 from kvsplice.prereg.judge import ConditionOutcome
 from kvsplice.stats.estimate import Estimate
 
@@ -68,7 +68,13 @@ def sweep_sentences(sweep: SweepResult) -> list[str]:
     for way, band in sweep.smallest_band.items() if any(site.family == "layers" for site in sweep.sites) else ():
         found = "none of those tried"
         if band:
-            shares = f"{number(band.chosen_on.value)} where chosen, {with_interval(band.held_out)} held out"
-            found = f"{band.name} ({shares}), {'confirmed' if band.confirmed else 'not confirmed'}"
+            found = f"{_chosen(band)}, {'confirmed' if band.confirmed else 'not confirmed'}"
         sentences.append(f"Smallest band with most of the effect, {way.replace('_', ' ')}: {found}.")
+    for way, readers in sweep.strongest_readers.items():
+        if readers:
+            sentences.append(f"Strongest readers, {way.replace('_', ' ')}: {'; '.join(map(_chosen, readers))}.")
     return sentences
+
+
+def _chosen(part: ChosenPart) -> str:
+    return f"{part.name} ({number(part.chosen_on.value)} where chosen, {with_interval(part.held_out)} held out)"

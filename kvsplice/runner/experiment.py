@@ -116,7 +116,7 @@ class Experiment:
         for direction in filter(None, (work.direction for work in self.works)):
             manifest.directions.setdefault(direction, None)
         for name, sweep in self._sweeps.items():
-            manifest.sweeps[name] = _merged(manifest.sweeps.get(name, sweep), sweep)
+            manifest.sweeps[name] = manifest.sweeps.get(name, sweep).merged(sweep)
         if self._uses_pool:
             manifest.dropped = self._dropped
             manifest.built_in_pool = (
@@ -168,9 +168,3 @@ class Experiment:
 
     def _name(self, registered: Registered) -> str:
         return result_name(registered.bed.name, self.sampling.replies)
-
-
-def _merged(earlier: SweepRecord, later: SweepRecord) -> SweepRecord:
-    """Both sweeps' sites. Each site's share uses the items that have it."""
-    sites = list(dict.fromkeys([*earlier.sites, *later.sites]))
-    return later.model_copy(update={"items": max(earlier.items, later.items), "sites": sites})

@@ -40,6 +40,21 @@ class SweepRecord(Record):
     sites: list[Site]
     definition: ProbeSpec | None = None
     """Of a custom bed's probe."""
+    fewer_items: dict[str, int] = {}
+    """By name, the sites that were asked for on fewer than `items`."""
+
+    def items_asked(self, site: str) -> int:
+        return self.fewer_items.get(site, self.items)
+
+    def merged(self, later: SweepRecord) -> SweepRecord:
+        """Both sweeps' sites, each with the most items that were asked for it."""
+        asked: dict[str, int] = {}
+        for record in (self, later):
+            asked |= {s.name: max(asked.get(s.name, 0), record.items_asked(s.name)) for s in record.sites}
+        items = max(self.items, later.items)
+        sites = list(dict.fromkeys([*self.sites, *later.sites]))
+        fewer = {name: count for name, count in asked.items() if count < items}
+        return later.model_copy(update={"items": items, "sites": sites, "fewer_items": fewer})
 
     @property
     def read_probe(self) -> Probe:

@@ -5,6 +5,7 @@ import pytest
 from kvsplice.beds.sweep import DIRECTIONS, choose_sites
 
 from kvsplice.analysis.sweeps import sweep_result
+from kvsplice.render.formats import sweep_sentences
 from kvsplice.render.report.sweep_plots import sweep_plots
 from kvsplice.store.manifest import SweepRecord
 from tests.analysis.synthetic import build_run
@@ -47,6 +48,24 @@ def test_the_heat_map_draws_each_band_over_its_layers():
 def test_a_band_found_on_half_the_triads_can_fail_on_the_rest():
     band = swept(lambda index: {9 if index // 3 % 2 else 2}).smallest_band[DIRECTIONS[0]]
     assert (band.name, band.confirmed) == ("layers 2", False)
+
+
+def test_readers_are_ranked_on_half_the_triads_and_tested_on_the_rest():
+    sites = choose_sites(["readers"], (2, 1), query_heads=3)
+    # Nats of a full effect of 10, on the even and on the odd triads.
+    nats = {None: (10, 10), (0, 1): (3, 3), (1, 2): (5, 0), (1, 0): (0, 9), (0, 0): (-6, -6)}
+    fit = {"off_cached": 10, "off_recomputed": 0}
+    for site in sites:
+        halves = nats.get(site.reader, (0, 0))
+        fit[site.cell(DIRECTIONS[0]).name] = lambda index, order, halves=halves: halves[index // 3 % 2]
+        fit[site.cell(DIRECTIONS[1]).name] = 10
+    record = SweepRecord(probe="fit", readout="letters", items=12, sites=sites)
+    result = sweep_result(build_run("fit", record.design, {"fit": fit}, 12, noise=0), "fit", record)
+    assert sweep_sentences(result)[2:] == [
+        "Strongest readers, stale into fresh: "
+        "layers 1, read by head 2 (0.50 where chosen, 0.00 [0.00, 0.00] held out); "
+        "layers 0, read by head 1 (0.30 where chosen, 0.30 [0.30, 0.30] held out)."
+    ]
 
 
 @pytest.mark.parametrize("depth", [1, 5, 24, 36])

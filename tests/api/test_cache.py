@@ -157,21 +157,14 @@ def test_dose_and_reader_sweeps(twins, tmp_path, family):
         assert found[f"stale_into_fresh: {name}"] == pytest.approx(found[same], abs=NATS)
     assert found["stale_into_fresh: dose 0.5"] == pytest.approx(found["fresh_into_stale: dose 0.5"], abs=NATS)
 
-    # A head that alone reads the other cache puts out what it would if its whole layer did.
     (item,) = items(tmp_path).values()
     visible, reply = oracle.opening(item["edited_question"]), item["reply_ids"]
     fresh, stale = (oracle.cell(visible, oracle.opening(item[role]), reply) for role in ("edited_question", "question"))
-    turn, projection = oracle.tail(rows["off_cached"]["prompt"]), oracle.model.model.layers[1].self_attn.o_proj
+    turn = oracle.tail(rows["off_cached"]["prompt"])
     for way, (base, other) in {"stale_into_fresh": (fresh, stale), "fresh_into_stale": (stale, fresh)}.items():
-        seen = []
-        with projection.register_forward_pre_hook(lambda module, inputs, seen=seen: seen.append(inputs[0])):
-            oracle.extend(oracle.overwrite(base, len(visible), other, len(visible), len(reply), layers=[1]), turn)
-
-        def patch(module, inputs, seen=seen):
-            inputs[0][..., 16:24] = seen[0][..., 16:24]
-
-        with projection.register_forward_pre_hook(patch):
-            expected = oracle.log_odds(oracle.extend(base, turn), *oracle.encode("Yes"), *oracle.encode("No"))
+        changed = oracle.overwrite(base, len(visible), other, len(visible), len(reply), layers=[1])
+        past = oracle.read_by_one_head(base, changed, turn, layer=1, head=2)
+        expected = oracle.log_odds(past, *oracle.encode("Yes"), *oracle.encode("No"))
         assert found[f"{way}: layers 1, read by head 2"] == pytest.approx(expected, abs=NATS)
     assert len({round(found[f"stale_into_fresh: layers 1, read by head {head}"], 4) for head in range(4)}) == 4
 

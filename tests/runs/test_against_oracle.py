@@ -1,5 +1,7 @@
 """What the commands store, against a plain-transformers splice built from the stored items alone."""
 
+import json
+
 import pytest
 from click.testing import CliRunner
 
@@ -147,5 +149,19 @@ def test_the_check_of_a_stored_run_notices_a_wrong_row(tiny, tmp_path, family, b
     assert CliRunner().invoke(check_stored_run.main, [str(tmp_path)]).exit_code == 0
     measured = measurements(tmp_path)
     measured["main-000", *key]["log_odds"] += 2 * NATS
+    write_lines(tmp_path / "measurements.jsonl", measured.values())
+    assert "over the tolerance" in CliRunner().invoke(check_stored_run.main, [str(tmp_path)]).output
+
+
+@pytest.mark.parametrize("cell", ["stale_into_fresh: layers 1", "fresh_into_stale: layers 1, read by head 2"])
+def test_the_check_of_a_stored_sweep_notices_a_wrong_row(tiny, tmp_path, cell):
+    swept = as_json("sweep", "--over=layers", "--over=readers", "--layers=1", "--items=1", *on(tiny("plain"), tmp_path))
+    # One item is too few for the sweep to choose these itself.
+    swept["smallest_band"]["stale_into_fresh"] = {"name": "layers 1"}
+    swept["strongest_readers"]["stale_into_fresh"] = [{"name": "layers 1, read by head 2"}]
+    (tmp_path / "sweeps" / "fit.json").write_text(json.dumps(swept))
+    assert CliRunner().invoke(check_stored_run.main, [str(tmp_path)]).exit_code == 0
+    measured = measurements(tmp_path)
+    measured["main-000", cell, "fit", 1]["log_odds"] += 2 * NATS
     write_lines(tmp_path / "measurements.jsonl", measured.values())
     assert "over the tolerance" in CliRunner().invoke(check_stored_run.main, [str(tmp_path)]).output

@@ -11,7 +11,9 @@ import pytest
 from filelock import FileLock
 from kvsplice.interventions import splice
 
+from kvsplice.render.report.contents import gather
 from tests.cli import ROOT, as_json, invoke, lines, measurements, on, refusal
+from tests.report.folders import rewrite
 
 
 @pytest.fixture(scope="module")
@@ -202,6 +204,16 @@ def test_a_small_sweep_does_not_shrink_a_stored_one(tiny, tmp_path):
         invoke("sweep", "--over", family, "--items", count, *on(tiny("plain"), tmp_path))
     sites = as_json("verdict", tmp_path)["sweep:fit"]["sites"]
     assert [site["stale_into_fresh"]["n"] for site in sites] == [3, 3, 1, 1]
+
+
+@pytest.mark.parametrize("asked", [("kv 3", "heads 2", "kv 1"), ("heads 1", "heads 2", "kv 3")])
+def test_a_sweeps_part_is_unfinished_only_below_the_items_asked_for_it(tiny, tmp_path, asked):
+    for family, count in map(str.split, asked):
+        invoke("sweep", "--over", family, "--items", count, *on(tiny("plain"), tmp_path))
+    assert gather([tmp_path])[0].unfinished == []
+    path = tmp_path / "measurements.jsonl"
+    rewrite(path, lambda row: None if "heads 1" in row["cell"] and row["item"] == "main-001" else row)
+    assert gather([tmp_path])[0].unfinished == ["1 of 2 items are measured for the sweep of fit."]
 
 
 def test_special_token_strings_in_a_pool_never_end_a_turn(tiny, tmp_path):

@@ -50,10 +50,10 @@ class Contents:
         ]
 
     def sweep_progress(self, name: str) -> tuple[int, int]:
-        """How many items its least measured part has, and how many were asked for."""
-        sweep = self.sweeps[name]
-        counts = (site.share(way).n for site in sweep.sites for way in DIRECTIONS)
-        return min(counts, default=sweep.n), self.run.manifest.sweeps[name].items
+        """How many items its least measured unfinished part has, and how many were asked for that part."""
+        sweep, record = self.sweeps[name], self.run.manifest.sweeps[name]
+        counts = ((site.share(way).n, record.items_asked(site.name)) for site in sweep.sites for way in DIRECTIONS)
+        return min(((done, asked) for done, asked in counts if done < asked), default=(sweep.n, record.items))
 
 
 def gather(folders: list[Path]) -> list[Contents]:
