@@ -52,12 +52,16 @@ def written(number):
     return f"{number:z.2f}".replace("-", "−").replace("0.", ".", abs(number) < 1)
 
 
+def with_bounds(estimate):
+    return "{} [{}, {}]".format(*(written(estimate[field]) for field in ("value", "lo", "hi")))
+
+
 def cell(folder, bed, name):
     result = json.loads((ROOT / "results" / folder / "verdicts" / f"{bed}.json").read_text())
     contrast = result["readouts"][result["primary_readout"]]["contrasts"][name]
     if contrast["value"] is None:
         return "control failed" if contrast["withheld"] else "undefined"
-    return "{} [{}, {}]".format(*(written(contrast[field]) for field in ("value", "lo", "hi")))
+    return with_bounds(contrast)
 
 
 @pytest.mark.parametrize("bed", ROWS)
@@ -68,3 +72,19 @@ def test_each_row_is_the_stored_contrast(bed):
         f"| {label} | {' | '.join(cell(folder, bed, name) for folder in folders)} |" for label, name in rows.items()
     ]
     assert [row for row in expected if row not in page] == []
+
+
+def reader_rows():
+    for folder, label in (("smollm3-3b", "SmolLM3"), ("granite-3.3-2b", "Granite")):
+        sweep = json.loads((ROOT / "results" / folder / "sweeps" / "fit.json").read_text())
+        heads = {site["name"]: site["reader"] for site in sweep["sites"]}
+        for way, share in (("stale_into_fresh", "carried"), ("fresh_into_stale", "removed")):
+            cells = [
+                "layer {}, head {}: {}".format(*heads[reader["name"]], with_bounds(reader["held_out"]))
+                for reader in sweep["strongest_readers"][way]
+            ]
+            yield f"| {label}, {share} | {' | '.join(cells)} |"
+
+
+def test_the_strongest_readers_are_the_stored_ones():
+    assert "\n".join(reader_rows()) in (ROOT / "docs" / "findings.md").read_text()

@@ -51,7 +51,9 @@ def test_the_findings_tables_follow_from_the_committed_runs():
         assert invoke("verdict", folder, "--markdown").stdout in findings
         assert as_markdown(cut_table(beds.values())) in findings
         for sweep in folder.glob("sweeps/*.json"):
-            assert as_markdown(sweep_table(SweepResult.model_validate_json(sweep.read_text()))) in findings
+            swept = SweepResult.model_validate_json(sweep.read_text())
+            but_single_heads = swept.model_copy(update={"sites": [site for site in swept.sites if not site.reader]})
+            assert as_markdown(sweep_table(but_single_heads)) in findings
 
 
 def test_the_docs_links_lead_somewhere():
