@@ -15,6 +15,8 @@ from torch.nn import functional
 _BLOCK_ROWS = 48
 # A pass has a mask for each type of layer: full, sliding and chunked.
 _MASKS_KEPT = 3
+# The widened K/V of so few conversations stay in the processor's cache. Those of a whole decoding batch do not.
+_WIDENED_TOGETHER = 4
 
 
 class _Block(NamedTuple):
@@ -42,6 +44,9 @@ class VisibleAttention:
     ) -> torch.Tensor:
         """`query` is [batch, heads, rows, width], and `key` and `value` are [batch, heads, columns, width]."""
         attend, dtype = functional.scaled_dot_product_attention, query.dtype
+        if self._widened and attn_mask is not None and _large_batch(query, key, value, attn_mask):
+            parts = zip(*(x.split(_WIDENED_TOGETHER) for x in (query, key, value, attn_mask)), strict=True)
+            return torch.cat([self(q, k, v, mask, *rest, **options) for q, k, v, mask in parts])
         plain = not rest and not options.get("is_causal")
         blocks = self._blocks(attn_mask) if plain and attn_mask is not None and _packed(query, key, attn_mask) else []
         query, key, value = map(self._operand, (query, key, value))
@@ -67,6 +72,11 @@ class VisibleAttention:
         blocks = _divide(self._operand(mask), closed=torch.finfo(mask.dtype).min)
         self._known = [(mask.clone(), blocks), *self._known[: _MASKS_KEPT - 1]]
         return blocks
+
+
+def _large_batch(*tensors: torch.Tensor) -> bool:
+    """Whether each has an entry of its own for every conversation, and there are too many to widen together."""
+    return all(x.dim() == 4 and len(x) == len(tensors[0]) > _WIDENED_TOGETHER for x in tensors)
 
 
 def _packed(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor) -> bool:

@@ -32,6 +32,17 @@ def test_attention_keeps_its_mask_and_scale():
     torch.testing.assert_close(ours.double(), exact, rtol=2**-8, atol=1e-5)
 
 
+@pytest.mark.parametrize("masks", [1, 11])
+def test_a_decoding_batch_gives_the_bits_of_widening_it_whole(masks):
+    generator = torch.Generator().manual_seed(masks)
+    query, key, value = (torch.randn(11, 2, rows, 8, generator=generator).bfloat16() for rows in (4, 30, 30))
+    mask = torch.randn(masks, 1, 1, 30, generator=generator).bfloat16()
+    with WidenedProducts():
+        ours = functional.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=0.7)
+    whole = functional.scaled_dot_product_attention(*(x.float() for x in (query, key, value, mask)), scale=0.7)
+    assert torch.equal(ours, whole.bfloat16())
+
+
 @pytest.mark.parametrize("tokens", [0, 1, 5, 30, 70])
 @pytest.mark.parametrize("biased", [False, True])
 def test_a_large_float32_layer_is_the_exact_product(tokens, biased):
