@@ -76,44 +76,41 @@ class ThinkingWitness(Witness):
         return abs(row["log_odds"] - self.log_odds(past, first, second))
 
 
-def first_items(witness, count):
-    return sorted(name for name in witness.items if name.startswith("main-"))[:count]
-
-
-def edit_gaps(witness, count):
-    """The gap in nats of each `edit` row in the first `count` items."""
+def edit_gaps(witness, chosen):
+    """The gap in nats of each `edit` row of the `chosen` items."""
 
     @lru_cache(maxsize=1)
     def after_reply(item, cell):
         return witness.state({"item": item, "cell": cell}, ())
 
-    chosen = first_items(witness, count)
     for (item, cell, probe, _), row in sorted(witness.rows.items(), key=lambda pair: pair[0][:2]):
         if item in chosen and probe == "edit":
             yield witness.gap(row, witness.extend(after_reply(item, cell), witness.tail(row["prompt"])))
 
 
-def thinking_gaps(witness):
-    """The same for the first item's stale `fit_think` rows, where the model's own thinking mode wrote them."""
-    for order in (0, 1):
-        row = witness.rows.get(("main-000", "off_cached", "fit_think", order))
+def thinking_gaps(witness, chosen, probe):
+    """The same for the first one's stale rows of `probe`, where the model's own thinking mode wrote them."""
+    for item, order in product(chosen[:1], (0, 1)):
+        row = witness.rows.get((item, "off_cached", probe, order))
         if row and row["route"] == "native":
             yield witness.gap(row, witness.after_trace(row))
 
 
-def sweep_gaps(witness, sweep, count):
+def sweep_gaps(witness, chosen, sweep):
     """The same for the sweep's smallest band and its strongest reader, in both directions."""
-    chosen = [sweep["smallest_band"]["stale_into_fresh"]]
-    chosen += sweep.get("strongest_readers", {}).get("stale_into_fresh", [])[:1]
-    sites = [site for site in sweep["sites"] if site["name"] in {part["name"] for part in chosen if part}]
-    for name in first_items(witness, count) if sites else ():
+    carriers = [sweep["smallest_band"]["stale_into_fresh"]]
+    carriers += sweep.get("strongest_readers", {}).get("stale_into_fresh", [])[:1]
+    sites = [site for site in sweep["sites"] if site["name"] in {part["name"] for part in carriers if part}]
+    cells = {f"stale_into_fresh: {site['name']}" for site in sites}
+    for name in sorted({item for item, cell, *_ in witness.rows if item in chosen and cell in cells}):
         item = witness.items[name]
         fresh, stale = (witness.state({"item": name, "cell": cell}, ()) for cell in ("off_recomputed", "off_cached"))
         length = len(item["reply_ids"])
         start = len(fresh.ids) - length
         ways = {"stale_into_fresh": (fresh, stale), "fresh_into_stale": (stale, fresh)}
         for site, (way, (base, other)), order in product(sites, ways.items(), (0, 1)):
-            row = witness.rows[name, f"{way}: {site['name']}", "fit", order]
+            if not (row := witness.rows.get((name, f"{way}: {site['name']}", "fit", order))):
+                continue
             changed = witness.overwrite(base, start, other, start, length, layers=site["layers"], heads=site["heads"])
             turn = witness.tail(row["prompt"])
             if site["reader"]:
@@ -125,17 +122,20 @@ def sweep_gaps(witness, sweep, count):
 @click.command()
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--items", default=3, show_default=True)
-def main(folder, items):
+@click.option("--start", default=0, show_default=True, type=click.IntRange(0), help="The number of the first item.")
+def main(folder, items, start):
     manifest = json.loads((folder / "manifest.json").read_text())
     tolerances = tomllib.loads((ROOT / "prereg" / "checks.toml").read_text())
     limit = tolerances["float32_nats" if manifest["dtype"] == "float32" else "reduced_min_nats"]
     witness = ThinkingWitness(manifest["model"], folder, manifest["layout"])
-    found = {"edit": list(edit_gaps(witness, items)), "fit_think": list(thinking_gaps(witness))}
+    chosen = sorted(name for name in witness.items if name.startswith("main-"))[start : start + items]
+    found = {"edit": list(edit_gaps(witness, chosen))}
+    found |= {probe: list(thinking_gaps(witness, chosen, probe)) for probe in ("fit_think", "edit_think")}
     if (swept := folder / "sweeps" / "fit.json").exists():
-        found["sweep"] = list(sweep_gaps(witness, json.loads(swept.read_text()), items))
+        found["sweep"] = list(sweep_gaps(witness, chosen, json.loads(swept.read_text())))
     found = {probe: gaps for probe, gaps in found.items() if gaps}
     if not found:
-        raise click.ClickException("The folder has no `edit`, `fit_think` or swept `fit` rows in letters.")
+        raise click.ClickException("These items have no `edit`, thinking or swept `fit` rows in letters.")
     for probe, gaps in found.items():
         click.echo(f"{probe}, n = {len(gaps)}: largest gap {max(gaps):.2g} nats, mean {sum(gaps) / len(gaps):.2g}.")
     if max(map(max, found.values())) > limit:

@@ -142,7 +142,11 @@ def test_sweeps(tiny, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "bed", "key"),
-    [("plain", "edit", ("off_cached", "edit", 1)), ("qwen3", "think", ("off_cached", "fit_think", 0))],
+    [
+        ("plain", "edit", ("off_cached", "edit", 1)),
+        ("qwen3", "think", ("off_cached", "fit_think", 0)),
+        ("qwen3", "conflict", ("off_cached", "edit_think", 1)),
+    ],
 )
 def test_the_check_of_a_stored_run_notices_a_wrong_row(tiny, tmp_path, family, bed, key):
     invoke("bed", bed, "--items", 1, *on(tiny(family), tmp_path))
@@ -151,6 +155,20 @@ def test_the_check_of_a_stored_run_notices_a_wrong_row(tiny, tmp_path, family, b
     measured["main-000", *key]["log_odds"] += 2 * NATS
     write_lines(tmp_path / "measurements.jsonl", measured.values())
     assert "over the tolerance" in CliRunner().invoke(check_stored_run.main, [str(tmp_path)]).output
+
+
+def test_the_check_of_a_stored_run_reads_the_items_that_it_is_given(tiny, tmp_path):
+    invoke("bed", "edit", "--items", 2, *on(tiny("plain"), tmp_path))
+    measured = measurements(tmp_path)
+    measured["main-001", "off_cached", "edit", 1]["log_odds"] += 2 * NATS
+    write_lines(tmp_path / "measurements.jsonl", measured.values())
+    first, second, beyond = (
+        CliRunner().invoke(check_stored_run.main, [str(tmp_path), "--items=1", f"--start={start}"])
+        for start in range(3)
+    )
+    assert first.exit_code == 0
+    assert "over the tolerance" in second.output
+    assert "have no `edit`" in beyond.output
 
 
 @pytest.mark.parametrize("cell", ["stale_into_fresh: layers 1", "fresh_into_stale: layers 1, read by head 2"])
