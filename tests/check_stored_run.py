@@ -15,7 +15,7 @@ from typing import NamedTuple
 import click
 
 from tests.cli import ROOT
-from tests.witness import Witness
+from tests.witness import ROLES, Witness
 
 PINNED_DATE = date(2024, 7, 26)
 
@@ -58,13 +58,17 @@ class ThinkingWitness(Witness):
             thinking=on,
         )
 
-    def after_trace(self, row):
-        """The past once the row's stored trace has been fed and closed."""
+    def before_trace(self, row):
         mode = THINKING[self.model.config.model_type]
         self.thinks_throughout = mode.in_system_prompt
         turn = self.tail(row["prompt"], thinking=True) + self.encode(mode.opening + mode.line_break)
-        past = self.state(row, (*turn, *row["token_ids"]))
+        past = self.state(row, turn)
         self.thinks_throughout = False
+        return past
+
+    def after_trace(self, row, before):
+        """The past once the row's stored trace has been fed and closed."""
+        mode, past = THINKING[self.model.config.model_type], self.extend(before, row["token_ids"])
         closing = self.encode(mode.closing)
         if not row["truncated"] and row["text"].endswith("</"):
             return self.extend(past, closing[1:])
@@ -77,23 +81,31 @@ class ThinkingWitness(Witness):
 
 
 def edit_gaps(witness, chosen):
-    """The gap in nats of each `edit` row of the `chosen` items."""
+    """The gap in nats of each `edit` row of the `chosen` items, but for the steered cells of `accounts`."""
 
     @lru_cache(maxsize=1)
     def after_reply(item, cell):
         return witness.state({"item": item, "cell": cell}, ())
 
     for (item, cell, probe, _), row in sorted(witness.rows.items(), key=lambda pair: pair[0][:2]):
-        if item in chosen and probe == "edit":
+        if item in chosen and probe == "edit" and cell in ROLES:
             yield witness.gap(row, witness.extend(after_reply(item, cell), witness.tail(row["prompt"])))
 
 
 def thinking_gaps(witness, chosen, probe):
-    """The same for the first one's stale rows of `probe`, where the model's own thinking mode wrote them."""
+    """The same for the first one's stale rows of `probe`, where the model's own thinking mode wrote them.
+
+    A trace mostly settles the answer after it, so its own tokens are held against the oracle's top tokens too.
+    """
+    answers, traces = [], []
     for item, order in product(chosen[:1], (0, 1)):
         row = witness.rows.get((item, "off_cached", probe, order))
         if row and row["route"] == "native":
-            yield witness.gap(row, witness.after_trace(row))
+            before = witness.before_trace(row)
+            answers.append(witness.gap(row, witness.after_trace(row, before)))
+            if row["token_ids"]:
+                traces.append(witness.shortfall(before, row["token_ids"]))
+    return {probe: answers, f"traces of {probe}": traces}
 
 
 def sweep_gaps(witness, chosen, sweep):
@@ -130,7 +142,8 @@ def main(folder, items, start):
     witness = ThinkingWitness(manifest["model"], folder, manifest["layout"])
     chosen = sorted(name for name in witness.items if name.startswith("main-"))[start : start + items]
     found = {"edit": list(edit_gaps(witness, chosen))}
-    found |= {probe: list(thinking_gaps(witness, chosen, probe)) for probe in ("fit_think", "edit_think")}
+    for probe in ("fit_think", "edit_think"):
+        found |= thinking_gaps(witness, chosen, probe)
     if (swept := folder / "sweeps" / "fit.json").exists():
         found["sweep"] = list(sweep_gaps(witness, chosen, json.loads(swept.read_text())))
     found = {probe: gaps for probe, gaps in found.items() if gaps}

@@ -39,15 +39,18 @@ class Oracle:
         """Encode `ids` fresh on top of `past`."""
         if not ids:
             return past
+        logits, layers = self._forward(past, ids, logits_to_keep=1)
+        return Past((*past.ids, *ids), layers, logits[-1], past.first_position)
+
+    def _forward(self, past, ids, logits_to_keep):
         # Without a config no layer is cropped; the model's own mask still applies its window.
         cache = DynamicCache()
         for index, (keys, values) in enumerate(past.layers):
             cache.update(keys.clone(), values.clone(), index)
         positions = past.first_position + len(past.ids) + torch.arange(len(ids))
         inputs = {"input_ids": torch.tensor([list(ids)]), "position_ids": positions[None], self._cache_name: cache}
-        logits = self.model(**inputs, use_cache=True, logits_to_keep=1).logits[0, -1]
-        layers = tuple((layer.keys, layer.values) for layer in cache.layers)
-        return Past((*past.ids, *ids), layers, logits, past.first_position)
+        logits = self.model(**inputs, use_cache=True, logits_to_keep=logits_to_keep).logits[0]
+        return logits, tuple((layer.keys, layer.values) for layer in cache.layers)
 
     def append(self, past, source, start, length):
         """`past`, then the K/V that `source` holds for `length` tokens from `start`, exactly as they are."""
@@ -119,6 +122,13 @@ class Oracle:
         """The log-probability of a sequence of ids."""
         total = self.log_probs(past)[continuation[0]].item()
         return total + self.score(self.extend(past, continuation[:1]), continuation[1:]) if continuation[1:] else total
+
+    @torch.no_grad()
+    def shortfall(self, past, ids):
+        """The most nats by which one of `ids` lies below the top token at its place. It is 0 for a greedy text."""
+        later, _ = self._forward(past, ids, logits_to_keep=len(ids))
+        logits = torch.cat([past.logits[None], later[:-1]])
+        return (logits.max(-1).values - logits[range(len(ids)), list(ids)]).max().item()
 
     def greedy(self, past, max_tokens, stops=()):
         """The argmax ids, without the stop token."""

@@ -157,6 +157,22 @@ def test_the_check_of_a_stored_run_notices_a_wrong_row(tiny, tmp_path, family, b
     assert "over the tolerance" in CliRunner().invoke(check_stored_run.main, [str(tmp_path)]).output
 
 
+def test_the_check_of_a_stored_run_notices_a_trace_of_another_cell(tiny, tmp_path):
+    invoke("bed", "think", "--items", 1, *on(tiny("qwen3"), tmp_path))
+    witness = check_stored_run.ThinkingWitness(tiny("qwen3"), tmp_path)
+    stale, donor = (witness.rows["main-000", cell, "fit_think", 0] for cell in ("off_cached", "off_donor"))
+    stale |= {field: donor[field] for field in ("token_ids", "text", "truncated")}
+    swapped, untouched = check_stored_run.thinking_gaps(witness, ["main-000"], "fit_think")["traces of fit_think"]
+    assert untouched < NATS < swapped
+
+
+def test_the_check_of_a_stored_run_leaves_out_steered_cells(tiny, tmp_path):
+    invoke("bed", "accounts", "--items", 6, *on(tiny("plain", seed=3), tmp_path))
+    assert ("main-005", "random_added", "edit", 0) in measurements(tmp_path)
+    checked = CliRunner().invoke(check_stored_run.main, [str(tmp_path), "--start=5"])
+    assert (checked.exit_code, "edit, n = 4:" in checked.output) == (0, True)
+
+
 def test_the_check_of_a_stored_run_reads_the_items_that_it_is_given(tiny, tmp_path):
     invoke("bed", "edit", "--items", 2, *on(tiny("plain"), tmp_path))
     measured = measurements(tmp_path)
