@@ -6,6 +6,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from kvsplice.commands import main
+from tests.tiny import DEVICE
 
 ROOT = Path(__file__).parents[1]
 
@@ -28,7 +29,7 @@ def refusal(*words):
 
 
 def on(model, out):
-    return ["--model", model, "--out", out, "--dtype", "float32", "--device", "cpu"]
+    return ["--model", model, "--out", out, "--dtype", "float32", "--device", DEVICE]
 
 
 def lines(path):

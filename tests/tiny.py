@@ -3,10 +3,13 @@
 import contextlib
 import copy
 import json
+import os
 import shutil
 from pathlib import Path
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Where the engine runs. The oracle stays on the CPU.
+DEVICE = os.environ.get("KVSPLICE_TEST_DEVICE", "cpu")
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 # Shorter than a probed conversation, yet long enough for a probe to see the reply.
 WINDOW = 48

@@ -11,6 +11,7 @@ from kvsplice.interventions.models.checkpoint import open_checkpoint
 from kvsplice.interventions.queries import Score
 
 from tests.oracle import Oracle
+from tests.tiny import DEVICE
 
 TOLERANCE = 1e-3
 # A splice must move the readout by this much for agreement within TOLERANCE to mean anything.
@@ -41,7 +42,7 @@ class Bench:
         self.checkpoint = open_checkpoint(str(name))
         self.architecture = self.checkpoint.architecture
         self.chat = Chat(self.checkpoint)
-        self.backend = LocalBackend.load(self.checkpoint, "float32", "cpu")
+        self.backend = LocalBackend.load(self.checkpoint, "float32", DEVICE)
         self.candidates = tuple(self.chat.encode_text(word)[0] for word in ("A", "B", "Yes", "No"))
 
     @cached_property

@@ -9,12 +9,13 @@ from kvsplice.interventions.states import State
 from safetensors.torch import load_file, save_file
 
 from kvsplice.runner.model_handle import ModelHandle, ModelOptions
+from tests.tiny import DEVICE
 
 IDS, TOKENS = tuple(range(20, 32)), (7, 40, 90)
 
 
 def handle_of(folder):
-    return ModelHandle(ModelOptions(str(folder), dtype="float32", device="cpu"))
+    return ModelHandle(ModelOptions(str(folder), dtype="float32", device=DEVICE))
 
 
 def engine_reading(handle):

@@ -20,7 +20,7 @@ from kvsplice.runner.experiment import Experiment
 from kvsplice.runner.model_handle import ModelHandle, ModelOptions
 from kvsplice.store.run import Run
 from tests.cli import as_json, invoke, on
-from tests.tiny import SHARED
+from tests.tiny import DEVICE, SHARED
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
 
@@ -49,7 +49,7 @@ def test_the_studys_model_is_planned_inside_an_l4(tmp_path):
 def test_the_baseline_agrees_and_would_notice_if_it_did_not(tiny, tmp_path, monkeypatch, bed, texts):
     invoke("bed", bed, "--items", 2, *on(tiny("plain"), tmp_path))
     chat = Chat(open_checkpoint(str(tiny("plain"))))
-    baseline = Baseline(task_of(Run.read(tmp_path), find_bed(bed).bed.design, chat, "float32", "cpu"))
+    baseline = Baseline(task_of(Run.read(tmp_path), find_bed(bed).bed.design, chat, "float32", DEVICE))
     right = baseline.run()
     assert right.texts == [None] * texts
     assert right.largest < AGREEMENT["float32"]
