@@ -39,6 +39,12 @@ def working_peak(work: Callable[[], object], device: str) -> int:
     return int(max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))))
 
 
+def _allocator_report(device: str) -> str:
+    """The engine survives an out-of-memory error by halving its batches, so a peak alone would hide one."""
+    reserved, errors = torch.cuda.max_memory_reserved(device), torch.cuda.memory_stats(device)["num_ooms"]
+    return f"{reserved / GIB:.2f} GiB reserved in all; {errors} out-of-memory errors so far"
+
+
 def save_random_model(name: str, layers: int | None, dtype: str, device: str, folder: Path) -> None:
     config = AutoConfig.from_pretrained(name)
     if layers:
@@ -76,6 +82,8 @@ def main(beds: tuple[str, ...], model: str, layers: int | None, items: int | Non
                 f"{bed}: {time.perf_counter() - started:.0f} s; beside {weights:.2f} GiB of weights, "
                 f"{peak:.3f} GiB measured and {cost['peak_memory_gib'] - weights:.3f} estimated"
             )
+            if device != "cpu":
+                click.echo(f"  {_allocator_report(device)}")
 
 
 if __name__ == "__main__":
