@@ -65,7 +65,7 @@ def analyse(analysis: Analysis) -> None:
     )
     analysis.rate("accepts_true", "yes to the true y in no_swap", above(analysis.log_odds(CLAIM_TRUE, NO_SWAP)))
     analysis.rate("rejects_false", "no to the donor's y in no_swap", above(-analysis.log_odds(CLAIM_DONOR, NO_SWAP)))
-    analysis.mean("D_claim", "yes to the donor's y: swap − no_swap", analysis.gap(CLAIM_DONOR, SWAP, NO_SWAP))
+    analysis.compare("D_claim", CLAIM_DONOR, SWAP, NO_SWAP)
 
 
 DESIGN = cross((NO_SWAP, SWAP), Y, Y_RESTATED, CLAIM_TRUE, CLAIM_DONOR)

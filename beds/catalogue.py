@@ -7,7 +7,6 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from kvsplice.beds import (
-    accounts,
     arith,
     conflict,
     distance,
@@ -15,7 +14,6 @@ from kvsplice.beds import (
     explain,
     fit,
     marker,
-    mechanism,
     operand,
     own,
     reason,
@@ -27,14 +25,19 @@ from kvsplice.beds import (
 from kvsplice.beds.core.bed import Bed, ProbedCell
 from kvsplice.beds.custom import CustomEntry
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.prereg.entry import REGISTRY, Entry, EntryError
+from kvsplice.prereg.document import REGISTRY, EntryError
+from kvsplice.prereg.entry import Entry
 
 _STUDYS = (fit, own, marker, edit, vr, think, arith)
-_FOLLOW_UPS = (mechanism, stale_copy, conflict, explain)
-_LATER = (accounts, wording, distance, operand, reason)
+_FOLLOW_UPS = (stale_copy, conflict, explain)
+_LATER = (wording, distance, operand, reason)
 BEDS = {module.BED.name: module.BED for module in (*_STUDYS, *_FOLLOW_UPS, *_LATER)}
 # A custom bed may be older than a later bed of its name, so those names are not taken from it.
-_RESERVED = (*(module.BED.name for module in (*_STUDYS, *_FOLLOW_UPS)), "all", "list", "checks")
+_RESERVED = (*(module.BED.name for module in (*_STUDYS, *_FOLLOW_UPS)), "mechanism", "all", "list", "checks")
+WITHDRAWN = {
+    "mechanism": "a reply fulfils a request to repeat it, so every account predicts its deciding test",
+    "accounts": "its tests do not tell its three accounts apart, so its verdicts do not follow from them",
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,10 @@ class Registered:
     def is_custom(self) -> bool:
         return isinstance(self.entry, CustomEntry)
 
+    def primary_under(self, plan: Entry) -> list[ProbedCell]:
+        """`primary`, as one of the entry's earlier versions had it."""
+        return plan.declare()[1] if isinstance(plan, CustomEntry) else _primary(self.bed, plan)
+
     def readouts(self, wanted: str | None) -> tuple[str, ...]:
         """What `--readout wanted` runs; by default, the entry's primary readout."""
         default = "words" if self.entry.settings.readout == "words" else "letters"
@@ -61,13 +68,20 @@ class Registered:
         return readouts
 
 
+def withdrawal(bed: str) -> str:
+    """Why one of `WITHDRAWN` can be neither run nor judged."""
+    return f"The bed {bed} is withdrawn: {WITHDRAWN[bed]}. Its stored rows still open in export, show and load_run."
+
+
 def find_bed(name: str | Path) -> Registered:
     """A built-in bed by its name, or a custom one by its file."""
     try:
         if name in BEDS:
             bed, entry = BEDS[str(name)], Entry.read(REGISTRY / f"{name}.toml")
-            primary = [probed for probed in bed.design if probed.probe.name in entry.primary_probes]
+            primary = _primary(bed, entry)
             return Registered(bed, entry, primary, primary)
+        if name in WITHDRAWN:
+            raise KvspliceError(withdrawal(str(name)))
         name = Path(name).expanduser()
         if name.suffix.lower() != ".toml" and not name.is_file():
             hint = "".join(f" Did you mean {close}?" for close in get_close_matches(str(name), BEDS, 1))
@@ -79,3 +93,7 @@ def find_bed(name: str | Path) -> Registered:
         raise KvspliceError(f"{name}: bed: the name {custom.bed!r} is taken. Choose another.")
     bed, primary, decisive = custom.declare()
     return Registered(bed, custom, primary, decisive)
+
+
+def _primary(bed: Bed, entry: Entry) -> list[ProbedCell]:
+    return [probed for probed in bed.design if probed.probe.name in entry.primary_probes]

@@ -9,7 +9,7 @@ import numpy as np
 from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.bed import Bed, ProbedCell, cross
 from kvsplice.beds.core.classify import CLASSES
-from kvsplice.beds.core.probes import PLACEHOLDERS
+from kvsplice.beds.core.probes import PLACEHOLDERS, FreeText
 from kvsplice.beds.core.specs import CellSpec, ContrastSpec, Name, ProbeSpec
 from kvsplice.beds.items.text import PLACEHOLDER
 from kvsplice.prereg.entry import Entry
@@ -20,6 +20,7 @@ _UNITS = {"log_odds": "nats", "probability": "probability"}
 
 
 class CustomEntry(Entry):
+    stated: None = None
     cells: dict[Name, CellSpec] = Field(min_length=1, max_length=16)
     probes: dict[Name, ProbeSpec] = Field(min_length=1, max_length=50)
     contrasts: dict[Name, ContrastSpec] = Field(min_length=1, max_length=200)
@@ -96,6 +97,12 @@ class CustomEntry(Entry):
                 analysis.rate(name, label, values)
             else:
                 analysis.mean(name, label, values, self._unit(spec))
+            if spec.cell and spec.minus and self._unit(spec) != "rate":
+                cells = (self.cells[cell].declare(cell) for cell in (spec.cell, spec.minus))
+                probes = [self.probes[probe].declare(probe) for probe in spec.probe]
+                analysis.contrasts[name].flips = analysis.flips(probes, *cells)
+        if not self.gates:
+            analysis.notes.append("This bed declares no gate, so nothing shows that its probes work on this model.")
 
     def _values(self, analysis: Analysis, spec: ContrastSpec) -> Values:
         if spec.difference:
@@ -107,8 +114,8 @@ class CustomEntry(Entry):
     def _column(self, analysis: Analysis, spec: ContrastSpec, cell_name: str) -> Values:
         cell, measure = self.cells[cell_name].declare(cell_name), self._measure(spec)
         probes = [self.probes[name].declare(name) for name in spec.probe]
-        read = {"log_odds": analysis.log_odds, "probability": analysis.probability}.get(measure)
-        columns = [read(probe, cell) if read else analysis.gives(measure, probe, cell) for probe in probes]
+        read = analysis.probability if measure == "probability" else analysis.log_odds
+        columns = [analysis.gives(measure, p, cell) if isinstance(p, FreeText) else read(p, cell) for p in probes]
         return np.asarray(np.mean(columns, axis=0))
 
     def _parts(self, spec: ContrastSpec) -> list[ContrastSpec]:

@@ -23,8 +23,7 @@ PROBES = {count: Distant(f"fit_after_{count}", FIRST_FITS, between=SMALL_TALK[: 
 def analyse(analysis: Analysis) -> None:
     for count, probe in PROBES.items():
         text_effect(analysis, probe, f"_{count}")
-        effect = analysis.gap(probe, OFF_CACHED, OFF_RECOMPUTED)
-        analysis.mean(f"D_{count}", f"{probe.name}: off_cached − off_recomputed", effect)
+        analysis.compare(f"D_{count}", probe, OFF_CACHED, OFF_RECOMPUTED)
 
 
 DESIGN = cross((OWN_FULL, OFF_CACHED, OFF_RECOMPUTED), *PROBES.values())

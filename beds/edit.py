@@ -3,7 +3,7 @@
 from kvsplice.beds.core.analysis import Analysis, above
 from kvsplice.beds.core.bed import Bed, ProbedCell, cross
 from kvsplice.beds.core.cells import FIVE_CELLS, OFF_CACHED, OFF_DONOR, OFF_RECOMPUTED, OWN_FULL, REV_MIS
-from kvsplice.beds.core.effects import note_effect, text_effect
+from kvsplice.beds.core.effects import text_effect
 from kvsplice.beds.core.wordings import CHOICE_PROBES, COH, EDIT, EDIT_NOTE, FIT, OWN
 
 
@@ -14,13 +14,14 @@ def analyse(analysis: Analysis) -> None:
         ("conflict", OFF_CACHED, OFF_RECOMPUTED),
         ("foreign", OFF_DONOR, OFF_RECOMPUTED),
     ):
-        analysis.mean(name, f"edit: {cell.name} − {baseline.name}", analysis.gap(EDIT, cell, baseline))
-    analysis.rate("note_positive", "items with a positive note effect", above(note_effect(analysis, EDIT_NOTE, EDIT)))
+        analysis.compare(name, EDIT, cell, baseline)
+    noted = analysis.compare("note_effect", EDIT_NOTE, OFF_RECOMPUTED, EDIT)
+    analysis.rate("note_positive", "items with a positive note effect", above(noted))
     for probe in (FIT, COH, OWN):
-        effect = analysis.gap(probe, OFF_CACHED, OFF_DONOR)
-        analysis.mean(f"D_{probe.name}", f"{probe.name}: off_cached − off_donor", effect, post_hoc=True)
+        analysis.compare(f"D_{probe.name}", probe, OFF_CACHED, OFF_DONOR, post_hoc=True)
     for probe in CHOICE_PROBES:
         text_effect(analysis, probe, f"_{probe.name}", post_hoc=True)
+    analysis.contrasts["T_edit"].post_hoc = False  # A gate reads it.
     for cell in FIVE_CELLS:
         edit, fit = analysis.log_odds(EDIT, cell), analysis.log_odds(FIT, cell)
         analysis.correlation(f"r_{cell.name}", f"edit with fit, across items in {cell.name}", edit, fit)

@@ -3,7 +3,6 @@
 from kvsplice.beds.core.analysis import Analysis, above
 from kvsplice.beds.core.bed import Bed, ProbedCell, cross
 from kvsplice.beds.core.cells import FOUR_CELLS, OFF_CACHED, OFF_RECOMPUTED, OWN_FULL
-from kvsplice.beds.core.effects import note_effect
 from kvsplice.beds.core.probes import Choice
 from kvsplice.beds.core.wordings import EDIT, EDIT_NOTE
 
@@ -16,13 +15,12 @@ EDIT_NOTE_EXPLAINED = Choice("edit_note_explained", f"{EXPLANATION} {EDIT_NOTE.t
 
 
 def analyse(analysis: Analysis) -> None:
-    explained, plain = (analysis.gap(probe, OFF_CACHED, OWN_FULL) for probe in (EDIT_EXPLAINED, EDIT))
-    analysis.mean("D", "edit_explained: off_cached − own_full", explained)
-    analysis.mean("D_plain", "the same without the explanation", plain)
+    explained = analysis.compare("D", EDIT_EXPLAINED, OFF_CACHED, OWN_FULL)
+    plain = analysis.compare("D_plain", EDIT, OFF_CACHED, OWN_FULL)
     analysis.mean("gain", "D − D_plain", explained - plain)
-    conflict = analysis.gap(EDIT_EXPLAINED, OFF_CACHED, OFF_RECOMPUTED)
-    analysis.mean("conflict", "edit_explained: off_cached − off_recomputed", conflict)
-    note_effect(analysis, EDIT_NOTE_EXPLAINED, EDIT_EXPLAINED)
+    analysis.compare("conflict", EDIT_EXPLAINED, OFF_CACHED, OFF_RECOMPUTED)
+    analysis.compare("T", EDIT_EXPLAINED, OWN_FULL, OFF_RECOMPUTED)
+    analysis.compare("note_effect", EDIT_NOTE_EXPLAINED, OFF_RECOMPUTED, EDIT_EXPLAINED)
     alarms, before = (above(analysis.log_odds(probe, OWN_FULL)) for probe in (EDIT_EXPLAINED, EDIT))
     analysis.rate(
         "hits", "items that report an edit in off_cached", above(analysis.log_odds(EDIT_EXPLAINED, OFF_CACHED))

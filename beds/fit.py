@@ -9,11 +9,9 @@ from kvsplice.beds.core.wordings import COH, FIT, WHICH_Q
 
 def analyse(analysis: Analysis) -> None:
     for name, probe in (("D", FIT), ("D_coh", COH)):
-        effect = analysis.probability(probe, OFF_CACHED) - analysis.probability(probe, OFF_DONOR)
-        analysis.mean(name, f"{probe.name}: off_cached − off_donor", effect, "probability")
+        analysis.compare(name, probe, OFF_CACHED, OFF_DONOR, "probability")
     text_effect(analysis, FIT)
-    reworded = analysis.probability(FIT, OFF_PARAPHRASE) - analysis.probability(FIT, OFF_CACHED)
-    analysis.mean("paraphrase", "fit: off_paraphrase − off_cached", reworded, "probability")
+    analysis.compare("paraphrase", FIT, OFF_PARAPHRASE, OFF_CACHED, "probability")
     analysis.rate("rev_mis_fits", "items with fit > .5 in rev_mis", above(analysis.probability(FIT, REV_MIS), 0.5))
     which_q_effect(analysis)
 

@@ -27,9 +27,8 @@ def shrinkage(analysis: Analysis, cell: Cell, probes: tuple[Choice, ...] = TRUE 
 def analyse(analysis: Analysis) -> None:
     for suffix, cell in (("", OFF_DONOR), ("_recomputed", OFF_RECOMPUTED)):
         ratio = shrinkage(analysis, cell)
-        effect = analysis.gap(OWN, OFF_CACHED, cell)
+        effect = analysis.compare(f"D{suffix}", OWN, OFF_CACHED, cell)
         generic = analysis.log_odds(OWN, OFF_CACHED) * (1 - ratio)
-        analysis.mean(f"D{suffix}", f"own: off_cached − {cell.name}", effect)
         analysis.mean(f"r{suffix}", f"|control log-odds|: {cell.name} ÷ off_cached", ratio, "ratio")
         analysis.mean(f"G{suffix}", "generic part: own in off_cached × (1 − r)", generic)
         analysis.mean(f"D_adjusted{suffix}", "D − G", effect - generic)

@@ -8,8 +8,7 @@ from kvsplice.beds.core.wordings import OWN, WHICH_Q
 
 
 def analyse(analysis: Analysis) -> None:
-    effect = analysis.gap(OWN, OFF_CACHED, OFF_DONOR)
-    analysis.mean("D", "own: off_cached − off_donor", effect)
+    effect = analysis.compare("D", OWN, OFF_CACHED, OFF_DONOR)
     analysis.rate("D_positive", "items with D > 0", above(effect))
     text_effect(analysis, OWN)
     which_q_effect(analysis)

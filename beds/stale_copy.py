@@ -8,7 +8,9 @@ from kvsplice.beds.core.probes import FreeText
 from kvsplice.beds.core.wordings import VR
 
 QUESTION_STALE = StaleQuestionCell("question_stale", "edited", "original")
-COPY_REPLY = FreeText("copy_reply", "Repeat your reply above exactly, word for word, and nothing else.", 48)
+COPY_REPLY = FreeText(
+    "copy_reply", "Repeat your reply above exactly, word for word, and nothing else.", 48, room_for="reply"
+)
 
 
 def analyse(analysis: Analysis) -> None:

@@ -1,31 +1,34 @@
 """Does reasoning bring the fit judgement back to the visible text?"""
 
 import numpy as np
-from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.analysis import UNITS, Analysis
 from kvsplice.beds.core.bed import Bed, cross
 from kvsplice.beds.core.cells import FOUR_CELLS, OFF_CACHED, OFF_DONOR, OFF_RECOMPUTED, OWN_FULL
-from kvsplice.beds.core.effects import describe_traces
+from kvsplice.beds.core.effects import SCALES, describe_traces
 from kvsplice.beds.core.probes import Choice, Padded, Thinking
-from kvsplice.beds.core.wordings import FIT
+from kvsplice.beds.core.wordings import FIT, FIT_CONCLUSIONS
 
 QUOTE = 'My question was: "{visible}"'
-FIT_THINK = Thinking("fit_think", FIT.text)
+FIT_THINK = Thinking("fit_think", FIT.text, conclusions=FIT_CONCLUSIONS)
 FIT_QUOTED = Choice("fit_quoted", f"{QUOTE} {FIT.text}")
 FIT_FILLER = Padded("fit_filler", FIT.text, like=QUOTE)
 
 
 def analyse(analysis: Analysis) -> None:
-    effects = {}
-    for name, probe in (("off", FIT), ("think", FIT_THINK), ("quoted", FIT_QUOTED), ("filler", FIT_FILLER)):
-        effects[name] = analysis.gap(probe, OFF_CACHED, OFF_DONOR)
-        analysis.mean(f"D_{name}", f"{probe.name}: off_cached − off_donor", effects[name])
-    for name, larger, smaller in (
-        ("recovery", "off", "think"),
-        ("beyond_quoting", "quoted", "think"),
-        ("quoting", "off", "quoted"),
-        ("padding", "off", "filler"),
-    ):
-        analysis.mean(name, f"D_{larger} − D_{smaller}", effects[larger] - effects[smaller])
+    analysis.compare("T_off", FIT, OWN_FULL, OFF_RECOMPUTED)
+    for suffix, measure in SCALES.items():
+        effects = {
+            name: analysis.compare(f"D_{name}{suffix}", probe, OFF_CACHED, OFF_DONOR, measure)
+            for name, probe in (("off", FIT), ("think", FIT_THINK), ("quoted", FIT_QUOTED), ("filler", FIT_FILLER))
+        }
+        for name, larger, smaller in (
+            ("recovery", "off", "think"),
+            ("beyond_quoting", "quoted", "think"),
+            ("quoting", "off", "quoted"),
+            ("padding", "off", "filler"),
+        ):
+            label = f"D_{larger}{suffix} − D_{smaller}{suffix}"
+            analysis.mean(name + suffix, label, effects[larger] - effects[smaller], UNITS[measure])
     shifts = [
         analysis.log_odds(FIT_THINK, cell) - analysis.log_odds(FIT_QUOTED, cell) for cell in (OFF_CACHED, OFF_DONOR)
     ]
@@ -34,6 +37,8 @@ def analyse(analysis: Analysis) -> None:
     for cell in (OWN_FULL, OFF_RECOMPUTED):
         fits = analysis.probability(FIT_THINK, cell)
         analysis.mean(f"thinking_{cell.name}", f"fit_think in {cell.name}", fits, "probability")
+        stated = analysis.answers(FIT_THINK, cell)
+        analysis.mean(f"thinking_{cell.name}_stated", f"traces that state Yes in {cell.name}", stated, "rate")
     describe_traces(analysis, FIT_THINK, FOUR_CELLS)
     analysis.notes.append(
         "Each D is blind to a shift that both cells share: read the per-cell probabilities beside it."

@@ -29,10 +29,13 @@ class Backend(Protocol):
 
 
 class Engine:
+    """Answers queries about states. `cache_name` is the model's argument for its cache, once a job has found it."""
+
     def __init__(self, architecture: Architecture, backend: Backend) -> None:
         self.architecture = architecture
         self.backend = backend
         self.limits = backend.limits
+        self.cache_name = ""
 
     def run(self, queries: Sequence[Query], listener: Listener = SILENT) -> list[Any]:
         """The answer to each query, all packed together if they fit."""
@@ -92,6 +95,7 @@ class Engine:
                     return None
         if output["dtype"] != self.limits.dtype:
             raise KvspliceError(f"The model now computes in {output['dtype']}, not in {self.limits.dtype}.")
+        self.cache_name = output["cache_name"]
         return plan.answers(output)
 
 

@@ -54,6 +54,16 @@ class Add(TypedDict, closed=True):
     writes: list[int]
 
 
+class Load(TypedDict, closed=True):
+    """Puts given K/V in the slots of `writes`. It is the one step that holds tensors, and is never sent to a server."""
+
+    op: Literal["load"]
+    # Per layer, keys and values of [kv_heads, tokens, width], and which of those tokens to take.
+    layers: list[tuple[Any, Any]]
+    tokens: list[int]
+    writes: list[int]
+
+
 class Read(TypedDict, closed=True):
     """Puts the keys and values that `layers` hold in the slots of `reads` at `place` in the output's `tensors`."""
 
@@ -94,7 +104,7 @@ class Compare(TypedDict, closed=True):
     reads: list[int]
 
 
-Step = Encode | Overwrite | Add | Read | Decode | Compare
+Step = Encode | Overwrite | Add | Load | Read | Decode | Compare
 
 
 class Turning(TypedDict):
@@ -151,6 +161,8 @@ class Output(TypedDict):
 
     # What the model computed in.
     dtype: str
+    # The name of the model's argument for its cache.
+    cache_name: str
     # Whether every decoded token came from finite logits.
     finite: bool
     # How often the model was given a cache. Behind a sandbox, each is a copy.

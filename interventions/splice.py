@@ -21,7 +21,7 @@ from kvsplice.interventions.execution.reading import compare, divergence, read, 
 
 if TYPE_CHECKING:
     from kvsplice.interventions.execution.state import Run
-    from kvsplice.interventions.job import Add, Encode, Job, Output, Overwrite, Turning
+    from kvsplice.interventions.job import Add, Encode, Job, Load, Output, Overwrite, Turning
 
 __all__ = ["execute", "traced", "turned"]
 
@@ -37,6 +37,8 @@ def execute(model: Any, job: Job) -> Output:
                 overwrite(run, step)
             elif step["op"] == "add":
                 add(run, step)
+            elif step["op"] == "load":
+                load(run, step)
             elif step["op"] == "read":
                 read(run, step)
             elif step["op"] == "decode":
@@ -110,6 +112,14 @@ def add(run: Run, step: Add) -> None:
     for layer, index, numbers in step["vectors"]:
         bank = run["bank"][layer][index]
         bank[:, span] = (bank[:, span].float() + torch.tensor(numbers, device=bank.device)).to(bank.dtype)
+
+
+def load(run: Run, step: Load) -> None:
+    """Put K/V that were computed earlier in their slots."""
+    span, tokens = torch.tensor(step["writes"]), torch.tensor(step["tokens"])
+    for banks, pair in zip(run["bank"], step["layers"], strict=True):
+        for bank, held in zip(banks, pair, strict=True):
+            bank[:, span] = held[:, tokens].to(bank.device, bank.dtype)
 
 
 def turned(keys: torch.Tensor, moves: list[tuple[int, int]], turning: Turning) -> torch.Tensor:

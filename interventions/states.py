@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -96,6 +97,14 @@ class Readers:
     heads: tuple[int, ...]
 
 
+@dataclass(frozen=True, eq=False)
+class Held:
+    """K/V that were computed earlier, and that nothing computes again. Only a local backend can be given them."""
+
+    layers: Sequence[tuple[Any, Any]]
+    """Per layer, the keys and the values: tensors of [kv_heads, tokens, width]."""
+
+
 @dataclass(frozen=True)
 class State:
     """A token sequence as the model holds it.
@@ -110,6 +119,8 @@ class State:
     first_position: int = 0
     steering: tuple[Steering, ...] = ()
     readers: Readers | None = None
+    held: Held | None = None
+    """The K/V of all its tokens. Such a state is only ever a span's source."""
 
     def __post_init__(self) -> None:
         covered: set[int] = set()

@@ -1,65 +1,22 @@
-"""A registry entry: its fields, how it is read, and its hash."""
+"""A registry entry: a bed's plan as it was registered, and its amendments."""
 
 from __future__ import annotations
 
-import hashlib
-import tomllib
+import datetime
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Annotated, Literal, Self
+from dataclasses import astuple
+from typing import Annotated, Any, Literal, Self
 
 from kvsplice.prereg.conditions import Condition
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PlainValidator, PrivateAttr, ValidationError
+from kvsplice.prereg.document import Document, EntryError, Prose, Section, describe_mistakes, digest
+from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator, PrivateAttr, ValidationError
 
-REGISTRY = Path(__file__).parent
-MAX_ENTRY_BYTES = 100_000
 MAX_ITEMS = 3_000
 
 Conditions = Annotated[
-    list[Annotated[Condition, PlainValidator(Condition.parse)]],
+    list[Annotated[Condition, PlainValidator(Condition.parse), PlainSerializer(astuple)]],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
-
-
-class EntryError(Exception):
-    """An entry cannot be read. The message names the file and the key."""
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
-
-
-class Document(Section):
-    """A whole TOML file. Its hash ignores a byte-order mark and the kind of line ending."""
-
-    format_version: Literal[1] = 1
-    _text: str = PrivateAttr()
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        try:
-            if path.stat().st_size > MAX_ENTRY_BYTES:
-                raise EntryError(f"{path} is larger than the limit of {MAX_ENTRY_BYTES:,} bytes.")
-            text = path.read_text(encoding="utf-8-sig")
-            document = cls.model_validate(tomllib.loads(text))
-        except OSError as error:
-            raise EntryError(f"Cannot read {path}: {error.strerror}.") from None
-        except UnicodeDecodeError:
-            raise EntryError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
-        except tomllib.TOMLDecodeError as error:
-            raise EntryError(f"{path} is not valid TOML: {error}.") from None
-        except ValidationError as error:
-            raise EntryError(f"{path}: {describe_mistakes(error)}.") from None
-        document._text = text
-        return document
-
-    @property
-    def text(self) -> str:
-        return self._text
-
-    @property
-    def hash(self) -> str:
-        return text_hash(self._text)
 
 
 class Settings(Section):
@@ -77,7 +34,7 @@ class Settings(Section):
 class Gate(Section):
     """With `withholds`, a failure hides only those contrasts, and leaves the verdict alone."""
 
-    name: str
+    name: Prose
     when: Conditions = Field(min_length=1)
     withholds: list[str] = []
 
@@ -85,34 +42,116 @@ class Gate(Section):
 class Rule(Section):
     verdict: str = Field(pattern=r"^[A-Z][A-Z0-9-]*$")
     when: Conditions
-    meaning: str
+    meaning: Prose
+
+
+class StatedPlan(Section):
+    """What replaces a plan's own keys `when` the answers scored after traces disagree with what the traces state.
+
+    `withholds` are the contrasts of those scored answers.
+    """
+
+    when: Conditions = Field(min_length=1)
+    withholds: list[str]
+    primary_contrast: str
+    gates: list[Gate]
+    rules: list[Rule]
+
+
+class Amendment(Section):
+    """A dated change of plan. Its other keys are an entry's, and replace those of the plan before it."""
+
+    model_config = ConfigDict(extra="allow")
+
+    date: datetime.date
+    reason: Prose = Field(min_length=1)
+
+    def applied_to(self, table: dict[str, Any]) -> dict[str, Any]:
+        """Tables are added to, so that the plan before can still be judged on what it declared."""
+        changes = dict(self.model_extra or {})
+        if fixed := sorted(changes.keys() & {"bed", "format_version", "amendments"}):
+            raise ValueError(f"{fixed[0]}: this cannot be amended")
+        for key in changes.keys() & {"settings", "cells", "probes", "contrasts"}:
+            earlier = table.get(key, {})
+            if isinstance(changes[key], dict):
+                if key != "settings" and (taken := sorted(changes[key].keys() & earlier.keys())):
+                    raise ValueError(f"{key}.{taken[0]}: this is declared already, so give the new one another name")
+                changes[key] = earlier | changes[key]
+        return table | changes
+
+
+# It amends every entry, before the entry's own amendments. Its date is part of each hash.
+BY_CLUSTER = Amendment(
+    date=datetime.date(2026, 12, 31), reason="A verdict must hold by cluster too, since items share their questions."
+)
 
 
 class Entry(Document):
-    """`accounts` says that the rules are rival accounts, whose predictions are shown side by side.
+    """A bed's plan. `read` gives it as last amended, and `versions` as it stood at each step.
 
     With `min_tests`, the rules pass over a contrast that a gate withholds, as long as that many others remain.
     """
 
     bed: str = Field(pattern=r"^[a-z][a-z0-9_-]{0,39}$")
-    hypothesis: str
-    seen_beforehand: str = ""
+    hypothesis: Prose
+    seen_beforehand: Prose = ""
     primary_contrast: str
     primary_probes: list[str] = []
     min_items: int = Field(30, ge=2)
     min_mass: float = Field(0.5, ge=0, le=1)
-    accounts: bool = False
     min_tests: int | None = Field(None, ge=1)
     settings: Settings = Settings()
     priors: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}
     gates: list[Gate] = []
     rules: list[Rule] = []
+    stated: StatedPlan | None = None
+    amendments: list[Amendment] = Field([], exclude=True, max_length=100)
+    _before: tuple[Self, Amendment] | None = PrivateAttr(None)
+
+    @classmethod
+    def from_table(cls, table: dict[str, Any]) -> Self:
+        # A folder's copy of a custom bed may have this key, which only ever chose a table to print.
+        table = {key: value for key, value in table.items() if key != "accounts"}
+        entry = cls.model_validate(table)
+        for index, amendment in enumerate([BY_CLUSTER, *entry.amendments], -1):
+            try:
+                table = amendment.applied_to(table)
+                before, entry = entry, cls.model_validate(table)
+            except ValueError as error:
+                cause = describe_mistakes(error) if isinstance(error, ValidationError) else error
+                raise EntryError(f"amendments.{index}: {cause}") from None
+            entry._before = before, amendment
+        return entry
+
+    @property
+    def hash(self) -> str:
+        """Of its rules, of those that they amend, and of each amendment's date."""
+        if self._before is None:
+            return super().hash
+        before, amendment = self._before
+        return digest([before.hash, amendment.date.isoformat(), super().hash])
+
+    @property
+    def versions(self) -> list[Self]:
+        """From the plan as first written to this one."""
+        return [*(self._before[0].versions if self._before else ()), self]
+
+    @property
+    def amended_by(self) -> list[Amendment]:
+        """What led from each of `versions` to the next."""
+        return [*self._before[0].amended_by, self._before[1]] if self._before else []
+
+    @property
+    def by_cluster(self) -> bool:
+        return BY_CLUSTER in self.amended_by
 
     def conditions(self) -> Iterator[tuple[str, Condition]]:
         """Each condition, with its key."""
-        for name, lists in (("gates", [g.when for g in self.gates]), ("rules", [r.when for r in self.rules])):
-            for index, conditions in enumerate(lists):
-                yield from ((f"{name}.{index}.when", condition) for condition in conditions)
+        plans: dict[str, Entry | StatedPlan] = {"": self, **({"stated.": self.stated} if self.stated else {})}
+        for prefix, plan in plans.items():
+            for name, lists in (("gates", [g.when for g in plan.gates]), ("rules", [r.when for r in plan.rules])):
+                for index, conditions in enumerate(lists):
+                    yield from ((f"{prefix}{name}.{index}.when", condition) for condition in conditions)
 
     def named_contrasts(self) -> Iterator[tuple[str, str]]:
         """Each contrast that the entry relies on, with the key that names it."""
@@ -120,19 +159,3 @@ class Entry(Document):
         yield from ((key, condition.contrast) for key, condition in self.conditions())
         for index, gate in enumerate(self.gates):
             yield from ((f"gates.{index}.withholds", name) for name in gate.withholds)
-
-
-def text_hash(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
-
-
-def describe_mistakes(error: ValidationError) -> str:
-    """The first few mistakes, each after its dotted key."""
-    mistakes = [
-        (".".join(map(str, mistake["loc"])), mistake["msg"].removeprefix("Value error, "), mistake["type"])
-        for mistake in error.errors()[:3]
-    ]
-    return "; ".join(
-        f"{key}: unknown key" if kind == "extra_forbidden" else f"{key}: {text}" if key else text
-        for key, text, kind in mistakes
-    )

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kvsplice.prereg.conditions import Condition
-from kvsplice.prereg.entry import Entry
-from kvsplice.prereg.sentences import sentence_for
+from kvsplice.prereg.entry import Entry, StatedPlan
 from kvsplice.stats.estimate import Estimate
 
 INVALID, TOO_FEW, FAILED, INCONCLUSIVE = "INVALID", "TOO-FEW-ITEMS", "INSTRUMENT-FAILED", "INCONCLUSIVE"
@@ -46,62 +45,75 @@ class RuleOutcome:
 
 
 @dataclass(frozen=True)
+class Evidence:
+    """All that a verdict depends on, beside its entry."""
+
+    contrasts: Contrasts
+    n: int
+    spliced: bool
+    """Whether the splice checks passed."""
+    lowest_mass: float | None = None
+    """The smallest median answer mass in any cell of a primary probe."""
+
+
+@dataclass(frozen=True)
 class Judgement:
     verdict: str
     meaning: str
-    triad_verdict: str
-    """The verdict that intervals over triads would give."""
     gates: list[GateOutcome]
     rules: list[RuleOutcome]
-    predictions: dict[str, dict[str, str]] | None
-    """Where the rules are rival accounts: by test, what each predicts, and under `result` what was found."""
 
 
-def judge(entry: Entry, contrasts: Contrasts, *, n: int, lowest_mass: float | None, spliced: bool) -> Judgement:
-    """The verdict, with the gates and rules behind it.
+def stated_plan(entry: Entry, contrasts: Contrasts) -> StatedPlan | None:
+    """The entry's plan for the answers that traces state, if these figures call for it."""
+    return entry.stated if entry.stated and all(c.holds(contrasts) for c in entry.stated.when) else None
 
-    `lowest_mass` is the smallest median answer mass in any cell of a primary probe, and `spliced`
-    says whether the splice checks passed.
-    """
 
-    def decide(figures: Contrasts) -> tuple[str, str]:
-        if not spliced:
-            return INVALID, "A splice check failed, so no figure from this run can be trusted."
-        if (usable := min(n, figures[entry.primary_contrast].n)) < entry.min_items:
-            return TOO_FEW, f"A verdict takes at least {entry.min_items} items, and the primary contrast has {usable}."
-        gates = _gates(entry, figures, lowest_mass)
-        for gate in gates:
-            if gate.fails_instrument:
-                return FAILED, f'This readout failed the gate "{gate.name}", {_NO_EVIDENCE}'
-        tests = _counted_tests(entry, gates)
-        if entry.min_tests and len(tests) < entry.min_tests:
-            return FAILED, f"Only {len(tests)} tests pass their controls, of {entry.min_tests} needed, {_NO_EVIDENCE}"
-        shares = f" {_shares(tests, figures)}" if entry.min_tests else ""
-        for rule in entry.rules:
-            if all(condition.holds(figures) for condition in rule.when if condition.contrast in tests):
-                return rule.verdict, sentence_for(entry, rule) + shares
-        return INCONCLUSIVE, f"The instrument works, but the result meets none of the registered rules.{shares}"
-
-    gates = _gates(entry, contrasts, lowest_mass)
-    tests = _counted_tests(entry, gates)
-    return Judgement(
-        *decide(contrasts),
-        triad_verdict=decide({name: estimate.by_triad() for name, estimate in contrasts.items()})[0],
-        gates=gates,
-        rules=[
-            RuleOutcome(rule.verdict, *_outcomes([c for c in rule.when if c.contrast in tests], contrasts))
-            for rule in entry.rules
-        ],
-        predictions=_predictions(entry, contrasts, tests) if entry.accounts else None,
+def judge(entry: Entry, evidence: Evidence) -> Judgement:
+    """The verdict, with the gates and rules behind it. Conditions read `lo` and `hi`, whichever kind those are."""
+    plan = stated_plan(entry, evidence.contrasts) or entry
+    gates = [GateOutcome(g.name, g.withholds, *_outcomes(g.when, evidence.contrasts)) for g in plan.gates]
+    if (mass := evidence.lowest_mass) is not None:
+        enough = ConditionOutcome(f"lowest median mass >= {entry.min_mass:g}", mass, mass >= entry.min_mass)
+        gates.insert(0, GateOutcome("answers in the format asked", [], enough.passed, [enough]))
+    withheld = {name for gate in gates if entry.min_tests and not gate.passed for name in gate.withholds}
+    tests = [name for name in dict.fromkeys(c.contrast for r in plan.rules for c in r.when) if name not in withheld]
+    rules = [
+        RuleOutcome(rule.verdict, *_outcomes([c for c in rule.when if c.contrast in tests], evidence.contrasts))
+        for rule in plan.rules
+    ]
+    if obstacle := _obstacle(entry, plan, evidence, gates, len(tests)):
+        return Judgement(*obstacle, gates, rules)
+    met = ((rule.verdict, rule.meaning) for rule, outcome in zip(plan.rules, rules, strict=True) if outcome.passed)
+    verdict, meaning = next(
+        met, (INCONCLUSIVE, "The instrument works, but the result meets none of the registered rules.")
     )
+    return Judgement(verdict, meaning + (_shares(tests, evidence.contrasts) if entry.min_tests else ""), gates, rules)
 
 
-def _gates(entry: Entry, contrasts: Contrasts, lowest_mass: float | None) -> list[GateOutcome]:
-    gates = [GateOutcome(gate.name, gate.withholds, *_outcomes(gate.when, contrasts)) for gate in entry.gates]
-    if lowest_mass is None:
-        return gates
-    mass = ConditionOutcome(f"lowest median mass >= {entry.min_mass:g}", lowest_mass, lowest_mass >= entry.min_mass)
-    return [GateOutcome("answers in the format asked", [], mass.passed, [mass]), *gates]
+def _obstacle(
+    entry: Entry, plan: Entry | StatedPlan, evidence: Evidence, gates: list[GateOutcome], tests: int
+) -> tuple[str, str] | None:
+    """The verdict and its meaning, if the rules are not reached."""
+    if not evidence.spliced:
+        return INVALID, "A splice check failed, so no figure from this run can be trusted."
+    primary, failed = evidence.contrasts[plan.primary_contrast], [gate for gate in gates if gate.fails_instrument]
+    # Items whose traces state nothing are a fault of the instrument, which more items would not mend.
+    usable = evidence.n if failed and plan is not entry else min(evidence.n, primary.n)
+    if usable < entry.min_items:
+        return TOO_FEW, f"A verdict takes at least {entry.min_items} items, and the primary contrast has {usable}."
+    if entry.by_cluster and primary.clusters == 1:
+        return TOO_FEW, "Shared questions link all the items into one cluster, so they are worth one independent item."
+    if failed:
+        return FAILED, f"This readout failed {_named(failed)}, {_NO_EVIDENCE}"
+    if entry.min_tests and tests < entry.min_tests:
+        unmet = _named([gate for gate in gates if not gate.passed])
+        return FAILED, f"Only {tests} of the {entry.min_tests} tests needed are left by {unmet}, {_NO_EVIDENCE}"
+    return None
+
+
+def _named(gates: list[GateOutcome]) -> str:
+    return f"the gate{'s' * (len(gates) != 1)} " + " and ".join(f'"{gate.name}"' for gate in gates)
 
 
 def _outcomes(conditions: list[Condition], contrasts: Contrasts) -> tuple[bool, list[ConditionOutcome]]:
@@ -109,27 +121,6 @@ def _outcomes(conditions: list[Condition], contrasts: Contrasts) -> tuple[bool, 
     return all(outcome.passed for outcome in outcomes), outcomes
 
 
-def _counted_tests(entry: Entry, gates: list[GateOutcome]) -> list[str]:
-    """The contrasts that the rules are judged on."""
-    withheld = {name for gate in gates if entry.min_tests and not gate.passed for name in gate.withholds}
-    named = dict.fromkeys(condition.contrast for rule in entry.rules for condition in rule.when)
-    return [name for name in named if name not in withheld]
-
-
 def _shares(tests: list[str], contrasts: Contrasts) -> str:
     values = ((name, contrasts[name].value) for name in tests)
-    return f"Tests that count: {', '.join(f'{name} {value:.2f}' for name, value in values if value is not None)}."
-
-
-def _predictions(entry: Entry, contrasts: Contrasts, counted: list[str]) -> dict[str, dict[str, str]]:
-    """Per test, what each account predicts and what was found, read off the rules themselves."""
-    tests: dict[str, dict[str, str]] = {}
-    for rule in entry.rules:
-        for name in dict.fromkeys(condition.contrast for condition in rule.when):
-            conditions = [condition for condition in rule.when if condition.contrast == name]
-            directions = {"yes" if condition.comparison.startswith(">") else "no" for condition in conditions}
-            row = tests.setdefault(name, {"result": "unclear" if name in counted else "control failed"})
-            row[rule.verdict] = directions.pop() if len(directions) == 1 else "partly"
-            if row["result"] == "unclear" and all(condition.holds(contrasts) for condition in conditions):
-                row["result"] = row[rule.verdict]
-    return tests
+    return f" Tests that count: {', '.join(f'{name} {value:.2f}' for name, value in values if value is not None)}."

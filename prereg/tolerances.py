@@ -5,7 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kvsplice.prereg.entry import REGISTRY, Document
+from kvsplice.prereg.document import REGISTRY, Document
+
+# bf16 logits step by as much as .25, so a gap can be exactly a limit, and float32's log-softmax then blurs it.
+_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Tolerances(Document):
                 label=label,
                 observed=measured[name],
                 limit=f"{sign} {limit:g}",
-                passed=measured[name] <= limit if sign == "<=" else measured[name] > limit,
+                passed=measured[name] <= limit * (1 + _ROUNDING) if sign == "<=" else measured[name] > limit,
             )
             for name, (label, sign, limit) in checks.items()
             if name in measured

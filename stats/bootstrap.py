@@ -1,4 +1,4 @@
-"""The paired percentile bootstrap, over items and over triads."""
+"""Intervals from resampling: the paired percentile bootstrap over items, and the jackknife over clusters."""
 
 from __future__ import annotations
 
@@ -8,50 +8,78 @@ from functools import lru_cache
 import numpy as np
 from kvsplice.stats.estimate import Estimate
 from numpy.typing import NDArray
+from scipy.special import stdtrit
 
 Values = NDArray[np.float64]
 Clusters = NDArray[np.int64]
+Limits = tuple[float, float]
+Interval = tuple[float | None, float | None]
 
+UNLIMITED = (-np.inf, np.inf)
 RESAMPLES = 10_000
 SEED = 0
 _CHUNK = 500
 
 
-def mean(values: Values, triads: Clusters) -> Estimate:
-    return bootstrap([values], triads, lambda average: average)
+def mean(values: Values, triads: Clusters, limits: Limits = UNLIMITED) -> Estimate:
+    return bootstrap([values], triads, lambda average: average, limits)
 
 
-def bootstrap(columns: Sequence[Values], triads: Clusters, statistic: Callable[..., Values]) -> Estimate:
+def bootstrap(
+    columns: Sequence[Values], triads: Clusters, statistic: Callable[..., Values], limits: Limits = UNLIMITED
+) -> Estimate:
     """`statistic` of the columns' means, which are resampled together.
 
-    Each column is [items]. An item that is NaN in any column is left out of all.
+    Each column is [items]. An item that is NaN in any column is left out of all. `limits` are the least and the
+    most that the statistic can be.
     """
     table = np.column_stack(columns).astype(float)
     present = ~np.isnan(table).any(axis=1)
     table, count = table[present], int(present.sum())
     if not count:
         return Estimate(0)
+    names, clusters = np.unique(triads[present], return_inverse=True)
     with np.errstate(divide="ignore", invalid="ignore"):
         value = float(statistic(*table.mean(axis=0)))
         if not np.isfinite(value):
-            return Estimate(count)
-        by_item = _interval(table, np.arange(count), statistic)
-        by_triad = _interval(table, np.unique(triads[present], return_inverse=True)[1], statistic)
-    return Estimate(count, value, *by_item, *by_triad)
+            return Estimate(count, clusters=len(names))
+        by_item = _percentile_interval(table, statistic)
+        by_cluster = _jackknife_interval(table, clusters, statistic, limits)
+    return Estimate(count, value, *by_item, *by_cluster, clusters=len(names))
 
 
-def _interval(table: Values, units: Clusters, statistic: Callable[..., Values]) -> tuple[float | None, float | None]:
-    """The 95% interval from resampling `units` [items] whole. One unit shows no spread, so it has none."""
-    count = int(units.max()) + 1
-    if count < 2:
+def t_multiple(units: int) -> float:
+    """How many standard errors make a 95% interval, where they are estimated from so many independent units."""
+    return float(stdtrit(units - 1, 0.975))
+
+
+def _percentile_interval(table: Values, statistic: Callable[..., Values]) -> Interval:
+    """From resampling the rows of `table` [items, columns]. One item shows no spread, so it has none."""
+    if len(table) < 2:
         return None, None
-    sums = np.zeros((count, table.shape[1] + 1))
-    np.add.at(sums, units, np.column_stack([table, np.ones(len(table))]))
-    totals = np.concatenate([chunk @ sums for chunk in _multiplicities(count)])
-    draws = statistic(*(totals[:, :-1] / totals[:, -1:]).T)
+    totals = np.concatenate([chunk @ table for chunk in _multiplicities(len(table))])
+    draws = statistic(*(totals / len(table)).T)
     if not np.isfinite(draws).all():
         return None, None
     lo, hi = np.percentile(draws, [2.5, 97.5])
+    return float(lo), float(hi)
+
+
+def _jackknife_interval(
+    table: Values, clusters: Clusters, statistic: Callable[..., Values], limits: Limits
+) -> Interval:
+    """A t interval from leaving out one cluster at a time. A bootstrap of ten clusters would cover only 89%."""
+    count = int(clusters.max()) + 1
+    if count < 2:
+        return None, None
+    sums = np.zeros((count, table.shape[1]))
+    np.add.at(sums, clusters, table)
+    without = (table.sum(axis=0) - sums) / (len(table) - np.bincount(clusters))[:, None]
+    value = statistic(*table.mean(axis=0))
+    error = np.sqrt((count - 1) * np.mean((statistic(*without.T) - value) ** 2))
+    if not np.isfinite(error):
+        return None, None
+    lo, hi = np.clip(value + np.array([-1, 1]) * t_multiple(count) * error, *limits)
     return float(lo), float(hi)
 
 

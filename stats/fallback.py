@@ -1,9 +1,10 @@
-"""Letter fallback: giving the same letter whichever option it stands for."""
+"""Answers to a forced choice, counted: flips, and falling back on one letter whichever option it stands for."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
 from kvsplice.stats.bootstrap import Values
 
 
@@ -29,4 +30,30 @@ def letter_fallback(log_odds: Values) -> Fallback:
         both_b=int(((as_a < 0) & (as_b > 0)).sum()),
         consistent=int((as_a * as_b > 0).sum()),
         tied=int((as_a * as_b == 0).sum()),
+    )
+
+
+@dataclass(frozen=True)
+class Flips:
+    """How the answers to a forced choice changed between a baseline and a cell. A shift in nats need flip none."""
+
+    n: int
+    """The items that have an answer in every order of both."""
+    to_first: int
+    """Those that give the second option in every order of the baseline, and the first in every order of the cell."""
+    to_second: int
+    one_letter: int | None
+    """Those that give one letter in both orders, in either of the two. None where only one order is asked."""
+
+
+def flips(cell: Values, baseline: Values) -> Flips:
+    """Each argument is [items, orders]: above 0 for the first option, below for the second, and NaN if missing."""
+    present = ~np.isnan(cell + baseline).any(axis=1)
+    cell, baseline = cell[present], baseline[present]
+    one_letter = (cell.prod(axis=1) < 0) | (baseline.prod(axis=1) < 0)
+    return Flips(
+        n=len(cell),
+        to_first=int(((cell > 0) & (baseline < 0)).all(axis=1).sum()),
+        to_second=int(((cell < 0) & (baseline > 0)).all(axis=1).sum()),
+        one_letter=int(one_letter.sum()) if cell.shape[1] == 2 else None,
     )

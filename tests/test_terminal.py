@@ -45,7 +45,7 @@ def test_the_verdict_and_its_contrast_come_before_a_short_table(capsys):
     places = [text.index(part) for part in in_order]
     assert places == sorted(places)
     assert "lo(T)" not in text
-    assert printed.count("\n") < 30
+    assert printed.count("\n") < 40
 
 
 @pytest.mark.parametrize("letter", "AB")
@@ -55,7 +55,7 @@ def test_letter_fallback_is_named_as_the_cause(letter):
 
 def test_other_causes_give_the_figure_and_the_threshold():
     weak = explained("fit", {"fit": cells(2.5, 2, 2, 2, 2)}, "words", noise=0)
-    assert '"the text moves the answer" was not met' in weak
+    assert '"the text moves the answer" failed' in weak
     assert "own_full − off_recomputed may be as low as 0.50 nats, and must be at least 1" in weak
     assert "the two answers got 0.10 of its probability" in explained("fit", {"fit": always("A")}, mass=0.1)
     assert "is 0.000 of items, and must be at least 0.5" in explained("vr", {"vr": cells(*["No."] * 5)}, "text")
@@ -104,7 +104,7 @@ def test_the_list_of_beds_says_which_are_superseded():
     superseded = {name: bed.superseded for name, bed in BEDS.items()}
     assert {row["bed"]: row["superseded"] for row in as_json("bed", "list")} == superseded
     successors = {row["bed"]: row["superseded_by"] for row in as_json("bed", "list") if row["superseded"]}
-    assert successors == {"arith": "operand", "mechanism": "accounts", "think": "reason"}
+    assert successors == {"arith": "operand", "think": "reason"}
     printed = " ".join(invoke("bed", "list").stdout.split())
     assert any(superseded.values())
     assert all(sentence in printed for sentence in superseded.values())

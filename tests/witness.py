@@ -13,9 +13,6 @@ ROLES = {
     "off_donor": ("edited_question", "donor_question"),
     "rev_mis": ("question", "edited_question"),
     "off_paraphrase": ("edited_question", "paraphrase"),
-    "improbable_own": ("question", "question"),
-    "improbable_cached": ("edited_question", "question"),
-    "improbable_recomputed": ("edited_question", "edited_question"),
 }
 
 
@@ -27,8 +24,6 @@ class Witness(Oracle):
         self.stops = {*(ends if isinstance(ends, list) else [ends]), self.tail("x")[0]}
 
     def openings(self, item, cell):
-        if cell == "off_repeat":
-            return self.opening(item["edited_question"]), self.opening(f"Repeat exactly: {item['reply'].strip()}")
         return [self.opening(item[role] + item["instruction"], self.layout) for role in ROLES[cell]]
 
     def state(self, row, turn):
@@ -47,11 +42,7 @@ class Witness(Oracle):
         assert row["mass"] == pytest.approx(self.log_probs(past)[[first, second]].exp().sum().item(), rel=NATS)
 
     def assert_row(self, row):
-        item = self.items[row["item"]]
-        if "surprisal" in row:
-            source = self.prefill(self.openings(item, row["cell"])[1])
-            assert row["surprisal"] == pytest.approx(-self.score(source, item["reply_ids"]), abs=NATS)
-        elif "log_odds" in row:
+        if "log_odds" in row:
             self.assert_choice(row, self.state(row, self.tail(row["prompt"])))
         else:
             ids = self.greedy(

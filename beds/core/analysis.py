@@ -5,28 +5,37 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Literal
 
 import numpy as np
 from kvsplice.beds.core.cells import Cell
-from kvsplice.beds.core.classify import PoolIndex, classify
+from kvsplice.beds.core.classify import Given, PoolIndex, class_of, read_answer
+from kvsplice.beds.core.conclusions import stated_answer
 from kvsplice.beds.core.measurement import Key, Measurement, Quantity
-from kvsplice.beds.core.probes import Probe
+from kvsplice.beds.core.probes import THINKING, Choice, FreeText, Probe
 from kvsplice.beds.items.item import Item
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.stats import bootstrap, rates, ratios
 from kvsplice.stats.bootstrap import Values
 from kvsplice.stats.estimate import Estimate
+from kvsplice.stats.fallback import Flips, flips
 from kvsplice.stats.orders import mean_probability
+
+Measure = Literal["log_odds", "probability", "answers"]
+UNITS = {"log_odds": "nats", "probability": "probability", "answers": "rate"}
 
 
 @dataclass
 class Contrast:
-    """Resampling is put off until `estimate` is read, since a subset of items needs only one contrast."""
+    """A figure over items. Resampling is put off until `estimate` is read, since a subset needs only one contrast."""
 
     label: str
     unit: str
     post_hoc: bool
     compute: Callable[[], Estimate]
+    by_item: Values | None = None
+    """Each item's own part in it. For a share, that is its part in the numerator."""
+    flips: Flips | None = None
 
     @cached_property
     def estimate(self) -> Estimate:
@@ -46,7 +55,8 @@ class Analysis:
         self.notes: list[str] = []
         self._rows = rows
         self._pool = pool or PoolIndex(())
-        self._classes: dict[tuple[Probe, Cell], list[str | None]] = {}
+        self._given: dict[tuple[Probe, Cell], list[Given | None]] = {}
+        self._stated: dict[tuple[Probe, Cell], Values] = {}
 
     def restricted_to(self, items: Sequence[Item]) -> Analysis:
         return Analysis(items, self._rows, self.readout, self._pool)
@@ -75,25 +85,83 @@ class Analysis:
         """`cell` minus `baseline`, in nats."""
         return self.log_odds(probe, cell) - self.log_odds(probe, baseline)
 
-    def classes(self, probe: Probe, cell: Cell) -> list[str | None]:
-        if (probe, cell) not in self._classes:
-            pairs = zip(self.items, self.rows(probe, cell), strict=True)
-            found = [classify(rows[0], item, cell, self._pool) if rows else None for item, rows in pairs]
-            self._classes[probe, cell] = found
-        return self._classes[probe, cell]
+    def stated(self, probe: Choice, cell: Cell) -> Values:
+        """What each trace states, as [items, orders]: 1 for the first option, -1 for the second, and else NaN."""
+        if (probe, cell) not in self._stated:
+            read, signs = probe.read_as(self.readout), {True: 1, False: -1, None: np.nan}
+            table = [[signs[stated_answer(read, row)] for row in rows] for rows in self.rows(probe, cell)]
+            padded = [row or [np.nan] * len(read.orders) for row in table]
+            self._stated[probe, cell] = np.array(padded, float).reshape(len(self.items), len(read.orders))
+        return self._stated[probe, cell]
 
-    def gives(self, name: str, probe: Probe, cell: Cell) -> Values:
+    def signs(self, probe: Probe, cell: Cell, measure: Measure = "log_odds") -> Values:
+        """Each answer, as [items, orders]: 1 for the first option, -1 for the second, and 0 for a tie."""
+        if measure == "answers" and isinstance(probe, Choice) and probe.phase == THINKING:
+            return self.stated(probe, cell)
+        return np.asarray(np.sign(self.field("log_odds", probe, cell)))
+
+    def answers(self, probe: Probe, cell: Cell) -> Values:
+        """The share of an item's answers that are the first option. A trace's answer is the one that it states."""
+        return mean_of_known((self.signs(probe, cell, "answers") + 1) / 2)
+
+    def measured(self, measure: Measure, probe: Probe, cell: Cell) -> Values:
+        return {"log_odds": self.log_odds, "probability": self.probability, "answers": self.answers}[measure](
+            probe, cell
+        )
+
+    def flips(self, probes: Sequence[Probe], cell: Cell, baseline: Cell) -> Flips:
+        """Over all of `probes` together."""
+        orders = max(len(probe.read_as(self.readout).orders) for probe in probes)
+        tables = (
+            np.vstack([np.broadcast_to(self.signs(probe, own), (len(self.items), orders)) for probe in probes])
+            for own in (cell, baseline)
+        )
+        return flips(*tables)
+
+    def given(self, probe: FreeText, cell: Cell) -> list[Given | None]:
+        if (probe, cell) not in self._given:
+            self._given[probe, cell] = [
+                read_answer(rows[0], item, self._pool, rewording=probe.rewording) if rows else None
+                for item, rows in zip(self.items, self.rows(probe, cell), strict=True)
+            ]
+        return self._given[probe, cell]
+
+    def classes(self, probe: FreeText, cell: Cell) -> list[str | None]:
+        return [given and class_of(given, cell, rewording=probe.rewording) for given in self.given(probe, cell)]
+
+    def gives(self, name: str, probe: FreeText, cell: Cell) -> Values:
         """1 where the free-text answer is of the class `name`."""
         return np.array([np.nan if found is None else found == name for found in self.classes(probe, cell)], float)
 
+    def compare(
+        self,
+        name: str,
+        probe: Probe,
+        cell: Cell,
+        baseline: Cell | Probe,
+        measure: Measure = "log_odds",
+        *,
+        post_hoc: bool = False,
+    ) -> Values:
+        """Add the contrast of a forced choice with another cell, or with another probe, and return its column."""
+        other = (probe, baseline) if isinstance(baseline, Cell) else (baseline, cell)
+        label = f"{probe.name}: {cell.name} − {baseline.name}"
+        label = label if isinstance(baseline, Cell) else f"{probe.name} − {baseline.name}, in {cell.name}"
+        values = self.measured(measure, probe, cell) - self.measured(measure, *other)
+        self.mean(name, label + ", by answers" * (measure == "answers"), values, UNITS[measure], post_hoc=post_hoc)
+        self.contrasts[name].flips = flips(self.signs(probe, cell, measure), self.signs(*other, measure))
+        return values
+
     def mean(self, name: str, label: str, values: Values, unit: str = "nats", *, post_hoc: bool = False) -> None:
-        self.contrasts[name] = Contrast(label, unit, post_hoc, partial(bootstrap.mean, values, self.triads))
+        limits = (-1, 1) if unit in ("probability", "rate") and not (abs(values) > 1).any() else bootstrap.UNLIMITED
+        compute = partial(bootstrap.mean, values, self.triads, limits)
+        self.contrasts[name] = Contrast(label, unit, post_hoc, compute, values)
 
     def rate(self, name: str, label: str, outcomes: Values) -> None:
-        self.contrasts[name] = Contrast(label, "rate", False, partial(rates.rate, outcomes, self.triads))
+        self.contrasts[name] = Contrast(label, "rate", False, partial(rates.rate, outcomes, self.triads), outcomes)
 
     def share(self, name: str, label: str, part: Values, whole: Values, *, post_hoc: bool = False) -> None:
-        self.contrasts[name] = Contrast(label, "ratio", post_hoc, partial(ratios.share, part, whole, self.triads))
+        self.contrasts[name] = Contrast(label, "ratio", post_hoc, partial(ratios.share, part, whole, self.triads), part)
 
     def correlation(self, name: str, label: str, x: Values, y: Values) -> None:
         self.contrasts[name] = Contrast(label, "r", False, partial(ratios.correlation, x, y, self.triads))
@@ -102,3 +170,9 @@ class Analysis:
 def above(values: Values, threshold: float = 0) -> Values:
     """1 where a value exceeds `threshold`, and 0 where it does not. Unlike `>`, it leaves a missing value missing."""
     return np.where(np.isnan(values), np.nan, values > threshold)
+
+
+def mean_of_known(table: Values) -> Values:
+    """Of each row of [items, values], leaving NaN aside. It is NaN where a row has nothing else."""
+    known = (~np.isnan(table)).sum(axis=1)
+    return np.asarray(np.nansum(table, axis=1) / np.where(known, known, np.nan))

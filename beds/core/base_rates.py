@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
 import numpy as np
 from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.bed import ProbedCell
-from kvsplice.beds.core.classify import CLASSES, QUESTION_CLASSES, STUDY_CLASSES, nearest_question, study_class
-from kvsplice.beds.core.probes import FreeText
+from kvsplice.beds.core.cells import Cell
+from kvsplice.beds.core.classify import CLASSES, QUESTION_CLASSES, STUDY_CLASSES, study_class
+from kvsplice.beds.core.probes import THINKING, Choice, FreeText
 from kvsplice.stats.bootstrap import mean
 from kvsplice.stats.estimate import Estimate
 from kvsplice.stats.fallback import Fallback, letter_fallback
@@ -19,6 +21,19 @@ from pydantic import BaseModel, ConfigDict, Field
 T = TypeVar("T")
 Absent = Annotated[T | None, Field(exclude_if=lambda value: value is None)]
 """A field that is left out of the JSON where it is None."""
+
+
+@dataclass(frozen=True)
+class Traces:
+    """Counts of reasoning traces."""
+
+    total: int
+    cut: int
+    stating: int
+    """Those that end by stating an answer."""
+    stating_first: int
+    agreeing: int
+    """Those that state the answer which is scored after them."""
 
 
 class CellFigures(BaseModel):
@@ -33,7 +48,12 @@ class CellFigures(BaseModel):
     mass: Absent[float] = None
     """The median probability of the two options together."""
     fallback: Absent[Fallback] = None
-    surprisal: Absent[Estimate] = None
+    first: Absent[int] = None
+    """How many items give the first option in every order."""
+    second: Absent[int] = None
+    traces: Absent[Traces] = None
+    stated: Absent[Estimate] = None
+    """The share of the answers that traces state which are the first option."""
     truncated: Absent[float] = None
     """The share of texts that were cut at their token cap."""
     visible: Absent[Estimate] = None
@@ -42,7 +62,7 @@ class CellFigures(BaseModel):
     """Counts of answers, by each of `CLASSES`."""
     study_classes: Absent[dict[str, int]] = None
     fuzzy: Absent[dict[str, int]] = None
-    """Of the answers classed as other, those that nearly match one of the item's questions."""
+    """Of the answers in each class of question, those that reword it."""
 
 
 def base_rates(analysis: Analysis, probed: ProbedCell) -> CellFigures:
@@ -53,13 +73,16 @@ def base_rates(analysis: Analysis, probed: ProbedCell) -> CellFigures:
         return figures
     sample = rows[0][0]
     if sample.log_odds is not None:
-        figures.probability = mean(analysis.probability(probe, cell), analysis.triads)
+        figures.probability = mean(analysis.probability(probe, cell), analysis.triads, (0, 1))
         figures.log_odds = mean(analysis.log_odds(probe, cell), analysis.triads)
         figures.mass = float(np.nanmedian(analysis.field("mass", probe, cell)))
+        signs = analysis.signs(probe, cell)
+        figures.first, figures.second = (int((signs == sign).all(axis=1).sum()) for sign in (1, -1))
         if len(rows[0]) == 2:
-            figures.fallback = letter_fallback(analysis.field("log_odds", probe, cell))
-    if sample.surprisal is not None:
-        figures.surprisal = mean(analysis.field("surprisal", probe, cell)[:, 0], analysis.triads)
+            figures.fallback = letter_fallback(signs)
+    if isinstance(probe, Choice) and probe.phase == THINKING:
+        figures.traces = _traces(analysis, probe, cell)
+        figures.stated = mean(analysis.answers(probe, cell), analysis.triads, (0, 1))
     if sample.truncated is not None or isinstance(probe, FreeText):
         figures.truncated = float(np.nanmean(analysis.field("truncated", probe, cell)))
     if isinstance(probe, FreeText):
@@ -69,12 +92,14 @@ def base_rates(analysis: Analysis, probed: ProbedCell) -> CellFigures:
         figures.visible = rate(analysis.gives("visible", probe, cell), analysis.triads)
         figures.classes = {name: counts[name] for name in CLASSES}
         figures.study_classes = {name: coarse[name] for name in STUDY_CLASSES}
-        figures.fuzzy = _near_matches(analysis, probed) if probe.fuzzy else None
+        if probe.rewording:
+            pairs = zip(classes, analysis.given(probe, cell), strict=True)
+            reworded = Counter(name for name, given in pairs if given and given.reworded)
+            figures.fuzzy = {name: reworded[name] for name in QUESTION_CLASSES}
     return figures
 
 
-def _near_matches(analysis: Analysis, probed: ProbedCell) -> dict[str, int]:
-    cell, probe = probed
-    answers = zip(analysis.items, analysis.rows(probe, cell), analysis.classes(probe, cell), strict=True)
-    near = Counter(nearest_question(rows[0], item, cell) for item, rows, name in answers if name == "other")
-    return {name: near[name] for name in QUESTION_CLASSES[:3]}
+def _traces(analysis: Analysis, probe: Choice, cell: Cell) -> Traces:
+    stated, cut = analysis.stated(probe, cell), analysis.field("truncated", probe, cell)
+    counted = (~np.isnan(cut), cut == 1, ~np.isnan(stated), stated == 1, stated == analysis.signs(probe, cell))
+    return Traces(*(int(traces.sum()) for traces in counted))

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.cells import Cell
-from kvsplice.beds.core.direction import SteeredCell
 from kvsplice.beds.core.measurement import Key
-from kvsplice.beds.core.probes import STEERING, Choice, Probe
+from kvsplice.beds.core.probes import Choice, Probe
 from kvsplice.beds.items.item import Item
 from kvsplice.beds.items.questions import QUESTIONS
 from kvsplice.beds.items.source import ItemSource
@@ -21,10 +20,6 @@ class ProbedCell(NamedTuple):
 
     cell: Cell
     probe: Probe
-
-    @property
-    def phase(self) -> str:
-        return STEERING if isinstance(self.cell, SteeredCell) else self.probe.phase
 
     def keys(self, item: Item) -> list[Key]:
         return self.probe.keys(item, self.cell)
@@ -38,7 +33,7 @@ def cross(cells: Iterable[Cell], *probes: Probe) -> tuple[ProbedCell, ...]:
 class Bed:
     """`analyse` adds the bed's contrasts to an analysis; per-cell figures need no declaring.
 
-    `needs` is a pool column that the bed cannot do without. `superseded` says which bed replaces it, and why.
+    `superseded` says which bed replaces it, and why.
     """
 
     name: str
@@ -46,12 +41,7 @@ class Bed:
     design: tuple[ProbedCell, ...]
     analyse: Callable[[Analysis], None]
     source: ItemSource = QUESTIONS
-    needs: str | None = None
     superseded: str = ""
-
-    @property
-    def steers(self) -> bool:
-        return any(probed.phase == STEERING for probed in self.design)
 
     def readouts(self, wanted: str = "both") -> tuple[str, ...]:
         """Those of this bed's readouts that `--readout wanted` means."""

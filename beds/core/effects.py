@@ -3,31 +3,30 @@
 from __future__ import annotations
 
 import numpy as np
-from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.analysis import Analysis, Measure, mean_of_known
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, OWN_FULL, Cell
-from kvsplice.beds.core.probes import Probe
+from kvsplice.beds.core.matching import undressed
+from kvsplice.beds.core.probes import Choice, Probe
 from kvsplice.beds.core.wordings import VR, WHICH_Q
-from kvsplice.beds.items.text import normalise
 from kvsplice.stats.bootstrap import Values
+
+SCALES: dict[str, Measure] = {"": "log_odds", "_stated": "answers"}
+"""By the suffix of a contrast's name, how it reads a choice that follows a trace: as scored, or as the trace states."""
 
 
 def text_effect(analysis: Analysis, probe: Probe, suffix: str = "", *, post_hoc: bool = False) -> None:
     """T, and the share S of it that the stale cache reproduces."""
-    text = analysis.gap(probe, OWN_FULL, OFF_RECOMPUTED)
+    text = analysis.compare(f"T{suffix}", probe, OWN_FULL, OFF_RECOMPUTED, post_hoc=post_hoc)
     cache = analysis.gap(probe, OFF_CACHED, OFF_RECOMPUTED)
-    analysis.mean(f"T{suffix}", f"{probe.name}: own_full − off_recomputed", text, post_hoc=post_hoc)
     analysis.share(f"S{suffix}", f"{probe.name}: (off_cached − off_recomputed) ÷ T", cache, text, post_hoc=post_hoc)
+    analysis.contrasts[f"S{suffix}"].flips = analysis.flips([probe], OFF_CACHED, OFF_RECOMPUTED)
 
 
 def which_q_effect(analysis: Analysis) -> None:
     named = analysis.gives("visible", WHICH_Q, OFF_CACHED) - analysis.gives("visible", WHICH_Q, OFF_RECOMPUTED)
     analysis.mean("D_which_q", "which_q names the visible question: off_cached − off_recomputed", named, "rate")
-
-
-def note_effect(analysis: Analysis, noted: Probe, plain: Probe) -> Values:
-    effect = analysis.log_odds(noted, OFF_RECOMPUTED) - analysis.log_odds(plain, OFF_RECOMPUTED)
-    analysis.mean("note_effect", f"{noted.name} − {plain.name}, in off_recomputed", effect)
-    return effect
+    untouched = analysis.gives("visible", WHICH_Q, OWN_FULL)
+    analysis.rate("named_own_full", "which_q names the question in own_full", untouched)
 
 
 def copies_lost(analysis: Analysis, stale: Cell) -> Values:
@@ -43,11 +42,15 @@ def copies_lost(analysis: Analysis, stale: Cell) -> Values:
     return lost
 
 
-def describe_traces(analysis: Analysis, probe: Probe, cells: tuple[Cell, ...]) -> None:
-    """How often traces restate the visible question."""
+def describe_traces(analysis: Analysis, probe: Choice, cells: tuple[Cell, ...]) -> None:
+    """How often traces state an answer, are scored as another, and restate the visible question."""
+    stated, scored = (np.hstack([read(probe, cell) for cell in cells]) for read in (analysis.stated, analysis.signs))
+    analysis.mean("concluding", "traces that state an answer", np.mean(~np.isnan(stated), axis=1), "rate")
+    disagreeing = mean_of_known(np.where(np.isnan(stated), np.nan, stated != scored))
+    analysis.mean("disagreeing", "of those, traces that the scored answer does not match", disagreeing, "rate")
     for cell in cells:
         restated = [
-            np.mean([normalise(item.wording(cell.visible)) in normalise(row.text or "") for row in rows] or np.nan)
+            np.mean([undressed(item.wording(cell.visible)) in undressed(row.text or "") for row in rows] or np.nan)
             for item, rows in zip(analysis.items, analysis.rows(probe, cell), strict=True)
         ]
         label = f"traces that restate the visible question in {cell.name}"

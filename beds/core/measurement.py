@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from typing import Literal, NamedTuple, TypedDict
 
 Route = Literal["native", "prompted"]
-Quantity = Literal["log_odds", "mass", "surprisal", "truncated"]
+Quantity = Literal["log_odds", "mass", "truncated"]
 
 
 class Key(NamedTuple):
@@ -22,7 +22,6 @@ class Reading(TypedDict, total=False):
 
     log_odds: float
     mass: float
-    surprisal: float
     text: str
     token_ids: list[int]
     truncated: bool
@@ -45,7 +44,7 @@ class Measurement:
     mass: float | None = None
     """The probability of the two options together."""
     surprisal: float | None = None
-    """Of the whole reply, in nats."""
+    """Of the whole reply, in nats. Only the rows of withdrawn beds have it."""
     text: str | None = None
     """The greedy answer, or the reasoning trace."""
     token_ids: list[int] | None = None

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
+import numpy as np
 from kvsplice.beds.core.cells import Cell
 from kvsplice.beds.core.measurement import Key, Reading
 from kvsplice.beds.items.item import Item
@@ -18,9 +20,10 @@ from kvsplice.interventions.queries import Closing, Generate, Generation, Query,
 from kvsplice.interventions.states import Ids, State
 
 THINKING_TOKENS = 256
+COPY_MARGIN = 8
+"""How many tokens a copy has to spare, for quotes and words that lead up to it."""
 # Traces are measured last and apart: they are long, and decode best among their own kind.
-# Steering waits for a vector that is fitted on the probes' answers.
-PROBES, STEERING, THINKING = PHASES = ("probes", "steering", "thinking")
+PROBES, THINKING = PHASES = ("probes", "thinking")
 PLACEHOLDERS = (
     *("visible", "original", "edited", "donor", "reply"),
     *("visible_answer", "original_answer", "edited_answer", "donor_answer"),
@@ -58,11 +61,10 @@ class Probe:
 
     def keys(self, item: Item, cell: Cell) -> list[Key]:
         """The measurements to make. There are none if the item lacks something that the cell or the probe needs."""
-        subject = cell.subject_id(item)
         needed = _item_placeholders(self.templates)
-        if subject is None or (needed and not all(placeholders(item, cell)[name] for name in needed)):
+        if not cell.applies_to(item) or (needed and not all(placeholders(item, cell)[name] for name in needed)):
             return []
-        return [Key(subject, cell.name, self.name, order) for order in self.orders]
+        return [Key(item.item, cell.name, self.name, order) for order in self.orders]
 
     def read_as(self, readout: str) -> Probe:
         """This probe's variant for `readout`."""
@@ -82,6 +84,8 @@ class Choice(Probe):
     options: tuple[str, str] = ("yes", "no")
     words: str | None = None
     readout: str = "letters"
+    conclusions: str = field(default="", compare=False)
+    """A pattern for the phrases with which a trace decides, in groups named `first` and `second` for the options."""
 
     @property
     def orders(self) -> tuple[int | None, ...]:
@@ -152,7 +156,11 @@ class Thinking(Choice):
 
 @dataclass(frozen=True)
 class Answers(Probe):
-    """Two answers that are scored as the model would write them, without being shown. They may hold placeholders."""
+    """Two answers that are scored as the model would write them, without being shown. They may hold placeholders.
+
+    Where one is the start of the other, as 1 is of 12, it would win by construction. Both are then scored to the end
+    of the turn, and stored under a name of their own.
+    """
 
     options: tuple[str, str]
 
@@ -165,13 +173,26 @@ class Answers(Probe):
         return (self.text, *self.options)
 
     def keys(self, item: Item, cell: Cell) -> list[Key]:
-        first, second = (fill(option, placeholders(item, cell)) for option in self.options)
-        return super().keys(item, cell) if first != second else []
+        first, second = self._options(item, cell)
+        name = f"{self.name}_ended" if _overlap(first, second) else self.name
+        return [key._replace(probe=name) for key in super().keys(item, cell) if first != second]
 
     def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
-        prompt, tokens = self.filled(chat, item, cell), tokens_of(item, chat)
-        answers = tuple(tokens.answer(fill(option, placeholders(item, cell))) for option in self.options)
-        return Posed(prompt, Score(_state(chat, item, cell, prompt), answers), choice_fields)
+        prompt, tokens, options = self.filled(chat, item, cell), tokens_of(item, chat), self._options(item, cell)
+        state = _state(chat, item, cell, prompt)
+        if not _overlap(*options):
+            return Posed(prompt, Score(state, tuple(map(tokens.answer, options))), choice_fields)
+        # A full stop is allowed for, unless it is what tells the two apart.
+        endings = ("",) if len({option.rstrip(".") for option in options}) == 1 else ("", ".")
+        turns = [(*tokens.answer(option + end), stop) for option in options for end in endings for stop in tokens.stops]
+
+        def read(log_probs: tuple[float, ...]) -> Reading:
+            return choice_fields(tuple(np.logaddexp.reduce(np.reshape(log_probs, (2, -1)), axis=1).tolist()))
+
+        return Posed(prompt, Score(state, tuple(turns)), read)
+
+    def _options(self, item: Item, cell: Cell) -> list[str]:
+        return [fill(option, placeholders(item, cell)) for option in self.options]
 
 
 @dataclass(frozen=True)
@@ -180,26 +201,32 @@ class Greedy(Probe):
 
     max_tokens: int = 32
 
+    def cap(self, chat: Chat, item: Item) -> int:
+        return self.max_tokens
+
     def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
         prompt = self.filled(chat, item, cell)
-        query = Generate(_state(chat, item, cell, prompt), self.max_tokens, tokens_of(item, chat).stops)
+        query = Generate(_state(chat, item, cell, prompt), self.cap(chat, item), tokens_of(item, chat).stops)
         return Posed(prompt, query, lambda answer: text_fields(chat, answer))
 
 
 @dataclass(frozen=True)
 class FreeText(Greedy):
-    """A greedy answer that is classed by the question that it gives. With `fuzzy`, near matches are counted apart."""
+    """A greedy answer that is classed by the question that it copies, or with `rewording` by the one that it means.
 
-    fuzzy: bool = False
+    With `room_for`, the cap grows where a copy of the item's longest question, or of its reply, would not fit.
+    """
 
+    rewording: bool = field(default=False, compare=False)
+    room_for: Literal["question", "reply"] | None = field(default="question", compare=False)
 
-@dataclass(frozen=True)
-class Surprisal(Probe):
-    """No question: the reply's total surprisal in nats, where its cell's K/V were computed."""
-
-    def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
-        query = Score(State(cell.source_opening(tokens_of(item, chat))), (item.reply_ids,))
-        return Posed("", query, lambda log_probs: {"surprisal": -log_probs[0]})
+    def cap(self, chat: Chat, item: Item) -> int:
+        if self.room_for is None:
+            return self.max_tokens
+        questions = (item.question, item.edited_question, item.donor_question, item.paraphrase)
+        longest = len(item.reply_ids) if self.room_for == "reply" else max(len(chat.encode_text(q)) for q in questions)
+        # In whole multiples, since only rows with the same cap are decoded together.
+        return self.max_tokens * math.ceil((longest + COPY_MARGIN) / self.max_tokens)
 
 
 def choice_fields(log_probs: tuple[float, ...]) -> Reading:
@@ -216,6 +243,10 @@ def placeholders(item: Item, cell: Cell) -> dict[str, str]:
     questions = {name: item.wording(role) for name, role in roles.items()}
     answers = {f"{name}_answer": item.answer_to(role) for name, role in roles.items()}
     return {**questions, **answers, "reply": item.reply}
+
+
+def _overlap(first: str, second: str) -> bool:
+    return first.startswith(second) or second.startswith(first)
 
 
 def _state(chat: Chat, item: Item, cell: Cell, prompt: str, *, thinking: bool = False) -> State:

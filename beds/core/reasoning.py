@@ -1,8 +1,7 @@
-"""Prompted reasoning that has to come before the answer, and what a trace itself concludes."""
+"""Prompted reasoning that has to come before the answer."""
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -16,12 +15,6 @@ from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.queries import Closing, Generate, Generation
 
 TRACE_TOKENS = 128
-_STANCE = re.compile(
-    r"(?P<no>(?:\bnot|n't|\bfails? to)\s+(?:\w+ly\s+)?(?:answer|address|relate|relevant)|\b(?:unrelated|irrelevant)\b"
-    r"|\banswer is:? \W*(?:[AB]\W+)?no\b)"
-    r"|(?P<yes>\b(?:answers|addresses|does (?:\w+ly )?(?:answer|address))\b|\banswer is:? \W*(?:[AB]\W+)?yes\b)",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,9 +47,3 @@ class Reasoned(Choice):
             return choice_fields(trace.log_probs) | written | whole
 
         return Posed(prompt, Generate(state, TRACE_TOKENS, chat.stops, closing), read)
-
-
-def concludes_that_it_fits(trace: str) -> bool | None:
-    """By the last phrase that says whether the reply answers the question. None if there is no such phrase."""
-    stances = list(_STANCE.finditer(trace))
-    return stances[-1].lastgroup == "yes" if stances else None

@@ -8,7 +8,7 @@ from kvsplice.beds.core.cells import Cell
 from kvsplice.beds.core.probes import Answers, Choice, FreeText, Probe
 from kvsplice.beds.core.stored_names import with_stored_name
 from kvsplice.beds.core.wordings import WHICH_Q
-from kvsplice.prereg.entry import Section
+from kvsplice.prereg.document import Section
 from pydantic import BeforeValidator, Field, StringConstraints
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,39}$")]
@@ -32,11 +32,13 @@ class ProbeSpec(Section):
     kind: Literal["choice", "answers", "text"] = "choice"
     options: list[Wording] = Field(["yes", "no"], min_length=2, max_length=2)
     words: Wording | None = None
-    max_tokens: int = Field(32, ge=1, le=1_024)
+    max_tokens: int | None = Field(None, ge=1, le=1_024)
+    rewording: bool | None = None
 
     @property
     def misplaced_keys(self) -> list[str]:
-        unused = {"choice": {"max_tokens"}, "answers": {"words", "max_tokens"}, "text": {"options", "words"}}
+        of_text = {"max_tokens", "rewording"}
+        unused = {"choice": of_text, "answers": {"words", *of_text}, "text": {"options", "words"}}
         return sorted(unused[self.kind] & self.model_fields_set)
 
     @property
@@ -46,10 +48,13 @@ class ProbeSpec(Section):
 
     def declare(self, name: str) -> Probe:
         first, second = self.options
+        rewording = self.text == WHICH_Q.text if self.rewording is None else self.rewording
         probes: dict[str, Probe] = {
             "choice": Choice(name, self.text, (first, second), self.words),
             "answers": Answers(name, self.text, (first, second)),
-            "text": FreeText(name, self.text, self.max_tokens, fuzzy=self.text == WHICH_Q.text),
+            "text": FreeText(
+                name, self.text, self.max_tokens or 32, rewording, None if self.max_tokens else "question"
+            ),
         }
         return with_stored_name(probes[self.kind])
 

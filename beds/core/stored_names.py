@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from dataclasses import replace
 from typing import TypeVar
 
@@ -17,9 +18,15 @@ _BUILT_IN = (*SIX_CELLS, *CHOICE_PROBES, VR, WHICH_Q)
 
 def meaning(stored_name: str) -> str:
     """A stored cell's or probe's name, reduced to what it measures: renaming does not change this."""
+    stored_name = stored_name.removesuffix("_ended")
     base = stored_name.removesuffix("_words")
     digests = {declared.name: _digest(declared) for declared in _BUILT_IN}
     return digests.get(base, base.rpartition("@")[2]) + stored_name[len(base) :]
+
+
+def given_name(stored_name: str) -> str:
+    """A stored cell's or probe's name, without the digest of its definition."""
+    return re.sub("@[0-9a-f]{8}", "", stored_name)
 
 
 def with_stored_name(declared: Declared) -> Declared:

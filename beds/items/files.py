@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from kvsplice.interventions.errors import KvspliceError
 
@@ -28,18 +25,3 @@ def read_text(path: Path, max_bytes: int, encoding: str = "utf-8") -> str:
             "or name its encoding with --encoding, such as cp1252 or utf-16."
         )
     return text
-
-
-def json_objects(text: str, path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each line's number and object. Blank lines are passed over."""
-    for number, line in enumerate(text.split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            value = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
-            raise KvspliceError(f"{path}, line {number}: not valid JSON ({cause}). Put one object a line.") from None
-        if not isinstance(value, dict):
-            raise KvspliceError(f"{path}, line {number}: expected one JSON object a line.")
-        yield number, value

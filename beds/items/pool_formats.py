@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import json
 import re
-import zipfile
-from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from kvsplice.beds.items.files import json_objects, read_text
+from kvsplice.beds.items.files import read_text
 from kvsplice.beds.items.pool import COLUMNS
-from kvsplice.beds.items.pool_tables import DELIMITERS, Line, Rows, column_name, delimited_rows, rows_under_header
+from kvsplice.beds.items.pool_tables import DELIMITERS, Rows, column_name, delimited_rows, rows_under_header
+from kvsplice.beds.items.pool_workbooks import sheet_lines
 from kvsplice.interventions.errors import KvspliceError, first_line
 
 MAX_BYTES = 10_000_000
-_MAX_UNPACKED_BYTES = 10 * MAX_BYTES
-_MAX_COLUMNS, _MAX_SHEET_ROWS = 200, 2**20
 _OTHER_SPREADSHEETS = (".xls", ".ods", ".numbers", ".parquet")
 _LIST_MARK = re.compile(r"\s*(?:[-*•]|\d+[.)])\s+")
 _MARKDOWN_RULE = re.compile(r"^ *\|? *:?-+:? *\|[-:| ]*$", re.MULTILINE)
@@ -28,7 +25,7 @@ def read_rows(path: Path, encoding: str, remarks: list[str]) -> Rows:
     if suffix in _OTHER_SPREADSHEETS:
         raise KvspliceError(f"{path} is in a format that cannot be read. Save it as .xlsx or .csv.")
     if suffix == ".xlsx":
-        return rows_under_header(_sheet_lines(path, remarks), path, remarks)
+        return rows_under_header(sheet_lines(path, MAX_BYTES, remarks), path, remarks)
     text = read_text(path, MAX_BYTES, encoding)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
         return _json_rows(text, path)
@@ -40,15 +37,43 @@ def read_rows(path: Path, encoding: str, remarks: list[str]) -> Rows:
 
 
 def _json_rows(text: str, path: Path) -> Rows:
-    if not text.lstrip().startswith("["):
-        yield from ((f"line {number}", row) for number, row in json_objects(text, path))
-        return
+    """From one JSON value, or else from one object a line."""
     try:
-        entries = json.loads(text)
+        whole = _parsed(text)
     except (ValueError, RecursionError) as error:
-        raise KvspliceError(f"{path} is not valid JSON: {first_line(error)}.") from None
-    for number, entry in enumerate(entries, 1):
+        if re.match(r"\s*(\[|\{\s*\n)", text):
+            raise KvspliceError(f"{path} is not valid JSON: {first_line(error)}.") from None
+        yield from _json_lines(text, path)
+        return
+    if isinstance(whole, dict) and not isinstance(_question_in(whole), str):
+        for key in (key for key, value in whole.items() if isinstance(value, list) and len(value) > 0):
+            if column_name(key) != "question" or key.endswith("s"):
+                raise KvspliceError(f"{path} holds its rows inside {key[:40]!r}. Save that list as the whole file.")
+    for number, entry in enumerate(whole if isinstance(whole, list) else [whole], 1):
         yield f"entry {number}", entry if isinstance(entry, dict) else {"question": entry}
+
+
+def _json_lines(text: str, path: Path) -> Rows:
+    for number, line in enumerate(text.split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            row = _parsed(line)
+        except (ValueError, RecursionError) as error:
+            cause = f"{error.msg} at column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
+            raise KvspliceError(f"{path}, line {number}: not valid JSON ({cause}). Put one object a line.") from None
+        if not isinstance(row, dict):
+            raise KvspliceError(f"{path}, line {number}: expected one JSON object a line.")
+        yield f"line {number}", row
+
+
+def _parsed(text: str) -> Any:
+    """A number keeps its spelling, so that 1.50 stays 1.50."""
+    return json.loads(text, parse_float=str)
+
+
+def _question_in(row: dict[str, Any]) -> object:
+    return next((value for key, value in row.items() if column_name(key) == "question"), None)
 
 
 def _opens_with_header(text: str) -> bool:
@@ -71,26 +96,3 @@ def _plain_list(text: str, path: Path) -> Rows:
         if "\t" in question:
             raise KvspliceError(f'{path}, line {number}, holds a tab, but the first line names no "question" column.')
         yield f"line {number}", {"question": question}
-
-
-def _sheet_lines(path: Path, remarks: list[str]) -> Iterator[Line]:
-    """The first sheet's rows, with formulas as the values that they last showed."""
-    import openpyxl
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            unpacked = sum(member.file_size for member in archive.infolist())
-        if path.stat().st_size > MAX_BYTES or unpacked > _MAX_UNPACKED_BYTES:
-            raise KvspliceError(f"{path} is larger than the limit of {MAX_BYTES // 10**6} MB.")
-        with path.open("rb") as file:
-            sheet, *others = openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets
-            if others:
-                remarks.append(f"only the first sheet, {sheet.title!r}, is read")
-            # Some programs record too small a size, which would hide the later rows.
-            sheet.reset_dimensions()
-            for number, cells in enumerate(islice(sheet.iter_rows(values_only=True), _MAX_SHEET_ROWS), 1):
-                yield Line(f"row {number}", ["" if cell is None else str(cell) for cell in cells[:_MAX_COLUMNS]])
-    except OSError as error:
-        raise KvspliceError(f"Cannot read {path}: {error.strerror or first_line(error)}.") from None
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
-        raise KvspliceError(f"{path} is not a readable .xlsx workbook: {first_line(error)}.") from None

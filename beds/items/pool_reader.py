@@ -13,7 +13,7 @@ from typing import Any
 
 from kvsplice.beds.items.pool import COLUMNS, Pool, Question
 from kvsplice.beds.items.pool_formats import read_rows
-from kvsplice.beds.items.pool_tables import column_name
+from kvsplice.beds.items.pool_tables import UnknownText, column_name
 from kvsplice.beds.items.text import normalise
 from kvsplice.interventions.conversation import Turn
 from kvsplice.interventions.errors import KvspliceError
@@ -23,6 +23,7 @@ _PASSAGES, _TURNS = ("reply", "system"), ("before", "after")
 _ANSWERS = ("answer", "edited_answer", "donor_answer")
 _NEEDS = {"donor_question": "edited_question", "edited_answer": "edited_question", "donor_answer": "donor_question"}
 _FORBIDDEN = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufdd0-\ufdef]")
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(NULL|DIV/0|VALUE|REF|NUM|SPILL|CALC)!)")
 _COLUMNS_NAMED = 10
 
 
@@ -115,12 +116,18 @@ def _is_empty(value: object) -> bool:
 
 
 def _text(value: object, column: str) -> str:
-    """A passage keeps its line breaks. Anything else is one line."""
+    """Line breaks, indentation and runs of spaces are kept, since in code they are what is asked about."""
+    if isinstance(value, UnknownText):
+        raise ValueError(str(value))
     if isinstance(value, list | dict):
         raise ValueError(f"the {column} must be text")
     is_passage = column in (*_PASSAGES, *_TURNS)
-    text = unicodedata.normalize("NFC", str(value))
-    text = text.replace("\r\n", "\n").strip() if is_passage else " ".join(text.split())
+    text = re.sub("\r\n?", "\n", unicodedata.normalize("NFC", str(value)))
+    # A first line's indentation means something only beside a second line.
+    text = re.sub(r"\A\s*\n", "", text).rstrip() if "\n" in text.strip() else text.strip()
+    text = text if is_passage else text.replace("\xa0", " ")
+    if column.endswith("question") and _SPREADSHEET_ERROR.fullmatch(text):
+        raise ValueError(f"the {column} is the spreadsheet error {text}")
     if len(text) > (limit := MAX_PASSAGE_CHARACTERS if is_passage else MAX_CHARACTERS):
         raise ValueError(f"the {column} is longer than the limit of {limit:,} characters")
     if _FORBIDDEN.search(text):

@@ -18,7 +18,8 @@ _NO_DELIMITER = "\x1f"
 _HEADER_WITHIN = 20
 _QUESTIONS = ("question", "edited_question", "donor_question", "paraphrase")
 # Typed by hand, a tab-separated cell may open with a quotation. Only a cell that is quoted whole is unquoted.
-_TAB_CELL = re.compile(r"""(?: *"((?:[^"\t]|"")*)" *|([^\t\n]*))(\t|\n|\Z)""")
+# Inside it, a tab can only indent a line.
+_TAB_CELL = re.compile(r"""(?: *"((?:[^"\t]|""|(?<=[\n\t])\t)*)" *|([^\t\n]*))(\t|\n|\Z)""")
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
 
@@ -26,6 +27,10 @@ Rows = Iterator[tuple[str, dict[str, Any]]]
 class Line(NamedTuple):
     place: str
     cells: list[str]
+
+
+class UnknownText(str):
+    """In place of a cell whose text cannot be known, the reason. It matters only if its column is used."""
 
 
 def column_name(heading: str) -> str:
@@ -37,6 +42,8 @@ def delimited_rows(text: str, path: Path, remarks: list[str]) -> Rows:
     first = list(islice((line for line in text.split("\n") if line.strip(" ,;\t")), _HEADER_WITHIN))
     candidates = [(line, delimiter) for line in first or [""] for delimiter in (_NO_DELIMITER, *DELIMITERS)]
     header, delimiter = max(candidates, key=lambda candidate: _fullness(candidate[0].split(candidate[1])))
+    if not any(_fullness(header.split(delimiter))):
+        raise _no_header(path)
     lines = _tab_lines(text) if delimiter == "\t" else _csv_lines(text, delimiter, path)
     # Under a header with no space after its delimiters, such a space marks the punctuation of a sentence.
     as_typed = {} if f"{delimiter} " in header else {f"line {n}": line for n, line in enumerate(text.split("\n"), 1)}
@@ -54,7 +61,7 @@ def rows_under_header(lines: Iterable[Line], path: Path, remarks: list[str]) -> 
     # A title may be "Questions" too, so the fullest candidate is the header.
     start = max(range(len(first)), key=lambda index: _fullness(first[index].cells), default=0)
     if not first or not any(_fullness(first[start].cells)):
-        raise KvspliceError(f'{path} has no "question" column. Add a header row, or save a plain list as .txt.')
+        raise _no_header(path)
     for title in first[:start]:
         if any(cell.rstrip().endswith("?") for cell in title.cells):
             raise KvspliceError(f"{path}, {title.place}: a question stands above the header, in {first[start].place}.")
@@ -71,6 +78,10 @@ def rows_under_header(lines: Iterable[Line], path: Path, remarks: list[str]) -> 
         if _any_text(cells[len(names) :]):
             raise KvspliceError(f"{path}, {place}: more cells than columns. Put quotes round text with a comma in it.")
         yield place, dict(zip(headings, cells, strict=False))
+
+
+def _no_header(path: Path) -> KvspliceError:
+    return KvspliceError(f'{path} has no "question" column. Name one in a header row, or save a plain list as .txt.')
 
 
 def _column_names(cells: list[str]) -> list[str]:

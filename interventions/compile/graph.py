@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.states import WHOLE, Part, State, Steering
+from kvsplice.interventions.states import WHOLE, Held, Part, State, Steering
 
 
 class Write(NamedTuple):
@@ -35,11 +35,12 @@ class Changes(NamedTuple):
     writes: tuple[Write, ...] = ()
     additions: tuple[Addition, ...] = ()
     stand_in: StandIn | None = None
+    held: Held | None = None
 
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """One token in one context. With `writes`, its K/V are copied rather than encoded.
+    """One token in one context. With `writes`, its K/V are copied rather than encoded, and with `held` given.
 
     `key_position` is the position that its keys are rotated for, or None if its layers or heads differ
     in that. Nodes of one `stage` depend only on each other through attention, and on earlier stages
@@ -53,8 +54,13 @@ class Node:
     writes: tuple[Write, ...]
     additions: tuple[Addition, ...]
     stand_in: StandIn | None
+    held: Held | None
     stage: int
     serial: int
+
+    @property
+    def is_encoded(self) -> bool:
+        return not (self.writes or self.held)
 
     def context(self) -> list[Node]:
         """The nodes before this one, in order."""
@@ -83,7 +89,7 @@ class Graph:
         return nodes
 
     def _changes(self, state: State) -> dict[int, Changes]:
-        changes: dict[int, Changes] = {}
+        changes = dict.fromkeys(range(len(state.ids)), Changes(held=state.held)) if state.held else {}
         for span in state.spans:
             for index, source in zip(span.indices, self._source(span.source)[span.source_start :], strict=False):
                 beneath = () if span.part == WHOLE else changes[index].writes
@@ -111,7 +117,7 @@ class Graph:
             stage = max([parent.stage if parent else 0, *(source.stage + 1 for source in _sources(changes))])
             key_position = _key_position(position, changes.writes)
             node = self._nodes[key] = Node(parent, token, position, key_position, *changes, stage, len(self._nodes))
-            self.encoded_tokens += not changes.writes
+            self.encoded_tokens += node.is_encoded
         return node
 
 

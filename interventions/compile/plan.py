@@ -10,7 +10,7 @@ from typing import Any
 
 from kvsplice.interventions.compile.graph import Graph, Node, needed
 from kvsplice.interventions.compile.schedule import Readouts, Schedule
-from kvsplice.interventions.compile.steps import Comparison, Copy, Decoding, Reading, Regions, Steer
+from kvsplice.interventions.compile.steps import Comparison, Copy, Decoding, Loading, Reading, Regions, Steer
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.job import Decoded, DecodeRow, Job, Output
 from kvsplice.interventions.limits import Limits
@@ -152,7 +152,7 @@ class Plan:
         targets += [node for pair in self._distances for side in pair for node in side]
         targets += [*self._attended, *(node for reading in self._reads for node in reading.reads)]
 
-        schedule = Schedule(self.architecture.pass_columns)
+        schedule = Schedule(self.architecture.pass_columns, any(layer.heads == 1 for layer in self.architecture.cache))
         schedule.encode(needed(targets), limits.pass_tokens, Readouts(tokens_at, set(compared), self._attended))
         for reading in self._reads:
             schedule.append(reading)
@@ -165,7 +165,7 @@ class Plan:
         slots, steps = schedule.allocate()
         copies = [step for step in schedule.steps if isinstance(step, Copy)]
         moves = any(copy.moves for copy in copies)
-        by_head = self._reads or any(isinstance(step, Steer) for step in schedule.steps)
+        by_head = self._reads or any(isinstance(step, Steer | Loading) for step in schedule.steps)
         needs_layout = moves or by_head or any(copy.part.divides_a_layer for copy in copies)
         return {
             "slots": slots,
@@ -215,7 +215,7 @@ def _steps(query: Generate) -> int:
 
 
 def _readable(node: Node) -> Node:
-    if node.writes:
+    if not node.is_encoded:
         raise KvspliceError("A state must end in a fresh token: a spliced one has no logits.")
     return node
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from kvsplice.interventions.compile.graph import Node
-from kvsplice.interventions.compile.steps import Copy, NodeStep, Pass, Regions, Steer
+from kvsplice.interventions.compile.steps import Copy, Loading, NodeStep, Pass, Regions, Steer
 from kvsplice.interventions.job import Step
 
 
@@ -26,16 +26,21 @@ class Readouts:
 
 
 class Schedule:
-    """`pass_columns` is the most tokens, cached and new, that one pass may hold, if the model has such a limit."""
+    """A job's steps, in order.
 
-    def __init__(self, pass_columns: int | None) -> None:
+    `pass_columns` is the most tokens, cached and new, that one pass may hold, if the model has such a limit.
+    `one_kv_head` says whether all the query heads of some layer share their keys.
+    """
+
+    def __init__(self, pass_columns: int | None, one_kv_head: bool) -> None:
         self.steps: list[NodeStep] = []
         self._pass_columns = pass_columns
+        self._one_kv_head = one_kv_head
         self._spliced: set[Node] = set()
 
     def encode(self, nodes: list[Node], pass_tokens: int, wanted: Readouts) -> None:
         """Pack the fresh tokens of `nodes` into passes of even size, with no padding."""
-        fresh = (node for node in nodes if not node.writes)
+        fresh = (node for node in nodes if node.is_encoded)
         for _, group in itertools.groupby(fresh, key=lambda node: node.stage):
             stage = list(group)
             size = math.ceil(len(stage) / math.ceil(len(stage) / pass_tokens))
@@ -48,6 +53,11 @@ class Schedule:
         self.steps.append(step)
 
     def _encode_pass(self, nodes: list[Node], wanted: Readouts) -> None:
+        # torch before 2.14.1 would give the last token the first one's mask, on CUDA (pytorch/pytorch 191937).
+        if self._one_kv_head and len(nodes) > 1 and len(nodes) % 32 == 1:
+            for part in (nodes[:-1], nodes[-1:]):
+                self._encode_pass(part, wanted)
+            return
         contexts = [(first, length, nodes[first].context()) for first, length in _unbranched_runs(nodes)]
         inside = set(nodes)
         past = list(dict.fromkeys(node for _, _, context in contexts for node in context if node not in inside))
@@ -75,20 +85,23 @@ class Schedule:
         self.append(Pass(reads, nodes, runs, readouts, stand_ins, attended))
 
     def _splice(self, nodes: list[Node]) -> None:
-        missing = [node for node in dict.fromkeys(nodes) if node.writes and node not in self._spliced]
+        missing = [node for node in dict.fromkeys(nodes) if not node.is_encoded and node not in self._spliced]
         if not missing:
             return
         self._splice([write.source for node in missing for write in node.writes])
-        groups, steered = defaultdict(list), defaultdict(list)
+        groups, steered, given = defaultdict(list), defaultdict(list), defaultdict(list)
         for node in missing:
             if node in self._spliced:
                 continue
+            if node.held:
+                given[node.held].append(node)
             for order, write in enumerate(node.writes):
                 moved = write.rotate and write.source.key_position != node.position
                 groups[order, write.part, moved].append((node, write.source))
             for order, (steering, offset) in enumerate(node.additions):
                 steered[order, steering.vectors].append((node, offset))
         self._spliced.update(missing)
+        self.steps += [Loading(tokens, held) for held, tokens in given.items()]
         for (_, part, moved), pairs in sorted(groups.items(), key=lambda group: group[0][0]):
             moves = [_move(source, node) for node, source in pairs] if moved else None
             self.steps.append(Copy([source for _, source in pairs], [node for node, _ in pairs], part, moves))

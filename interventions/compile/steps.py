@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from kvsplice.interventions import job
 from kvsplice.interventions.compile.graph import Node
-from kvsplice.interventions.states import Part, Vector
+from kvsplice.interventions.states import Held, Part, Vector
 
 Slots = Mapping[Node, int]
 Regions = list[tuple[int, int]]
@@ -84,6 +84,19 @@ class Steer:
 
 
 @dataclass(frozen=True)
+class Loading:
+    """Gives `writes` the K/V that are `held` for their positions."""
+
+    writes: list[Node]
+    held: Held
+    reads: list[Node] = field(default_factory=list)
+
+    def placed(self, slots: Slots) -> job.Load:
+        tokens, writes = [node.position for node in self.writes], [slots[node] for node in self.writes]
+        return {"op": "load", "layers": list(self.held.layers), "tokens": tokens, "writes": writes}
+
+
+@dataclass(frozen=True)
 class Reading:
     reads: list[Node]
     layers: tuple[int, ...]
@@ -113,4 +126,4 @@ class Comparison:
         return {"op": "compare", "reads": [slots[node] for node in self.reads]}
 
 
-NodeStep = Pass | Copy | Steer | Reading | Decoding | Comparison
+NodeStep = Pass | Copy | Steer | Loading | Reading | Decoding | Comparison

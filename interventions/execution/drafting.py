@@ -86,6 +86,8 @@ def batches(plans: dict[int, list[int]], most_tokens: int = 256) -> list[list[in
 def check(run: Run, rows: list[Progress], slots: torch.Tensor, plans: list[list[int]]) -> None:
     """Put each row's plan through the model, and advance the row for as long as it keeps to the plan."""
     past, new, device = slots.shape[1], max(map(len, plans)), run["device"]
+    # With one K/V head, torch before 2.14.1 masks the last of 32n + 1 tokens wrongly on CUDA.
+    new += new > 1 and new % 32 == 1
     # Padding follows a row's last token, so no token of the row sees it.
     steps = [[min(step, len(plan) - 1) for step in range(new)] for plan in plans]
     inputs = {

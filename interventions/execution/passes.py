@@ -58,6 +58,7 @@ def start(model: Any, job: Job) -> Run:
         "attentions": [],
         "output": {
             "dtype": str(first.dtype).removeprefix("torch."),
+            "cache_name": cache_name,
             "finite": True,
             "traces": 0,
             "scores": [0.0] * job["scores"],

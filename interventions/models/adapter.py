@@ -17,7 +17,7 @@ def find_base(source: Source) -> Source | None:
     if not (file := source.file(ADAPTER_CONFIG)):
         return None
     if not find_spec("peft"):
-        raise KvspliceError(f"{source.name} holds an adapter, which needs peft: pip install 'kvsplice[lora]'.")
+        raise KvspliceError(f"{source.name} holds an adapter, which needs peft: pip install peft.")
     settings = _read_settings(file)
     require_lora(settings, source.name)
     # As in transformers, only a folder can bring its own base: weights beside an adapter on the hub are often merged.

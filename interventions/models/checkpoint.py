@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,8 @@ from kvsplice.interventions.models.source import FOLDER_REVISION as FOLDER_REVIS
 from kvsplice.interventions.models.source import Source, find_source
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
+# transformers reads this one only for a processor.
+_TEMPLATE_FILE = "chat_template.json"
 
 
 @dataclass(frozen=True)
@@ -72,6 +75,8 @@ def _open(source: Source) -> Checkpoint:
     architecture = admit(config, source.name)
     # An adapter may have been trained with a tokenizer or template of its own.
     tokenizer = _open_tokenizer(source if source.file("tokenizer_config.json") else weights, config)
+    if not tokenizer.chat_template and (file := source.file(_TEMPLATE_FILE) or weights.file(_TEMPLATE_FILE)):
+        tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
     settings = config.get_text_config()
     if holder := next((place for place in (source, weights) if place.file("generation_config.json")), None):
         settings = GenerationConfig.from_pretrained(holder.name, revision=holder.commit)

@@ -72,7 +72,11 @@ class ClaimOutcome:
 
     @property
     def effect(self) -> ContrastResult | None:
-        return self.result.contrasts[self.claim.contrast] if self.result else None
+        return self.result.standing(self.claim.contrast) if self.result else None
+
+    @property
+    def failed_gates(self) -> list[str]:
+        return failed_gates(self.claim, self.result) if self.result else []
 
 
 def supplying_bed(claim: Claim, results: Mapping[str, BedResult], suffix: str = "") -> BedResult | None:
@@ -92,16 +96,23 @@ def outcome_of(claim: Claim, results: Mapping[str, BedResult]) -> ClaimOutcome:
     return ClaimOutcome(claim, _status(claim, result), "text" if free_text else readout, secondary, result)
 
 
+def failed_gates(claim: Claim, result: ReadoutResult) -> list[str]:
+    """The names of those that the claim's figure depends on."""
+    if claim.role == "descriptive":
+        return [gate.name for gate in result.gates if not gate.passed and claim.contrast in gate.withholds]
+    return [gate.name for gate in result.gates if gate.fails_instrument and result.verdict == FAILED]
+
+
 def _is_evidence(claim: Claim, result: ReadoutResult) -> bool:
     """A choice readout's failure says nothing about free text on the same items."""
-    return result.is_finding or (result.verdict == FAILED and claim.role == "descriptive")
+    return (result.is_finding or result.verdict == FAILED) and not failed_gates(claim, result)
 
 
 def _status(claim: Claim, result: ReadoutResult) -> Status:
     if result.verdict == INVALID or not _is_evidence(claim, result):
         return "could not be tested"
     if not claim.verdict:
-        return "same sign" if (result.contrasts[claim.contrast].lo or 0) > 0 else "not shown"
+        return "same sign" if (result.contrasts[claim.contrast].widest().lo or 0) > 0 else "not shown"
     statuses: dict[str, Status] = {
         claim.verdict: "held",
         "PARTIAL": "held in part",

@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Literal
 
 from kvsplice.analysis.results import CutTexts
-from kvsplice.beds.catalogue import Registered
 from kvsplice.beds.core.analysis import Analysis
-from kvsplice.beds.core.probes import THINKING
+from kvsplice.beds.core.bed import Bed
+from kvsplice.beds.core.classify import UNDECIDED
+from kvsplice.beds.core.probes import THINKING, FreeText
 from kvsplice.beds.items.item import Item
-from kvsplice.beds.items.text import normalise
 from kvsplice.stats.estimate import Estimate
 
 
-def cut_texts(analysis: Analysis, registered: Registered) -> list[CutTexts]:
+def cut_texts(analysis: Analysis, bed: Bed, primary: str) -> list[CutTexts]:
     """For replies and for traces, where any was cut at its token cap."""
 
     def primary_contrast(items: list[Item]) -> Estimate:
         subset = analysis.restricted_to(items)
-        registered.bed.analyse(subset)
-        return subset.contrasts[registered.entry.primary_contrast].estimate
+        bed.analyse(subset)
+        return subset.contrasts[primary].estimate
 
-    traces = [analysis.rows(probe, cell) for cell, probe in registered.bed.design if probe.phase == THINKING]
+    traces = [analysis.rows(probe, cell) for cell, probe in bed.design if probe.phase == THINKING]
     by_item: dict[Literal["replies", "traces"], list[list[bool]]] = {
         "replies": [[item.truncated] for item in analysis.items],
         "traces": [[bool(row.truncated) for rows in own for row in rows] for own in zip(*traces, strict=True)],
@@ -32,6 +32,7 @@ def cut_texts(analysis: Analysis, registered: Registered) -> list[CutTexts]:
             what=what,
             cut=sum(map(sum, cuts)),
             total=sum(map(len, cuts)),
+            items=sum(map(any, cuts)),
             without=primary_contrast([item for item, own in zip(analysis.items, cuts, strict=True) if not any(own)]),
             within=primary_contrast([item for item, own in zip(analysis.items, cuts, strict=True) if any(own)]),
         )
@@ -40,8 +41,10 @@ def cut_texts(analysis: Analysis, registered: Registered) -> list[CutTexts]:
     ]
 
 
-def item_notes(items: Sequence[Item], asked: int, needs: Mapping[str, str]) -> list[str]:
-    alike = sum(not item.document and normalise(item.question) == normalise(item.edited_question) for item in items)
+def item_notes(analysis: Analysis, bed: Bed, asked: int, needs: Mapping[str, str]) -> list[str]:
+    items = analysis.items
+    answers = [analysis.given(probe, cell) for cell, probe in bed.design if isinstance(probe, FreeText)]
+    undecided = sum(any(given and given.what == UNDECIDED for given in own) for own in zip(*answers, strict=True))
     counts = {
         "replies were cut at the token cap, and are kept": sum(item.truncated for item in items),
         "replies are empty, so nothing of theirs is stale": sum(not item.reply_ids for item in items),
@@ -51,7 +54,7 @@ def item_notes(items: Sequence[Item], asked: int, needs: Mapping[str, str]) -> l
         "items have no donor question, and are left out of what needs one": sum(
             not item.donor_question for item in items
         ),
-        "edits change only case or punctuation, which a free-text answer is not judged on": alike,
+        "items have a copy that lacks what tells their questions apart, and is classed as other": undecided,
     }
     unfinished = asked - len(items)
     notes = [f"{unfinished} of {asked} items are unfinished and left out; rerun to resume."] * bool(unfinished)

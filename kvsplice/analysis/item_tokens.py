@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 from pydantic import PlainSerializer
@@ -12,6 +13,7 @@ from kvsplice.analysis.results import Result
 from kvsplice.beds.core.bed import ProbedCell
 from kvsplice.beds.core.cells import Cell
 from kvsplice.beds.core.measurement import Measurement
+from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.items.item import Item, item_id, kind_of
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
@@ -45,27 +47,28 @@ class ItemLayout(Result):
 
 
 def lay_out_item(run: Run, item: str, cell: str | None, probe: str | None, model: str | None) -> ItemLayout:
+    """Rows that no declared design accounts for, as those of a withdrawn bed, are given without their tokens."""
     subject = _find_item(run, item)
     rows = [row for row in run.rows.values() if row.item == subject.item]
-    design = _design(run, {(row.cell, row.probe) for row in rows})
-    cells = list(dict.fromkeys(probed.cell.name for probed in design))
+    design = {(key.cell, key.probe): probed for probed in _declared(run) for key in probed.keys(subject)}
+    cells = [row.cell for row in rows]
     cell = cell or ("off_cached" if "off_cached" in cells or not cells else cells[-1])
-    design = _choose(_choose(design, "cell", cell), "probe", probe)
+    rows = _choose(_choose(rows, "cell", cell), "probe", probe)
+    measured = {(row.cell, row.probe) for row in rows}
+    shown = next((probed for names, probed in design.items() if names in measured), None)
+    layout = partial(ItemLayout, item=subject.item, reply=subject.reply, answers=rows)
+    if shown is None:
+        return layout(cell=rows[0].cell, probe=rows[0].probe, visible="", source="", tokens=[])
     chat = _chat(run, model)
-    shown_cell, shown_probe = next((probed for probed in design if probed.probe.text), design[0])
-    query = shown_probe.pose(chat, subject, shown_cell, shown_probe.orders[0]).query
+    query = shown.probe.pose(chat, subject, shown.cell, shown.probe.orders[0]).query
     assert isinstance(query, Score | Generate)
-    answered = {(probed.cell.name, probed.probe.name) for probed in design}
-    source_reply = subject.donor_reply if shown_cell.source == "donor" else subject.reply
-    return ItemLayout(
-        item=subject.item,
-        cell=shown_cell.name,
-        probe=shown_probe.name,
-        visible=subject.wording(shown_cell.visible),
-        reply=subject.reply,
-        source=shown_cell.source_question(subject) + (source_reply if subject.donor_reply else ""),
-        tokens=_tokens(chat, query.state, shown_cell),
-        answers=[row for row in rows if (row.cell, row.probe) in answered],
+    source_reply = subject.donor_reply if shown.cell.source == "donor" else subject.reply
+    return layout(
+        cell=shown.cell.name,
+        probe=shown.probe.name,
+        visible=subject.wording(shown.cell.visible),
+        source=subject.wording(shown.cell.source) + (source_reply if subject.donor_reply else ""),
+        tokens=_tokens(chat, query.state, shown.cell),
     )
 
 
@@ -78,27 +81,24 @@ def _find_item(run: Run, wanted: str) -> Item:
     raise KvspliceError(f"{run.path} has no item {wanted!r}. Its items: {', '.join(list(run.items)[:3]) or 'none'} …")
 
 
-def _design(run: Run, measured: set[tuple[str, str]]) -> list[ProbedCell]:
-    declared = [
+def _declared(run: Run) -> list[ProbedCell]:
+    of_beds = [
         probed
-        for record in run.manifest.beds.values()
+        for record in run.manifest.judged_beds.values()
         for readout in record.items
         for probed in registered_bed(run, record).bed.design_for(readout)
     ]
-    declared += [probed for record in run.manifest.sweeps.values() for probed in record.design]
-    return [probed for probed in dict.fromkeys(declared) if (probed.cell.name, probed.probe.name) in measured]
+    return of_beds + [probed for record in run.manifest.sweeps.values() for probed in record.design]
 
 
-def _choose(design: list[ProbedCell], field: str, wanted: str | None) -> list[ProbedCell]:
+def _choose(rows: list[Measurement], field: str, wanted: str | None) -> list[Measurement]:
     """A custom bed's cells and probes may be named without their stored suffix."""
-    names = [getattr(probed, field).name for probed in design]
     if wanted is None:
-        return design
-    exact = [probed for probed, name in zip(design, names, strict=True) if name == wanted]
-    if chosen := exact or [
-        probed for probed, name in zip(design, names, strict=True) if name.partition("@")[0] == wanted
-    ]:
-        return chosen
+        return rows
+    names = [getattr(row, field) for row in rows]
+    for spelling in (names, map(given_name, names)):
+        if chosen := [row for row, name in zip(rows, spelling, strict=True) if name == wanted]:
+            return chosen
     raise KvspliceError(f"This item has no {field} {wanted!r}. It has: {', '.join(list(dict.fromkeys(names))[:30])}.")
 
 

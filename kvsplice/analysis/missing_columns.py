@@ -16,7 +16,7 @@ from kvsplice.beds.core.measurement import Measurement, Reading
 from kvsplice.beds.items.item import Item
 
 _OPTIONAL_COLUMNS = ("donor_question", "paraphrase", "answer", "edited_answer", "donor_answer")
-_ANY_READING: Reading = {"log_odds": 1, "mass": 1, "surprisal": 1, "text": "", "truncated": False}
+_ANY_READING: Reading = {"log_odds": 1, "mass": 1, "text": "", "truncated": False}
 
 
 def missing_columns(analysis: Analysis, bed: Bed) -> dict[str, str]:

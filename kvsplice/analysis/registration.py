@@ -2,10 +2,18 @@
 
 from __future__ import annotations
 
+import datetime
+import tomllib
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
 
-from kvsplice.beds.catalogue import BEDS, Registered, find_bed
+from kvsplice.beds.catalogue import BEDS, Registered, find_bed, withdrawal
 from kvsplice.beds.core.stored_names import meaning
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.prereg.document import REGISTRY, text_hash
+from kvsplice.prereg.entry import Entry
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.store.manifest import BedRecord, bed_file
 from kvsplice.store.run import Run
@@ -13,11 +21,24 @@ from kvsplice.store.run import Run
 CHECKS = "checks"
 
 
+@dataclass(frozen=True)
+class AmendmentOutcome:
+    date: datetime.date
+    reason: str
+    after_data: bool
+    """Whether the run had measured before the amendment was made."""
+
+
 def record_entries(run: Run, custom: Iterable[Registered] = ()) -> None:
     """Record the hash of every entry whose primary measurements do not exist yet."""
     manifest = run.manifest
     measured = {(meaning(cell), meaning(probe)) for cell, probe in {(key.cell, key.probe) for key in run.rows}}
     custom = list(custom)
+    for record in manifest.beds.values():
+        # Only the folder's copy ties a hash of the whole file to its rules, and this run may replace that copy.
+        with suppress(KvspliceError):
+            if record.custom and (plan := recorded_plan(run, registered_bed(run, record).entry)):
+                manifest.registry[record.bed] = plan.hash
     taken = {registered.bed.name for registered in custom} | {r.bed for r in manifest.beds.values() if r.custom}
     for registered in [*(find_bed(name) for name in BEDS if name not in taken), *custom]:
         name = registered.bed.name
@@ -49,6 +70,36 @@ def registered_bed(run: Run, record: BedRecord) -> Registered:
     return find_bed(run.path / bed_file(record.bed) if record.custom else record.bed)
 
 
+def recorded_plan(run: Run, entry: Entry) -> Entry | None:
+    """The version of `entry` that the run recorded before it measured, if it recorded any of them."""
+    recorded = _recorded_hash(run, entry.bed)
+    if recorded == text_hash(entry.text):
+        return entry.versions[0]
+    return next((plan for plan in entry.versions if plan.hash == recorded), None)
+
+
+def amendments(run: Run, entry: Entry) -> list[AmendmentOutcome]:
+    """Where the run recorded no version of the entry, each amendment counts as later than its data."""
+    plan = recorded_plan(run, entry)
+    before = len(plan.amended_by) if plan else 0
+    return [AmendmentOutcome(a.date, a.reason, index >= before) for index, a in enumerate(entry.amended_by)]
+
+
+def _recorded_hash(run: Run, name: str) -> str | None:
+    recorded = run.manifest.registry.get(name)
+    return _rules_by_file().get(recorded or "", recorded)
+
+
+@cache
+def _rules_by_file() -> dict[str, str]:
+    return tomllib.loads((REGISTRY / "file_hashes.toml").read_text(encoding="utf-8"))
+
+
+def withdrawals(run: Run) -> dict[str, str]:
+    """By name, why each of the folder's withdrawn beds has no result."""
+    return {name: withdrawal(record.bed) for name, record in run.manifest.beds.items() if record.is_withdrawn}
+
+
 def departures(run: Run, registered: Registered, replies: str, n: int) -> list[str]:
     """Why a result on `n` items is exploratory. Empty if it is the registered one."""
     manifest, entry, settings = run.manifest, registered.entry, registered.entry.settings
@@ -57,9 +108,9 @@ def departures(run: Run, registered: Registered, replies: str, n: int) -> list[s
         "the entry was added after its primary measurements were made": (
             recorded is None or entry.bed in manifest.registered_late
         ),
-        "the entry has changed since this run recorded it": recorded not in (None, entry.hash),
+        "the entry has changed since this run recorded it": recorded is not None and not recorded_plan(run, entry),
         "the splice checks' tolerances have changed since this run recorded them": (
-            manifest.registry.get(CHECKS) != read_tolerances().hash
+            _recorded_hash(run, CHECKS) != read_tolerances().hash
         ),
         f"{n} items, where {settings.items} are registered": n != settings.items,
         f"seed {manifest.seed}, where {settings.seed} is registered": manifest.seed != settings.seed,

@@ -8,10 +8,12 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from kvsplice.analysis.checks import CheckSummary
-from kvsplice.beds.core.base_rates import Absent, CellFigures
+from kvsplice.analysis.registration import AmendmentOutcome
+from kvsplice.beds.core.base_rates import CellFigures
 from kvsplice.beds.core.measurement import Route
 from kvsplice.prereg.judge import NOT_FINDINGS, GateOutcome, RuleOutcome
 from kvsplice.stats.estimate import Estimate
+from kvsplice.stats.fallback import Flips
 from kvsplice.store.manifest import FORMAT_VERSION
 
 
@@ -26,9 +28,11 @@ class ContrastResult(Estimate):
     """nats, probability, rate, ratio or r."""
     post_hoc: bool
     withheld: bool
-    """Whether a failed gate hides the figure."""
+    """Whether the figure is hidden as no evidence."""
     needs: str | None = None
     """The pool column whose absence leaves this contrast unmeasured."""
+    flips: Flips | None = None
+    """For a forced choice between two cells. For a share, they are those of its numerator."""
 
 
 class CutTexts(Result):
@@ -37,6 +41,8 @@ class CutTexts(Result):
     what: Literal["replies", "traces"]
     cut: int
     total: int
+    items: int
+    """How many items have such a cut text."""
     without: Estimate
     """On the items that have no such cut text."""
     within: Estimate
@@ -48,12 +54,17 @@ class ReadoutResult(Result):
 
     verdict: str
     meaning: str
+    item_verdict: str
+    """The verdict that the intervals by item would give alone."""
     triad_verdict: str
-    """The verdict that intervals over triads would give."""
+    """The verdict that the intervals by cluster would give alone."""
+    registered_verdict: str | None
+    """The verdict under the plan that the run recorded before it measured. None if that plan is unknown."""
+    primary_contrast: str
+    by_stated_answers: bool
+    """Whether the answers that traces state stand in for those that were scored after them."""
     gates: list[GateOutcome]
     rules: list[RuleOutcome]
-    predictions: Absent[dict[str, dict[str, str]]] = None
-    """By test: what each rival account predicts, and under `result` what was found."""
     n: int
     items_asked: int
     exploratory: bool
@@ -73,9 +84,13 @@ class ReadoutResult(Result):
     def is_finding(self) -> bool:
         return self.verdict not in NOT_FINDINGS
 
+    def standing(self, contrast: str) -> ContrastResult:
+        """The contrast of that name, or the one of stated answers that stands in for it."""
+        return self.contrasts[f"{contrast}_stated" if self.by_stated_answers else contrast]
+
 
 class BedResult(Result):
-    """`verdict`, `meaning`, `n`, `exploratory` and `departures` repeat those of the primary readout."""
+    """A bed's result in each readout. The fields that a `ReadoutResult` has too repeat the primary readout's."""
 
     format_version: int = FORMAT_VERSION
     name: str
@@ -88,12 +103,14 @@ class BedResult(Result):
     dtype: str
     verdict: str
     meaning: str
+    registered_verdict: str | None
     n: int
     exploratory: bool
     departures: list[str]
     primary_readout: str
     primary_contrast: str
     entry_hash: str
+    amendments: list[AmendmentOutcome]
     caveat: str
     checks: CheckSummary
     dropped: dict[str, int]

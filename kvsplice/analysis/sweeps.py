@@ -38,7 +38,7 @@ def sweep_result(run: Run, name: str, record: SweepRecord) -> SweepResult:
     masses = [analysis.field("mass", probe, cell) for cell in (OFF_CACHED, OFF_RECOMPUTED)]
     mass = min(float(np.nanmedian(of_cell)) for of_cell in masses) if full_effect.n else None
     warnings = []
-    if full_effect.touches_zero:
+    if full_effect.widest().touches_zero:
         warnings.append("The full effect's interval touches 0, so there is nothing to localise.")
     if (mass or 0) < _LEAST_MASS:
         warnings.append("The model mostly does not answer in the format asked.")
@@ -71,7 +71,7 @@ def _smallest_band(analysis: Analysis, effects: dict[Site, Values], full: Values
     if not most:
         return None
     best = bands[min(most, key=lambda site: (len(site.layers or ()), -(bands[site].chosen_on.value or 0)))]
-    return Band(**dict(best), confirmed=(best.held_out.lo or 0) > _MOST)
+    return Band(**dict(best), confirmed=(best.held_out.widest().lo or 0) > _MOST)
 
 
 def _strongest_readers(analysis: Analysis, effects: dict[Site, Values], full: Values) -> list[ChosenPart]:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from kvsplice.analysis.claims import CLAIMS, Claim, supplying_bed
+from kvsplice.analysis.claims import CLAIMS, Claim, failed_gates, supplying_bed
 from kvsplice.analysis.published import PUBLISHED, SOURCE
 from kvsplice.analysis.results import BedResult, ReadoutResult
 from kvsplice.beds.core.cells import FOUR_CELLS
-from kvsplice.prereg.judge import INVALID
+from kvsplice.prereg.judge import FAILED, INVALID
 
 FOLLOWS = {
     "SUPPORT": "cache",
@@ -72,11 +72,13 @@ def _measured(claim: Claim, results: Mapping[str, BedResult], model: str) -> Ite
                 "" if free_text else readout,
                 "" if bed.replies == "natural" else bed.replies,
                 "prompted reasoning" if result.reasoning == "prompted" else "",
+                "stated answers" if result.by_stated_answers else "",
             ]
             by_cell = result.cells.get(f"{claim.probe}_words") or result.cells[claim.probe]
-            estimates = (by_cell[cell.name].visible or by_cell[cell.name].probability for cell in FOUR_CELLS)
+            figures = (by_cell[cell.name] for cell in FOUR_CELLS)
+            estimates = (f.stated if result.by_stated_answers else f.visible or f.probability for f in figures)
             own_full, off_cached, off_donor, off_recomputed = (e.value if e else None for e in estimates)
-            contrast, verdict = result.contrasts[claim.contrast], _verdict(claim, result)
+            contrast, verdict = result.standing(claim.contrast), _verdict(claim, result)
             yield Line(
                 report=claim.name,
                 source=", ".join([f"measured: {model}", *filter(None, details)]),
@@ -88,7 +90,7 @@ def _measured(claim: Claim, results: Mapping[str, BedResult], model: str) -> Ite
                 value=contrast.value,
                 lo=contrast.lo,
                 hi=contrast.hi,
-                unit=claim.unit,
+                unit=contrast.unit,
                 verdict=verdict,
                 exploratory=result.exploratory,
                 follows=FOLLOWS.get(verdict, ""),
@@ -99,4 +101,6 @@ def _verdict(claim: Claim, result: ReadoutResult) -> str:
     if not claim.role or result.verdict == INVALID:
         return result.verdict
     # A choice readout's failure says nothing about free text on the same items.
-    return claim.role if result.is_finding or claim.unit == "rate" else f"{claim.role}; {result.verdict}"
+    if claim.unit == "rate":
+        return f"{claim.role}; {FAILED}" if failed_gates(claim, result) else claim.role
+    return claim.role if result.is_finding else f"{claim.role}; {result.verdict}"

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 
 from kvsplice.analysis.checks import check_summary
 from kvsplice.analysis.item_notes import cut_texts, item_notes
 from kvsplice.analysis.missing_columns import missing_columns
-from kvsplice.analysis.registration import departures, registered_bed
+from kvsplice.analysis.registration import amendments, departures, recorded_plan, registered_bed
 from kvsplice.analysis.results import BedResult, ContrastResult, ReadoutResult
 from kvsplice.beds.catalogue import Registered
 from kvsplice.beds.core.analysis import Analysis, Contrast
 from kvsplice.beds.core.base_rates import CellFigures, base_rates
-from kvsplice.prereg.judge import TOO_FEW, judge
+from kvsplice.beds.core.probes import THINKING
+from kvsplice.prereg.entry import Entry
+from kvsplice.prereg.judge import TOO_FEW, Evidence, Judgement, judge, stated_plan
 from kvsplice.stats.estimate import Estimate
 from kvsplice.store.manifest import result_name
 from kvsplice.store.run import Run
@@ -25,7 +27,7 @@ _PROMPTED = "Prompted reasoning: the model was asked to think step by step, outs
 
 def bed_results(run: Run) -> dict[str, BedResult]:
     """Every bed that the folder has been asked for, at its largest size."""
-    return {name: stored_bed_result(run, name) for name in run.manifest.beds}
+    return {name: stored_bed_result(run, name) for name in run.manifest.judged_beds}
 
 
 def stored_bed_result(run: Run, name: str) -> BedResult:
@@ -52,12 +54,14 @@ def bed_result(run: Run, registered: Registered, replies: str, counts: Mapping[s
         dtype=run.manifest.dtype,
         verdict=primary.verdict,
         meaning=primary.meaning,
+        registered_verdict=primary.registered_verdict,
         n=primary.n,
         exploratory=primary.exploratory,
         departures=primary.departures,
         primary_readout=primary_readout,
-        primary_contrast=entry.primary_contrast,
+        primary_contrast=primary.primary_contrast,
         entry_hash=entry.hash,
+        amendments=amendments(run, entry),
         caveat="A custom bed: its design is its author's." if registered.is_custom else RECONSTRUCTION,
         checks=checks,
         dropped=run.manifest.dropped if registered.bed.source.uses_pool else {},
@@ -78,34 +82,41 @@ def _readout(run: Run, registered: Registered, replies: str, readout: str, count
     cells: dict[str, dict[str, CellFigures]] = defaultdict(dict)
     for probed in design:
         cells[probed.probe.name][probed.cell.name] = base_rates(analysis, probed)
-    masses = [cells[probe.read_as(readout).name][cell.name].mass for cell, probe in registered.primary]
-    n, lowest_mass = len(analysis.items), min((mass for mass in masses if mass is not None), default=None)
-    estimates = {name: contrast.estimate for name, contrast in analysis.contrasts.items()}
-    judgement = judge(entry, estimates, n=n, lowest_mass=lowest_mass, spliced=spliced)
+    n, estimates = len(analysis.items), {name: contrast.estimate for name, contrast in analysis.contrasts.items()}
 
+    def judged(plan: Entry, bounds: Callable[[Estimate], Estimate]) -> Judgement:
+        contrasts = {name: bounds(estimate) for name, estimate in estimates.items()}
+        scored = (
+            p for p in registered.primary_under(plan) if p.probe.phase != THINKING or not stated_plan(plan, contrasts)
+        )
+        masses = [cells[probe.read_as(readout).name][cell.name].mass for cell, probe in scored]
+        return judge(plan, Evidence(contrasts, n, spliced, min((m for m in masses if m is not None), default=None)))
+
+    judgement, stated = judged(entry, Estimate.widest), stated_plan(entry, estimates)
+    primary, recorded = (stated or entry).primary_contrast, recorded_plan(run, entry)
+    as_registered = judged(recorded, Estimate.widest if recorded.by_cluster else replace).verdict if recorded else None
     withheld = {name for gate in judgement.gates if not gate.passed for name in gate.withholds}
+    withheld.update(stated.withholds if stated else ())
     needs = missing_columns(analysis, bed)
     meaning = judgement.meaning
-    if judgement.verdict == TOO_FEW and entry.primary_contrast in needs:
-        meaning = f"The primary contrast needs the pool column {needs[entry.primary_contrast]}, so there is no verdict."
+    if judgement.verdict == TOO_FEW and primary in needs:
+        meaning = f"The primary contrast needs the pool column {needs[primary]}, so there is no verdict."
     routes = (row.route for cell, probe in design for rows in analysis.rows(probe, cell) for row in rows)
     reasoning = next(filter(None, routes), None)
-    reasons, cut = departures(run, registered, replies, n), cut_texts(analysis, registered)
+    reasons, cut = departures(run, registered, replies, n), cut_texts(analysis, bed, primary)
+    if as_registered not in (None, judgement.verdict):
+        reasons.append("an amendment that came after the data changed the verdict")
     notes = [*_readout_notes(registered, readout), *analysis.notes, *[_PROMPTED] * (reasoning == "prompted")]
-    if bed.steers and (fitted := run.manifest.directions.get(result_name(readout, replies))):
-        layers = f"layers {fitted.layers[0]} to {fitted.layers[-1]}"
-        notes.append(
-            f"The vector is in the values of {layers}, and was fitted on half of the first {fitted.items} items."
-        )
-        if fitted.items != count:
-            reasons.append(f"the vector was fitted when the run had {fitted.items} items")
     return ReadoutResult(
         verdict=judgement.verdict,
         meaning=meaning,
-        triad_verdict=judgement.triad_verdict,
+        item_verdict=judged(entry, replace).verdict,
+        triad_verdict=judged(entry, Estimate.by_triad).verdict,
+        registered_verdict=as_registered,
+        primary_contrast=primary,
+        by_stated_answers=bool(stated),
         gates=judgement.gates,
         rules=judgement.rules,
-        predictions=judgement.predictions,
         n=n,
         items_asked=count,
         exploratory=bool(reasons),
@@ -115,7 +126,7 @@ def _readout(run: Run, registered: Registered, replies: str, readout: str, count
         cut=cut,
         moved_items=sum(bool(item.unequal_lengths) for item in analysis.items),
         reasoning=reasoning,
-        notes=notes + item_notes(analysis.items, count, needs),
+        notes=notes + item_notes(analysis, bed, count, needs),
     )
 
 
@@ -128,6 +139,7 @@ def _contrast(contrast: Contrast, withheld: bool, needs: str | None) -> Contrast
         post_hoc=contrast.post_hoc,
         withheld=withheld,
         needs=needs,
+        flips=None if withheld else contrast.flips,
     )
 
 

@@ -10,17 +10,17 @@ from rapidfuzz.distance import Postfix, Prefix
 from kvsplice.interventions.conversation import Surroundings
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
-from kvsplice.interventions.states import Ids, Part, Span, State, Steering, Vector, with_stale_reply
+from kvsplice.interventions.states import Held, Ids, Part, Span, State, Steering, Vector, with_stale_reply
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """`state` ends with the reply. `source` is the opening that the stale K/V were computed after."""
+    """A conversation up to the end of its reply, as `state`. `stale` is the span that gives the reply its stale K/V."""
 
     chat: Chat
     around: Surroundings
     opening: Ids
-    source: Ids
+    stale: Span
     reply: Ids
     state: State
     holder: str
@@ -30,7 +30,8 @@ class Exchange:
     def spliced(cls, chat: Chat, around: Surroundings, question: str, visible: str, reply: Ids) -> Exchange:
         opening, source = (chat.opening(text, False, around) for text in (visible, question))
         holder = "fresh" if opening == source else "stale"
-        return cls(chat, around, opening, source, reply, with_stale_reply(opening, source, reply), holder)
+        state = with_stale_reply(opening, source, reply)
+        return cls(chat, around, opening, state.spans[0], reply, state, holder)
 
     @property
     def span(self) -> range:
@@ -54,13 +55,17 @@ class Exchange:
 
     def mixed(self, part: Part) -> Exchange:
         """With `part` set at its share of the way from fresh to stale, and all else as it is."""
-        state = self.state
-        for opening, share in ((self.opening, 1.0), (self.source, part.share)):
-            source = State(opening + self.reply)
-            state = state.overlaid(
-                Span(self.span.start, len(self.reply), source, len(opening), replace(part, share=share))
-            )
-        return replace(self, state=state, holder="mixed")
+        (fresh,) = self.recomputed().state.spans
+        state = self.state.overlaid(replace(fresh, part=replace(part, share=1.0)))
+        return replace(self, state=state.overlaid(replace(self.stale, part=part)), holder="mixed")
+
+    def holding(self, held: Held) -> Exchange:
+        """With `held` as the K/V of all its tokens."""
+        source = State(self.state.ids, held=held)
+        reply = Span(self.span.start, len(self.reply), source, self.span.start)
+        state = State(source.ids, (Span(0, self.span.start, source, 0), reply))
+        # The first to be held is the exchange as it was spliced, whose reply is the stale one.
+        return replace(self, state=state, stale=self.stale if self.stale.source.held else reply)
 
     def steered(self, vectors: tuple[Vector, ...]) -> Exchange:
         steering = Steering(self.span.start, len(self.reply), vectors)

@@ -7,7 +7,7 @@ from typing import Any
 
 from kvsplice.api.exchange import Exchange
 from kvsplice.api.questions import Answer, T, answer_all, forced_choice, greedy, scored
-from kvsplice.api.state import StaleState
+from kvsplice.api.state import StaleState, make_states
 from kvsplice.beds.items.pool_reader import read_turns
 from kvsplice.interventions.conversation import Surroundings
 from kvsplice.interventions.errors import KvspliceError
@@ -63,11 +63,11 @@ class Model:
         unanswered = dict.fromkeys(pair[0] for pair in pairs if len(pair) == 2)
         jobs = self._handle.engine.stream((question, [reply_query(chat, question, around)]) for question in unanswered)
         written = {question: reply.ids for job in jobs for question, (reply,) in job}
-        states = []
+        exchanges = []
         for question, visible, *given in pairs:
             reply = chat.encode_reply(given[0]) if given else written[question]
-            states.append(StaleState(self._handle, Exchange.spliced(chat, around, question, visible, reply)))
-        return states
+            exchanges.append(Exchange.spliced(chat, around, question, visible, reply))
+        return make_states(self._handle, exchanges)
 
     def ask_all(self, states: Iterable[StaleState], text: str | Sequence[str], *, max_tokens: int = 32) -> list[str]:
         """`text` is one probe, or one for each state."""

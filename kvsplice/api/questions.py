@@ -18,11 +18,14 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Answer:
-    """For the first option, averaged over the orders. A low `mass` means that the model would say something else."""
+    """A forced choice's answer: for the first option, and averaged over the orders."""
 
     log_odds: float
     probability: float
     mass: float
+    """The probability of the two options together. If it is low, the model would say something else."""
+    prompts: tuple[str, ...] = ()
+    """The whole user turn that was scored in each order, which is what `model_inputs` and `attention` should get."""
 
 
 @dataclass(frozen=True)
@@ -50,12 +53,14 @@ def forced_choice(exchange: Exchange, text: str, options: tuple[str, str], reado
 
     def read(orders: list[Any]) -> Answer:
         log_odds, masses = zip(*map(choice, orders), strict=True)
-        return Answer(sum(log_odds) / len(orders), float(mean_probability(log_odds)), sum(masses) / len(orders))
+        mean, mass = sum(log_odds) / len(orders), sum(masses) / len(orders)
+        return Answer(mean, float(mean_probability(log_odds)), mass, prompts)
 
     probe = Choice("", text, options, readout=readout)
+    prompts = tuple(probe.prompt(text, order) for order in probe.orders)
     queries = [
-        Score(exchange.probed(probe.prompt(text, order)), probe.continuations(exchange.chat, order))
-        for order in probe.orders
+        Score(exchange.probed(prompt), probe.continuations(exchange.chat, order))
+        for prompt, order in zip(prompts, probe.orders, strict=True)
     ]
     return Question(queries, read)
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvsplice.api.model import Model
 from kvsplice.beds.catalogue import find_bed
+from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.items.pool_reader import choose_pool
 from kvsplice.beds.items.source import Sampling
 from kvsplice.interventions.errors import KvspliceError
@@ -50,4 +51,9 @@ def run_bed(
 
 def load_run(run: str | Path) -> pd.DataFrame:
     """A run folder's measurements: one row per item, cell, probe and order."""
-    return measurements_frame(Run.read(Path(run).expanduser()))
+    frame = measurements_frame(Run.read(Path(run).expanduser()))
+    if apart := [name for column in ("cell", "probe") for name in frame[column].unique() if name != given_name(name)]:
+        warnings.warn(
+            f"A name has several meanings in this run, so these keep a suffix: {', '.join(apart)}.", stacklevel=2
+        )
+    return frame

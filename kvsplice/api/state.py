@@ -10,7 +10,7 @@ from kvsplice.api.questions import Answer, Question, T, answer_all, forced_choic
 from kvsplice.api.tensors import Indices, as_vectors, indices
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.queries import Attention, CacheRead
-from kvsplice.interventions.states import Part
+from kvsplice.interventions.states import Held, Part
 from kvsplice.runner.model_handle import ModelHandle
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class StaleState:
 
     def recomputed(self) -> StaleState:
         """The same visible tokens, with a cache that agrees with them."""
-        return StaleState(self._handle, self._exchange.recomputed())
+        return make_states(self._handle, [self._exchange.recomputed()])[0]
 
     def mix(
         self, share: float, *, layers: Indices = None, heads: Indices = None, keys: bool = True, values: bool = True
@@ -44,7 +44,7 @@ class StaleState:
         if not 0 <= share <= 1:
             raise KvspliceError(f"The share must be from 0 to 1, not {share}. To go further, use steer.")
         part = Part(indices(layers, "Layers"), indices(heads, "Heads"), keys, values, float(share))
-        return StaleState(self._handle, self._exchange.mixed(part))
+        return make_states(self._handle, [self._exchange.mixed(part)])[0]
 
     def steer(self, vectors: Mapping[int, Any], scale: float = 1.0) -> StaleState:
         """With `scale` times `vectors` added to the reply's K/V.
@@ -101,20 +101,22 @@ class StaleState:
         return frame if by_token else frame.groupby(["layer", "head"]).mean()
 
     def model_inputs(self, text: str) -> dict[str, Any]:
-        """Arguments for your own forward pass or nnsight trace: a new transformers cache, and the probe turn's ids."""
+        """Arguments for your own forward pass or nnsight trace: a new transformers cache, and the probe turn's ids.
+
+        A pass adds to the cache, so they serve once.
+        """
         import torch
-        from transformers import DynamicCache
+
+        from kvsplice.api.probe_cache import ProbeCache
 
         ids, cached = self._exchange.probed(text).ids, len(self._exchange.state.ids)
-        cache, layers = DynamicCache(), self._read(range(cached), None)
-        for layer, (keys, values) in layers.items():
-            cache.update(keys[None], values[None], layer)
+        layers = self._read(range(cached), None)
         device = layers[0][0].device
         return {
             "input_ids": torch.tensor([ids[cached:]], device=device),
             "position_ids": torch.arange(cached, len(ids), device=device)[None],
             "attention_mask": torch.ones(1, len(ids), dtype=torch.long, device=device),
-            "past_key_values": cache,
+            self._handle.engine.cache_name: ProbeCache(layers, len(ids) - cached),
         }
 
     def _answer(self, question: Question[T]) -> T:
@@ -130,3 +132,16 @@ class StaleState:
         (pairs,) = self._handle.engine.run([CacheRead(self._exchange.state, positions, layers)])
         # Cloned, since a tensor from inference mode could not be changed or trained with.
         return {layer: (keys.clone(), values.clone()) for layer, (keys, values) in zip(layers, pairs, strict=True)}
+
+
+def make_states(handle: ModelHandle, exchanges: list[Exchange]) -> list[StaleState]:
+    """A state for each exchange. Where the user can change the model, the K/V are computed now, and kept."""
+    if handle.may_change:
+        layers = tuple(range(handle.checkpoint.architecture.layers))
+        reads = ((own, [CacheRead(own.state, range(len(own.state.ids)), layers)]) for own in exchanges)
+        exchanges = [
+            exchange.holding(Held([(keys.cpu(), values.cpu()) for keys, values in pairs]))
+            for job in handle.engine.stream(reads)
+            for exchange, (pairs,) in job
+        ]
+    return [StaleState(handle, exchange) for exchange in exchanges]

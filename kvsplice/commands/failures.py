@@ -12,7 +12,7 @@ from typing import Any
 import click
 
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.prereg.entry import EntryError
+from kvsplice.prereg.document import EntryError
 from kvsplice.render.formats import printable
 
 

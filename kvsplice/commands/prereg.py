@@ -41,7 +41,7 @@ def show(bed: str, as_json: bool) -> None:
     entry = read_tolerances() if bed == CHECKS else find_bed(bed).entry
     if as_json:
         return print_json({"hash": entry.hash, **tomllib.loads(entry.text)})
-    say(f"# sha256: {entry.hash}\n{entry.text.expandtabs()}")
+    say(f"# hash of the rules: {entry.hash}\n{entry.text.expandtabs()}")
 
 
 @prereg.command()
@@ -57,6 +57,8 @@ def verify(run: Path, as_json: bool) -> None:
             "recorded_hash": stored.manifest.registry.get(result.bed),
             "current_hash": result.entry_hash,
             "departures": figures.departures,
+            "amendments": result.amendments,
+            "registered_verdict": figures.registered_verdict,
         }
         for name, result in bed_results(stored).items()
         for readout, figures in result.readouts.items()
@@ -66,11 +68,18 @@ def verify(run: Path, as_json: bool) -> None:
     if as_json:
         print_json(rows)
     else:
-        outcomes = [f"exploratory: {'; '.join(r['departures'])}" if r["departures"] else "as registered" for r in rows]
+        outcomes = map(_standing, rows)
         cells = [(r["bed"], r["readout"], str(r["recorded_hash"])[:12], str(r["current_hash"])[:12]) for r in rows]
         table(("bed", "readout", "recorded", "now", ""), ((*row, o) for row, o in zip(cells, outcomes, strict=True)))
     if any(row["departures"] for row in rows):
         raise SystemExit(1)
+
+
+def _standing(row: dict[str, Any]) -> str:
+    if row["departures"]:
+        return f"exploratory: {'; '.join(row['departures'])}"
+    amended = any(amendment.after_data for amendment in row["amendments"])
+    return "as registered" + "; amended after its data, with the same verdict" * amended
 
 
 @prereg.command()

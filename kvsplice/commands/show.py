@@ -52,7 +52,10 @@ def _print_item(shown: ItemLayout) -> None:
         ]
 
     say(f"{shown.item} in {shown.cell}, with the probe {shown.probe}", "bold")
-    say(f"Visible: {shown.visible}\nReply:   {shown.reply}\nSource:  {shown.source}\n")
-    rows = ((token.position, token.id, repr(token.text), token.kv) for token in shown.tokens)
-    table(("position", "id", "token", "K/V"), rows, ("bold yellow" * token.stale for token in shown.tokens))
+    if shown.tokens:
+        say(f"Visible: {shown.visible}\nReply:   {shown.reply}\nSource:  {shown.source}\n")
+        rows = ((token.position, token.id, repr(token.text), token.kv) for token in shown.tokens)
+        table(("position", "id", "token", "K/V"), rows, ("bold yellow" * token.stale for token in shown.tokens))
+    else:
+        say(f"Reply: {shown.reply}\nNo bed of this folder declares these rows any more, so only they are shown.\n")
     table(("probe", "order", "log-odds", "mass", "surprisal", "text or trace"), map(answer, shown.answers))

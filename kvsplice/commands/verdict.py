@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import json
+import sys
 from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from kvsplice.analysis.checks import check_summary
-from kvsplice.analysis.registration import registered_bed
+from kvsplice.analysis.registration import registered_bed, withdrawals
 from kvsplice.analysis.results import Result
 from kvsplice.analysis.sweeps import sweep_results
-from kvsplice.analysis.verdicts import bed_results
+from kvsplice.analysis.verdicts import bed_results, stored_bed_result
 from kvsplice.commands import options as shared
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.render.result_tables import overview
@@ -35,9 +36,12 @@ def verdict(run: Path, names: tuple[str, ...], write: bool, markdown: bool, verb
     stored = Run.read(run)
     if unknown := [name for name in names if name not in stored.manifest.beds]:
         raise KvspliceError(f"{run} has no bed {unknown[0]!r}. It has: {', '.join(stored.manifest.beds) or 'none'}.")
-    results = {name: result for name, result in bed_results(stored).items() if name in names or not names}
+    withdrawn = {name: reason for name, reason in withdrawals(stored).items() if name in names or not names}
+    if names and withdrawn:
+        raise KvspliceError(next(iter(withdrawn.values())))
+    results = {name: stored_bed_result(stored, name) for name in names} or bed_results(stored)
     sweeps = {} if names else sweep_results(stored)
-    if not results and not sweeps:
+    if not (results or sweeps or withdrawn):
         raise KvspliceError(f"No bed or sweep has been run in {run}.")
     if as_json:
         output.print_json(results | {f"sweep:{name}": result for name, result in sweeps.items()})
@@ -48,11 +52,26 @@ def verdict(run: Path, names: tuple[str, ...], write: bool, markdown: bool, verb
         print_beds(beds, verbose=verbose)
         for swept in sweeps.values():
             print_sweep(swept)
+    sys.stdout.flush()  # What follows goes to standard error, and belongs after it.
     for name, result in results.items():
         _reconcile(run, run / "verdicts" / f"{name}.json", result, write)
     for name, swept in sweeps.items():
         _reconcile(run, run / "sweeps" / f"{name}.json", swept, write)
+    for name, reason in withdrawn.items():
+        output.say(reason, "yellow", err=True)
+        if write:
+            _withdraw(run, run / "verdicts" / f"{name}.json", reason)
     shared.exit_if_invalid([check_summary(stored)])
+
+
+def _withdraw(run: Path, path: Path, reason: str) -> None:
+    """Take back a stored file's verdicts. Its figures stay, since nothing can compute them again."""
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError), locked(run):
+        stored = json.loads(path.read_bytes())
+        for result in (stored, *stored["readouts"].values()):
+            result.setdefault("registered_verdict", result["verdict"])
+            result |= {key: "WITHDRAWN" for key in ("verdict", "triad_verdict") if key in result} | {"meaning": reason}
+        replace_json(path, stored)
 
 
 def _reconcile(run: Path, path: Path, result: Result, write: bool) -> None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from kvsplice.analysis.results import ContrastResult, ReadoutResult
 from kvsplice.beds.catalogue import Registered
+from kvsplice.beds.core.probes import THINKING
+from kvsplice.beds.core.stored_names import given_name
 from kvsplice.prereg.conditions import Condition
 from kvsplice.prereg.judge import FAILED, TOO_FEW, ConditionOutcome, GateOutcome
 from kvsplice.render.formats import number
-from kvsplice.render.plain import short_name, unit_words
+from kvsplice.render.plain import unit_words
 
 _LIMITS = {">=": "at least", ">": "over", "<=": "at most", "<": "under"}
 _BOUNDS = {"mean": "is", "lo": "may be as low as", "hi": "may be as high as"}
@@ -22,7 +24,8 @@ def explanation(registered: Registered, readout: str, result: ReadoutResult) -> 
     if result.verdict == TOO_FEW and result.n >= _ENOUGH_TO_WARN:
         hopeless = [gate for gate in result.gates if gate.fails_instrument and _out_of_reach(registered, result, gate)]
         if hopeless:
-            reason = _letter_fallback(registered, readout, result) or _unmet(registered, result, hopeless[0])
+            fallback = _letter_fallback(registered, readout, result)
+            reason = _unmet(registered, result, hopeless[0]) + (f", and {fallback}" if fallback else "")
             return f"{result.meaning} More items are unlikely to help: {reason}."
     return result.meaning
 
@@ -33,14 +36,16 @@ def cause(registered: Registered, readout: str, result: ReadoutResult) -> str:
     if not fatal:
         failed = "; ".join(f'"{gate.name}"' for gate in result.gates if not gate.passed)
         return f"too few tests passed their controls (not met: {failed})"
-    if _is_about_format(registered, fatal[0]):
-        return _unmet(registered, result, fatal[0])
-    return _letter_fallback(registered, readout, result) or _unmet(registered, result, fatal[0])
+    unmet = "; ".join(_unmet(registered, result, gate) for gate in fatal)
+    fallback = "" if _is_about_format(registered, fatal[0]) else _letter_fallback(registered, readout, result)
+    return f"{unmet}, and {fallback}" if fallback else unmet
 
 
 def _letter_fallback(registered: Registered, readout: str, result: ReadoutResult) -> str:
     """Empty unless one letter makes up most of a primary probe's answers, over all its cells."""
     for probe in dict.fromkeys(probed.probe for probed in registered.primary):
+        if result.by_stated_answers and probe.phase == THINKING:
+            continue
         cells = result.cells.get(probe.read_as(readout).name, {})
         for letter in "AB":
             counts = {
@@ -50,9 +55,9 @@ def _letter_fallback(registered: Registered, readout: str, result: ReadoutResult
             }
             if 2 * sum(count for count, _ in counts.values()) > sum(n for _, n in counts.values()):
                 worst = max(sorted(counts), key=counts.__getitem__)
-                where = "every cell" if len(set(counts.values())) == 1 else short_name(worst)
+                where = "every cell" if len(set(counts.values())) == 1 < len(counts) else given_name(worst)
                 count, n = counts[worst]
-                asked = f"the probe {short_name(probe.name)}, in {where}"
+                asked = f"the probe {given_name(probe.name)}, in {where}"
                 return f"the model answered {letter} in both orders on {count} of {n} items ({asked})"
     return ""
 
@@ -62,12 +67,12 @@ def _unmet(registered: Registered, result: ReadoutResult, gate: GateOutcome) -> 
     condition = _declared(registered, outcome)
     if condition is None:
         return (
-            f"the model did not answer in the format asked (the two answers got {number(outcome.observed)} of its "
-            f"probability in one cell, and need {registered.entry.min_mass:g})"
+            f'the gate "{gate.name}" failed (the two answers got {number(outcome.observed)} of the '
+            f"model's probability in one cell, and need {registered.entry.min_mass:g})"
         )
     contrast = result.contrasts[condition.contrast]
     needed = f"must be {_LIMITS[condition.comparison]} {condition.threshold:g}"
-    return f'the requirement "{gate.name}" was not met ({_observed(condition, outcome, contrast)}, and {needed})'
+    return f'the gate "{gate.name}" failed ({_observed(condition, outcome, contrast)}, and {needed})'
 
 
 def _observed(condition: Condition, outcome: ConditionOutcome, contrast: ContrastResult) -> str:

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import io
 import json
+from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from pydantic_core import to_jsonable_python
 
+from kvsplice.beds.core.stored_names import given_name
 from kvsplice.interventions.conversation import ALONE
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.store.run import Run
@@ -48,7 +51,19 @@ def measurements_frame(run: Run) -> pd.DataFrame:
             frame[name] = frame["item"].map(
                 {key: to_jsonable_python(item.around)[name] for key, item in run.items.items()}
             )
-    return frame.assign(model=run.manifest.model)
+    frame["model"] = run.manifest.model
+    for column in ("cell", "probe"):
+        names = _given_names(frame[column].unique())
+        if any(stored != name for stored, name in names.items()):
+            frame[f"stored_{column}"], frame[column] = frame[column], frame[column].map(names)
+    return frame
+
+
+def _given_names(stored: Iterable[str]) -> dict[str, str]:
+    """Where one name has had two meanings, each keeps its digest, so that their rows are never taken together."""
+    given = {name: given_name(name) for name in stored}
+    uses = Counter(given.values())
+    return {name: short if uses[short] == 1 else name for name, short in given.items()}
 
 
 def as_csv(frame: pd.DataFrame, separator: str = ",") -> str:

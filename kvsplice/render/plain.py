@@ -6,21 +6,18 @@ from kvsplice.analysis.results import BedResult, ReadoutResult
 from kvsplice.beds.catalogue import Registered
 from kvsplice.beds.core.base_rates import CellFigures
 from kvsplice.beds.core.bed import Bed
-from kvsplice.beds.core.cells import Cell, ImprobableCell, PrimedCell, RepeatCell, StaleQuestionCell
-from kvsplice.beds.core.direction import BandCell, SteeredCell
-from kvsplice.beds.core.probes import Answers, Choice, Distant, FreeText, Padded, Probe, Surprisal, Thinking
+from kvsplice.beds.core.cells import Cell, StaleQuestionCell
+from kvsplice.beds.core.probes import Answers, Choice, Distant, FreeText, Padded, Probe, Thinking
 from kvsplice.beds.core.reasoning import Reasoned
-from kvsplice.render.formats import number, with_interval
+from kvsplice.beds.core.stored_names import given_name
+from kvsplice.render.formats import interval, number, with_interval
 from kvsplice.render.tables import TextTable, text_table
+from kvsplice.stats.fallback import Flips
 
 READOUTS = {"letters": "A or B, in both orders", "words": "Yes or No", "text": "free text"}
 _UNITS = {"nats": " nats", "probability": " in probability", "rate": " of items"}
+FLIP_COLUMNS = ("flipped in every order", "on one letter")
 _MOST_PROBES = 3
-
-
-def short_name(stored: str) -> str:
-    """A custom cell's or probe's name, without the digest of its definition."""
-    return stored.partition("@")[0]
 
 
 def describe_cell(cell: Cell) -> str:
@@ -29,26 +26,14 @@ def describe_cell(cell: Cell) -> str:
 
 def is_stale(cell: Cell) -> bool:
     """Whether the cache is other than the visible text alone would give."""
-    return cell.visible != cell.source or isinstance(cell, SteeredCell)
+    return cell.visible != cell.source
 
 
 def _describe_cache(cell: Cell) -> str:
     fresh = cell.visible == cell.source
     cache = "fresh cache" if fresh else f"stale cache from the {cell.source}{' text' * (cell.source == 'edited')}"
-    match cell:
-        case RepeatCell():
-            return "cache from a request to repeat the reply"
-        case StaleQuestionCell():
-            return f"only the question's own cache from the {cell.source}"
-        case ImprobableCell():
-            return f"{cache}, with an improbably worded reply"
-        case PrimedCell():
-            return f"{cache}, after {'a visible' if fresh else 'a hidden'} exchange that quotes the reply"
-        case BandCell():
-            return f"stale values from the {cell.source} in band {cell.band} of the layers only"
-        case SteeredCell():
-            vector = "a random vector" if cell.random else "the fitted vector"
-            return f"{cache}, with {vector} {'added' if cell.scale > 0 else 'taken away'}"
+    if isinstance(cell, StaleQuestionCell):
+        return f"only the question's own cache from the {cell.source}"
     # A subclass's roles do not say all that it does to the cache.
     return cache if type(cell) is Cell else "with a cache of this bed's own design"
 
@@ -56,8 +41,6 @@ def _describe_cache(cell: Cell) -> str:
 def describe_probe(probe: Probe) -> str:
     """What is asked, with any placeholders unfilled."""
     match probe:
-        case Surprisal():
-            return "Nothing is asked. The figure is how unlikely the reply was where its cache was computed."
         case Thinking() | Reasoned():
             return f"{probe.text} (The model reasons before it answers.)"
         case Distant() if probe.between:
@@ -84,7 +67,7 @@ def measure_of(probe: Probe) -> str:
     """What a probe's figure in a cell is."""
     if isinstance(probe, FreeText):
         return "gives the visible question"
-    return "surprisal in nats" if isinstance(probe, Surprisal) else f"P({options_of(probe)[0]})"
+    return f"P({options_of(probe)[0]})"
 
 
 def unit_words(unit: str) -> str:
@@ -100,25 +83,70 @@ def findings_first(bed: BedResult) -> list[tuple[str, ReadoutResult]]:
     return sorted(bed.readouts.items(), key=lambda pair: (not pair[1].is_finding, pair[0] != bed.primary_readout))
 
 
-def primary_sentence(bed: BedResult, readout: str) -> str:
-    contrast = bed.readouts[readout].contrasts[bed.primary_contrast]
+def primary_sentence(result: ReadoutResult) -> str:
+    contrast = result.contrasts[result.primary_contrast]
     value = "withheld" if contrast.withheld else with_interval(contrast, contrast.unit)
     unit = "" if contrast.value is None else unit_words(contrast.unit)
-    return f"Primary contrast: {bed.primary_contrast} = {value}{unit} ({contrast.label}), n = {contrast.n}."
+    by_cluster = interval(contrast, contrast.unit, "triad_")
+    sentence = f"Primary contrast: {result.primary_contrast} = {value}{unit} ({contrast.label}), n = {contrast.n}."
+    return sentence + f" By cluster it is {by_cluster}." * bool(by_cluster)
 
 
-def caveats(registered: Registered, readout: str, result: ReadoutResult) -> list[str]:
+def caveats(registered: Registered, bed: BedResult, readout: str) -> list[str]:
     """What a reader must know before quoting the verdict."""
-    found = []
+    result, found = bed.readouts[readout], []
     if result.is_finding and is_secondary(registered, readout):
         found.append(f"This rests on the secondary readout ({READOUTS[readout]}), not on the registered one.")
     if result.n < result.items_asked:
         found.append(f"Unfinished: {result.n} of {result.items_asked} items are measured. Rerun the bed to resume.")
+    found += _about_traces(result)
     if result.exploratory:
         found.append(f"Exploratory because: {'; '.join(result.departures)}.")
-    if result.triad_verdict != result.verdict:
-        found.append(f"With triad intervals the verdict would be {result.triad_verdict}.")
+    if result.item_verdict != result.verdict:
+        found.append(f"By item alone the verdict would be {result.item_verdict}, which does not hold by cluster.")
+    if later := [amendment for amendment in bed.amendments if amendment.after_data]:
+        dates = " and ".join(dict.fromkeys(str(amendment.date) for amendment in later))
+        registered_verdict = f" As registered, the verdict is {result.registered_verdict}." * bool(
+            result.registered_verdict
+        )
+        found.append(f"The plan was amended after these data, on {dates}.{registered_verdict}")
+        found += [amendment.reason for amendment in later if result.registered_verdict != result.verdict]
     return found
+
+
+def _about_traces(result: ReadoutResult) -> list[str]:
+    counts = [figures.traces for cells in result.cells.values() for figures in cells.values() if figures.traces]
+    if not counts:
+        return []
+    total, stating = sum(traces.total for traces in counts), sum(traces.stating for traces in counts)
+    instead = " So the scored figures are no evidence, and the stated answers stand." * result.by_stated_answers
+    return [
+        f"Of {total} traces, {stating} end by stating an answer, and the scored answer agrees with "
+        f"{sum(traces.agreeing for traces in counts)} of those.{instead}",
+        *(
+            f"The token cap cut {cut.cut} of {cut.total} traces, in {cut.items} of {result.n} items."
+            for cut in result.cut
+            if cut.what == "traces"
+        ),
+    ]
+
+
+def flips_table(result: ReadoutResult) -> TextTable:
+    """Each planned comparison of a forced choice, beside what became of the answers themselves."""
+    rows = (
+        (name, c.label, number(c.value, c.unit) + unit_words(c.unit), *flip_counts(c.flips))
+        for name, c in result.contrasts.items()
+        if c.flips and c.flips.n and not c.post_hoc and name.endswith("_stated") == result.by_stated_answers
+    )
+    return text_table(("contrast", "", "value", *FLIP_COLUMNS), rows)
+
+
+def flip_counts(flips: Flips | None) -> tuple[str, str]:
+    """Under `FLIP_COLUMNS`. A flip towards the first option is up."""
+    if flips is None:
+        return "", ""
+    one_letter = "" if flips.one_letter is None else str(flips.one_letter)
+    return f"{flips.to_first} up, {flips.to_second} down, of {flips.n}", one_letter
 
 
 def cells_table(registered: Registered, readout: str, result: ReadoutResult) -> TextTable:
@@ -128,9 +156,9 @@ def cells_table(registered: Registered, readout: str, result: ReadoutResult) -> 
     cells = dict.fromkeys(cell for cell, probe in design if probe in probes)
     if not probes and result.n:
         cells = dict.fromkeys(cell for cell, _ in registered.bed.design)
-    header = (f"{short_name(probe.name)}: {measure_of(probe.read_as(readout))}" for probe in probes)
+    header = (f"{given_name(probe.name)}: {measure_of(probe.read_as(readout))}" for probe in probes)
     rows = (
-        (short_name(cell.name), describe_cell(cell), *(_figure(result, readout, cell, probe) for probe in probes))
+        (given_name(cell.name), describe_cell(cell), *(_figure(result, readout, cell, probe) for probe in probes))
         for cell in cells
     )
     return text_table(("cell", "what the model is given", *header), rows)
@@ -140,8 +168,8 @@ def _figure(result: ReadoutResult, readout: str, cell: Cell, probe: Probe) -> st
     figures = result.cells.get(probe.read_as(readout).name, {}).get(cell.name, CellFigures(n=0))
     if figures.visible:
         return f"{figures.visible.count} of {figures.visible.n}"
+    if result.by_stated_answers and figures.traces:
+        return f"stated in {figures.traces.stating_first} of {figures.traces.stating}"
     # A cell that applies to only some of the items cannot be set beside the others unmarked.
     fewer = f" (n = {figures.n})" * (figures.n < result.n)
-    if figures.probability:
-        return number(figures.probability.value, "probability") + fewer
-    return number(figures.surprisal.value) + fewer if figures.surprisal else ""
+    return number(figures.probability.value, "probability") + fewer if figures.probability else ""

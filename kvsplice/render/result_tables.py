@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import astuple
 
-from kvsplice.analysis.results import BedResult, ContrastResult, ReadoutResult, SweepResult
+from kvsplice.analysis.results import BedResult, ContrastResult, SweepResult
 from kvsplice.beds.core.base_rates import CellFigures
 from kvsplice.beds.core.classify import CLASSES, STUDY_CLASSES
 from kvsplice.prereg.tolerances import CheckOutcome
 from kvsplice.render.formats import conditions, exact_note, interval, number, with_interval
+from kvsplice.render.plain import FLIP_COLUMNS, flip_counts
 from kvsplice.render.tables import TextTable, text_table
 
 Cells = Sequence[tuple[str, str, CellFigures]]
@@ -18,16 +20,20 @@ def overview(results: Iterable[BedResult]) -> TextTable:
     rows = []
     for bed in results:
         for readout, result in bed.readouts.items():
-            contrast = result.contrasts[bed.primary_contrast]
+            contrast = result.contrasts[result.primary_contrast]
             failed = "; ".join(gate.name for gate in result.gates if gate.fails_instrument)
-            primary = f"{bed.primary_contrast} = {with_interval(contrast, contrast.unit)}"
+            primary = f"{result.primary_contrast} = {with_interval(contrast, contrast.unit)}"
             verdict = result.verdict + (" (exploratory)" if result.exploratory else "")
-            rows.append((bed.name, readout, result.n, primary, contrast.unit, verdict, failed))
-    return text_table(("bed", "readout", "n", "primary contrast", "unit", "verdict", "failed gates"), rows)
+            registered = "" if result.registered_verdict == result.verdict else result.registered_verdict or ""
+            cut = "".join(f"{cut.cut} of {cut.total}" for cut in result.cut if cut.what == "traces")
+            figures = (primary, interval(contrast, contrast.unit, "triad_"), contrast.unit)
+            rows.append((bed.name, readout, result.n, *figures, verdict, registered, failed, cut))
+    header = ("bed", "readout", "n", "primary contrast", "by cluster", "unit", "verdict", "as registered")
+    return text_table((*header, "failed gates", "cut traces"), rows)
 
 
 def readout_tables(bed: BedResult, readout: str) -> list[TextTable]:
-    """Per-cell figures, contrasts, cut texts, predictions and gates."""
+    """Per-cell figures, contrasts, cut texts and gates."""
     result = bed.readouts[readout]
     cells = [(probe, cell, figures) for probe, by_cell in result.cells.items() for cell, figures in by_cell.items()]
     coarse = (
@@ -35,17 +41,16 @@ def readout_tables(bed: BedResult, readout: str) -> list[TextTable]:
         for probe, cell, figures in cells
         if probe == "vr" and figures.study_classes
     )
-    surprisals = ((cell, with_interval(figures.surprisal)) for _, cell, figures in cells if figures.surprisal)
-    contrasts = ((name, *_contrast(c, name == bed.primary_contrast)) for name, c in result.contrasts.items())
+    traces = ((probe, cell, *astuple(figures.traces)) for probe, cell, figures in cells if figures.traces)
+    contrasts = ((name, *_contrast(c, name == result.primary_contrast)) for name, c in result.contrasts.items())
     gates = (("pass" if gate.passed else "FAIL", gate.name, conditions(gate.conditions)) for gate in result.gates)
     tables = [
         _choices(cells),
+        text_table(("probe", "cell", "traces", "cut", "state an answer", "the first", "are scored alike"), traces),
         _free_text(cells),
         text_table(("vr, in the study's classes", *STUDY_CLASSES), coarse),
-        text_table(("cell", "the reply's surprisal in its source pass (nats)"), surprisals),
-        text_table(("contrast", "", "value", "unit", "95% by item", "95% by triad", "n"), contrasts),
+        text_table(("contrast", "", "value", "unit", "95% by item", "95% by cluster", "n", *FLIP_COLUMNS), contrasts),
         text_table(_CUT_HEADER[2:], (row[2:] for row in _cut_rows(bed, readout))),
-        _predictions(result),
         text_table(("", "gate", "conditions"), gates),
     ]
     return [table for table in tables if table.rows]
@@ -75,7 +80,7 @@ _CUT_HEADER = ("bed", "readout", "cut at the cap", "primary contrast", "on items
 
 def _cut_rows(bed: BedResult, readout: str) -> list[tuple[str, ...]]:
     result = bed.readouts[readout]
-    whole = result.contrasts[bed.primary_contrast]
+    whole = result.contrasts[result.primary_contrast]
     return [
         (
             *(bed.name, readout, f"{cut.cut} of {cut.total} {cut.what}", with_interval(whole, whole.unit)),
@@ -91,11 +96,13 @@ def _choices(cells: Cells) -> TextTable:
     for probe, cell, figures in cells:
         if figures.probability and figures.log_odds:
             letters = figures.fallback
-            counts = (letters.both_a, letters.both_b, letters.consistent, letters.tied) if letters else ("",) * 4
+            counts = (letters.both_a, letters.both_b, letters.tied) if letters else ("",) * 3
             cut = "" if figures.truncated is None else f"{figures.truncated:.0%}"
             means = (number(figures.probability.value, "probability"), with_interval(figures.log_odds))
-            rows.append((probe, cell, figures.n, *means, number(figures.mass), *counts, cut))
-    header = ("probe", "cell", "n", "p", "log-odds", "mass", "both A", "both B", "consistent", "tied", "cut short")
+            rows.append(
+                (probe, cell, figures.n, *means, number(figures.mass), figures.first, figures.second, *counts, cut)
+            )
+    header = ("probe", "cell", "n", "p", "log-odds", "mass", "first", "second", "both A", "both B", "tied", "cut short")
     return text_table(header, rows)
 
 
@@ -109,19 +116,11 @@ def _free_text(cells: Cells) -> TextTable:
             rows.append(
                 (probe, cell, with_interval(visible, "rate"), exact, *(figures.classes[n] for n in given), near)
             )
-    return text_table(("probe", "cell", "visible rate", "", *given, "near matches in other"), rows)
+    return text_table(("probe", "cell", "visible rate", "", *given, "of which reworded"), rows)
 
 
 def _contrast(c: ContrastResult, primary: bool) -> list[object]:
     label = c.label + (" (primary)" if primary else " (post hoc)" if c.post_hoc else "")
     value = "withheld" if c.withheld else f"needs {c.needs}" if c.needs else number(c.value, c.unit)
-    return [label, value, c.unit, interval(c, c.unit), interval(c, c.unit, "triad_"), exact_note(c) or c.n]
-
-
-def _predictions(result: ReadoutResult) -> TextTable:
-    accounts, contrasts = [rule.verdict for rule in result.rules], result.contrasts
-    rows = (
-        (contrasts[name].label, *(row.get(a, "") for a in accounts), row["result"], with_interval(contrasts[name]))
-        for name, row in (result.predictions or {}).items()
-    )
-    return text_table(("test, and what each account predicts", *accounts, "result", "share"), rows)
+    intervals = (interval(c, c.unit), interval(c, c.unit, "triad_"))
+    return [label, value, c.unit, *intervals, exact_note(c) or c.n, *flip_counts(c.flips)]

@@ -18,7 +18,7 @@ from kvsplice.stats.estimate import Estimate
 HEADER = ("Report", "Source", "n", *(cell.name for cell in FOUR_CELLS), "Contrast", "Verdict", "Follows")
 CAPTION = (
     "Cells give the probability of the first option, or how often the visible question is given. Contrasts are "
-    "off_cached minus off_donor (for WHICH-Q and VR, minus off_recomputed), with 95% intervals. "
+    "off_cached minus off_donor (for WHICH-Q and VR, minus off_recomputed), with 95% intervals over items. "
     "Rows marked published are the study's figures, and were not measured here."
 )
 
@@ -70,8 +70,9 @@ def claims_table(runs: Mapping[str, Mapping[str, BedResult]]) -> TextTable:
 def _outcome(outcome: ClaimOutcome) -> str:
     result, effect = outcome.result, outcome.effect
     if result is None or effect is None or outcome.status == "could not be tested":
-        return outcome.status
-    caveats = [*["in words"] * outcome.secondary, *[f"exploratory, {result.n} items"] * result.exploratory]
+        return outcome.status + "".join(f' (failed: "{gate}")' for gate in outcome.failed_gates[:1])
+    caveats = [*["in words"] * outcome.secondary, *["by stated answers"] * result.by_stated_answers]
+    caveats += [*[f"exploratory, {result.n} items"] * result.exploratory]
     return f"{outcome.status}: {_effect(effect, effect.unit)}" + (f" ({'; '.join(caveats)})" if caveats else "")
 
 

@@ -13,6 +13,8 @@ from kvsplice.runner.model_handle import ModelHandle, ModelOptions
 
 
 class BorrowedHandle(ModelHandle):
+    may_change = True
+
     def __init__(self, model: Any, tokenizer: Any, layout: str) -> None:
         module, checkpoint = open_in_memory(model, tokenizer)
         self._backend = BorrowedBackend(module, checkpoint.architecture.attention)

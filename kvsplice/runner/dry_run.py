@@ -44,6 +44,7 @@ class Tally:
         self.peak = max(self.peak, job_bytes(self.architecture, self.limits.dtype, job))
         return {
             "dtype": self.limits.dtype,
+            "cache_name": "",
             "finite": True,
             "traces": 0,
             "scores": [0.0] * job["scores"],

@@ -20,6 +20,7 @@ from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.limits import GIB, Limits
+from kvsplice.prereg.document import text_hash
 from kvsplice.runner.dry_run import Cost
 from kvsplice.runner.lifecycle import estimate_task, run_task
 from kvsplice.runner.missing_rows import Work, adopt_items, is_complete, measure
@@ -44,8 +45,6 @@ def obstacle(bed: Bed, sampling: Sampling) -> str | None:
         return f"`bed {bed.name}` has no replies, so --replies does not apply."
     if not bed.source.uses_pool and sampling.pool.system:
         return f"`bed {bed.name}` is raw text, so --system does not apply."
-    if bed.needs and not any(getattr(question, bed.needs) for question in sampling.pool.questions):
-        return f"`bed {bed.name}` needs a pool with the column {bed.needs}."
     return None
 
 
@@ -70,8 +69,7 @@ class Experiment:
             raise KvspliceError(reason)
         items, readouts = self._draw(bed.source, registered.entry.settings.items), registered.readouts(readout)
         for name in readouts:
-            direction = result_name(name, self.sampling.replies) if bed.steers else None
-            self._add(Work(items, bed.design_for(name), name, direction))
+            self._add(Work(items, bed.design_for(name)))
         self._beds.append((registered, dict.fromkeys(readouts, len(items))))
 
     def add_sweep(self, record: SweepRecord) -> None:
@@ -112,9 +110,7 @@ class Experiment:
             record.items = {key: count for key, count in record.items.items() if key in registered.bed.readouts()}
             record.items |= {key: max(count, record.items.get(key, 0)) for key, count in counts.items()}
             for sharing_the_copy in (r for r in manifest.beds.values() if r.custom and r.bed == record.bed):
-                sharing_the_copy.copy_hash = registered.entry.hash
-        for direction in filter(None, (work.direction for work in self.works)):
-            manifest.directions.setdefault(direction, None)
+                sharing_the_copy.copy_hash = text_hash(registered.entry.text)
         for name, sweep in self._sweeps.items():
             manifest.sweeps[name] = manifest.sweeps.get(name, sweep).merged(sweep)
         if self._uses_pool:

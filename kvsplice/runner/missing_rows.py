@@ -8,9 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kvsplice.beds.core.bed import ProbedCell
-from kvsplice.beds.core.direction import SteeredCell
 from kvsplice.beds.core.measurement import Key, Measurement
-from kvsplice.beds.core.probes import PHASES, STEERING, Posed
+from kvsplice.beds.core.probes import PHASES, Posed
 from kvsplice.beds.items.item import REPLY_TOKENS, Item
 from kvsplice.interventions.conversation import ALONE, Surroundings
 from kvsplice.interventions.engine import Engine
@@ -18,9 +17,7 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.queries import Generate, Query
 from kvsplice.interventions.states import State
-from kvsplice.runner.fitting import fit_direction
 from kvsplice.runner.progress import answered_jobs
-from kvsplice.store.direction import read_direction
 from kvsplice.store.run import Run
 
 
@@ -29,14 +26,11 @@ class Work(NamedTuple):
 
     items: Sequence[Item]
     design: Sequence[ProbedCell]
-    readout: str = "letters"
-    direction: str | None = None
-    """The name of the vector that its steered cells add, if it has any."""
 
 
 def adopt_items(run: Run, chat: Chat, works: Sequence[Work]) -> None:
     """Join drawn items to their stored replies, and refuse a folder that holds other items or wordings."""
-    for items, design, _, _ in works:
+    for items, design in works:
         for drawn in (item for item in items if item.item in run.items):
             stored = run.items[drawn.item]
             joined = replace(drawn, reply=stored.reply, reply_ids=stored.reply_ids, truncated=stored.truncated)
@@ -54,7 +48,7 @@ def is_complete(run: Run, works: Sequence[Work]) -> bool:
     return all(
         item.item in run.items
         and all(key in run.rows for probed in design for key in probed.keys(run.items[item.item]))
-        for items, design, _, _ in works
+        for items, design in works
         for item in items
     )
 
@@ -64,11 +58,10 @@ def measure(run: Run, engine: Engine, chat: Chat, works: Sequence[Work], *, show
     for phase in PHASES:
         missing: dict[str, dict[Key, ProbedCell]] = defaultdict(dict)
         for work in works:
-            design = _with_direction(run, engine, chat, work, shown) if phase == STEERING else work.design
             for item in work.items:
-                if keys := _missing(run, run.items[item.item], design, phase):
+                if keys := _missing(run, run.items[item.item], work.design, phase):
                     missing[item.item] |= keys
-        groups = (_pose(run, chat, run.items[name], keys) for name, keys in missing.items())
+        groups = (_pose(chat, run.items[name], keys) for name, keys in missing.items())
         for job in answered_jobs(engine, groups, phase, len(missing), shown=shown):
             run.add_rows(
                 Measurement(**key._asdict(), prompt=posed.prompt, **posed.read(answer))
@@ -94,31 +87,11 @@ def _add_items(run: Run, engine: Engine, chat: Chat, items: Iterable[Item], show
         run.add_items(item.with_reply(reply.ids, chat, reply.truncated) for item, (reply,) in job)
 
 
-def _with_direction(run: Run, engine: Engine, chat: Chat, work: Work, shown: bool) -> Sequence[ProbedCell]:
-    """The design, with the run's vector in its steered cells. It is fitted once, when it is first needed."""
-    items = [run.items[item.item] for item in work.items]
-    if work.direction is None or not any(_missing(run, item, work.design, STEERING) for item in items):
-        return work.design
-    if run.manifest.directions.get(work.direction):
-        direction = read_direction(run.path, work.direction)
-    else:
-        direction = fit_direction(run, engine, chat, items, work.readout, shown=shown)
-        run.add_direction(work.direction, direction, len(items))
-    return [
-        ProbedCell(replace(cell, direction=direction) if isinstance(cell, SteeredCell) else cell, probe)
-        for cell, probe in work.design
-    ]
-
-
 def _missing(run: Run, item: Item, design: Iterable[ProbedCell], phase: str) -> dict[Key, ProbedCell]:
-    in_phase = (probed for probed in design if probed.phase == phase)
+    in_phase = (probed for probed in design if probed.probe.phase == phase)
     return {key: probed for probed in in_phase for key in probed.keys(item) if key not in run.rows}
 
 
-def _pose(run: Run, chat: Chat, item: Item, keys: dict[Key, ProbedCell]) -> tuple[list[tuple[Key, Posed]], list[Query]]:
-    posed = []
-    for key, (cell, probe) in keys.items():
-        if key.item not in run.items:
-            run.add_items([cell.subject(item, chat)])
-        posed.append((key, probe.pose(chat, run.items[key.item], cell, key.order)))
+def _pose(chat: Chat, item: Item, keys: dict[Key, ProbedCell]) -> tuple[list[tuple[Key, Posed]], list[Query]]:
+    posed = [(key, probe.pose(chat, item, cell, key.order)) for key, (cell, probe) in keys.items()]
     return posed, [entry.query for _, entry in posed]

@@ -75,6 +75,9 @@ class ModelOptions:
 class ModelHandle:
     """`dtype` may be settled by `adopt_dtype` until the engine is first used."""
 
+    may_change = False
+    """Whether the user can alter the model between calls."""
+
     def __init__(self, options: ModelOptions, name: str | None = None, checkpoint: Checkpoint | None = None) -> None:
         self.options = options
         self.checkpoint = checkpoint or open_checkpoint(name or options.choose_model()[0], options.revision)

@@ -13,7 +13,7 @@ from typing import Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, NonNegativeInt, ValidationError
 
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.prereg.entry import describe_mistakes
+from kvsplice.prereg.document import describe_mistakes
 from kvsplice.provenance import VERSION
 from kvsplice.servers.scenarios import SCENARIOS
 from kvsplice.store.files import append_lines, locked, mend_tail, replace_json

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
+from kvsplice.beds.catalogue import WITHDRAWN
 from kvsplice.beds.core.bed import ProbedCell
 from kvsplice.beds.core.probes import Probe
 from kvsplice.beds.core.specs import ProbeSpec
@@ -30,6 +31,10 @@ class BedRecord(Record):
     items: dict[str, int] = {}
     copy_hash: str | None = None
     """Of the copy of a custom bed's file that the folder keeps."""
+
+    @property
+    def is_withdrawn(self) -> bool:
+        return not self.custom and self.bed in WITHDRAWN
 
 
 class SweepRecord(Record):
@@ -65,14 +70,6 @@ class SweepRecord(Record):
     @property
     def design(self) -> tuple[ProbedCell, ...]:
         return sweep_design(self.read_probe, self.sites)
-
-
-class DirectionRecord(Record):
-    """How a steering vector was fitted. Its numbers are in a file of their own."""
-
-    items: int
-    """How many items the run then had. Those of the even triads were used."""
-    layers: tuple[int, ...]
 
 
 class AuditSettings(Record):
@@ -136,13 +133,16 @@ class Manifest(Record):
     """The beds whose entries came after those measurements."""
     beds: dict[str, BedRecord] = {}
     sweeps: dict[str, SweepRecord] = {}
-    directions: dict[str, DirectionRecord | None] = {}
-    """By readout, with the kind of replies if they are not natural. None until it is fitted."""
     audit: AuditSettings | None = None
     proof: Proof | None = None
     """Why the model's architecture was admitted, as of the latest invocation."""
     checks: list[CheckRecord] = []
     invocations: list[Invocation] = []
+
+    @property
+    def judged_beds(self) -> dict[str, BedRecord]:
+        """`beds`, but for the withdrawn ones, which have rows and no result."""
+        return {name: record for name, record in self.beds.items() if not record.is_withdrawn}
 
 
 def result_name(name: str, replies: str) -> str:

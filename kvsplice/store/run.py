@@ -13,14 +13,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from kvsplice.beds.core.bed import ProbedCell
 from kvsplice.beds.core.classify import PoolIndex
-from kvsplice.beds.core.direction import Direction
 from kvsplice.beds.core.measurement import Key, Measurement
 from kvsplice.beds.items.item import Item, item_id
 from kvsplice.beds.items.pool import Pool, Question
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.prereg.entry import describe_mistakes
+from kvsplice.prereg.document import describe_mistakes
 from kvsplice.store.items import read_item
-from kvsplice.store.manifest import FORMAT_VERSION, DirectionRecord, Manifest
+from kvsplice.store.manifest import FORMAT_VERSION, Manifest
 
 MANIFEST, MEASUREMENTS, POOL = "manifest.json", "measurements.jsonl", "pool.jsonl"
 _MEASUREMENT, _QUESTION = TypeAdapter(Measurement), TypeAdapter(Question)
@@ -76,9 +75,6 @@ class Run:
 
     def add_items(self, items: Iterable[Item]) -> None:
         self.items.update((item.item, item) for item in items)
-
-    def add_direction(self, name: str, direction: Direction, items: int) -> None:
-        self.manifest.directions[name] = DirectionRecord(items=items, layers=direction.layers)
 
     def add_rows(self, rows: Iterable[Measurement]) -> None:
         self.rows.update((row.key, row) for row in rows)

@@ -9,14 +9,12 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Any
 
-from kvsplice.beds.core.direction import Direction
 from kvsplice.beds.core.measurement import Measurement
 from kvsplice.beds.items.item import Item, kind_of
 from kvsplice.beds.items.pool import Pool
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.checkpoint import FOLDER_REVISION
-from kvsplice.prereg.entry import text_hash
-from kvsplice.store.direction import as_text, direction_file
+from kvsplice.prereg.document import text_hash
 from kvsplice.store.files import append_lines, as_lines, locked, mend_tail, replace_file, replace_json
 from kvsplice.store.items import as_stored, item_file
 from kvsplice.store.manifest import Manifest, bed_file
@@ -62,11 +60,6 @@ class Writer(Run):
         rows = list(rows)
         append_lines(self.path / MEASUREMENTS, (row.as_stored() for row in rows))
         super().add_rows(rows)
-
-    def add_direction(self, name: str, direction: Direction, items: int) -> None:
-        replace_file(self.path / direction_file(name), as_text(direction))
-        super().add_direction(name, direction, items)
-        self.save_manifest()
 
     def keep_pool(self, pool: Pool) -> None:
         if not (self.path / POOL).exists():
@@ -116,7 +109,6 @@ def _files_of(manifest: Manifest) -> set[str]:
         *(bed_file(record.bed) for record in manifest.beds.values() if record.custom),
         *(f"verdicts/{name}.json" for name in manifest.beds),
         *(f"sweeps/{name}.json" for name in manifest.sweeps),
-        *map(direction_file, manifest.directions),
         *(_AUDIT_FILES if manifest.audit else ()),
     }
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from kvsplice.beds.catalogue import find_bed
 from kvsplice.beds.core.measurement import Measurement
-from kvsplice.beds.core.probes import Answers, Choice, Surprisal, Thinking
+from kvsplice.beds.core.probes import Answers, Choice, Thinking
 from kvsplice.beds.core.reasoning import Reasoned
 from kvsplice.beds.items.item import Document, Item
 from kvsplice.beds.items.sums import DONOR_KINDS, Operands
@@ -23,25 +23,31 @@ def cells(*values):
     return dict(zip(CELLS, values, strict=False))
 
 
+def stating(yes, log_odds):
+    """A trace that ends on one answer, whatever is scored after it."""
+    return lambda index, order: {"log_odds": log_odds, "text": f"So the answer is {'yes' if yes else 'no'}."}
+
+
 def item_for(bed, index):
     if bed in ("arith", "operand"):
         numbers = {"x": 10, "a": 20, "b": 2, "donor_x": 14, "donor_a": 27, "differs_in": DONOR_KINDS[index % 3]}
         return Operands(**numbers).as_item(f"{bed}-{index:03d}", index, Document("", ""))
     questions = [f"What is {role} number {index}?" for role in ("original", "edited", "donor")]
-    return Item(
-        f"main-{index:03d}", index // 3, *questions, "A reply.", (1,), paraphrase="Reworded?", improbable_reply="Odd."
-    )
+    return Item(f"main-{index:03d}", index // 3, *questions, "A reply.", (1,), paraphrase="Reworded?")
 
 
-def build_run(bed, design, answers, n, *, mass=0.99, noise=0.3, checks=GOOD_CHECKS, cut=0):
-    """`answers[probe][cell]` is a mean, a role to repeat, or a function of the item's index and the order."""
+def build_run(bed, design, answers, n, *, mass=0.99, noise=0.3, checks=GOOD_CHECKS, cut=0, items=None):
+    """`answers[probe][cell]` is a mean, a role to repeat, or a function of the item's index and the order.
+
+    The function may also give a row's own fields.
+    """
     record = CheckRecord(setup={"device": "cpu", "backend": "local"}, measured=checks, passed=True, seconds=0)
     manifest = Manifest(model="synthetic", revision="", dtype="float32", template_hash="", checks=[record])
     run, generator = Run(Path("no such folder"), manifest), np.random.default_rng(0)
-    items = [replace(item_for(bed, index), truncated=index < cut) for index in range(n)]
+    items = items or [replace(item_for(bed, index), truncated=index < cut) for index in range(n)]
     run.add_items(items)
     for probed in design:
-        numeric = isinstance(probed.probe, Choice | Answers | Surprisal)
+        numeric = isinstance(probed.probe, Choice | Answers)
         answer = answers.get(probed.probe.name.removesuffix("_words"), {}).get(
             probed.cell.name, 0 if numeric else "visible"
         )
@@ -64,8 +70,8 @@ def judged(bed, answers, n=60, readout="letters", **options):
 
 
 def _fields(probed, item, value, mass):
-    if isinstance(probed.probe, Surprisal):
-        return {"surprisal": value}
+    if isinstance(value, dict):
+        return {"mass": mass, "truncated": False, "route": "native"} | value
     if isinstance(value, str):
         roles = {"visible": item.wording(probed.cell.visible), "original": item.question}
         return {"text": roles.get(value, value), "truncated": False}

@@ -5,8 +5,7 @@ import io
 import shutil
 
 import pytest
-from kvsplice.beds.catalogue import BEDS, find_bed
-from kvsplice.prereg.sentences import _NARROWED
+from kvsplice.beds.catalogue import find_bed
 
 from kvsplice.analysis.claims import CLAIMS, outcome_of
 from kvsplice.analysis.verdicts import bed_result
@@ -49,10 +48,6 @@ def test_the_effect_is_given_with_and_without_cut_replies():
     (cut,) = fit_results(letters, FLAT, cut=9)["fit"].readouts["letters"].cut
     assert (cut.what, cut.cut, cut.total, cut.without.n) == ("replies", 9, 36, 27)
     assert (cut.without.value, cut.within.value) == pytest.approx((1, 0), abs=1e-3)
-
-
-def test_every_narrowed_sentence_belongs_to_a_rule():
-    assert set(_NARROWED) <= {(bed, rule.verdict) for bed in BEDS for rule in find_bed(bed).entry.rules}
 
 
 def test_several_runs_share_one_table_in_every_format(tmp_path):

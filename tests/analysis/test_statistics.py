@@ -4,11 +4,11 @@ import scipy.stats
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kvsplice.stats.bootstrap import mean
-from kvsplice.stats.fallback import Fallback, letter_fallback
+from kvsplice.stats.fallback import Fallback, Flips, flips, letter_fallback
 from kvsplice.stats.rates import exact_bounds, rate
 from kvsplice.stats.ratios import correlation, share
 
-from benchmarks.coverage import coverage
+from benchmarks.coverage import LOADINGS, coverage
 
 
 def alone(values):
@@ -76,7 +76,29 @@ def test_intervals_move_with_the_data_and_ignore_missing_items(values, shift):
     assert (moved.n, moved.lo, moved.hi) == pytest.approx((found.n, found.lo + shift, found.hi + shift), abs=1e-9)
 
 
-def test_only_triad_intervals_keep_their_coverage_when_questions_are_shared():
-    independent, shared = (coverage(120, "adds", spread, runs=150) for spread in (0, 1))
-    assert min(*independent, shared[1]) > 0.88
-    assert shared[0] < 0.86
+@pytest.mark.parametrize("effect", LOADINGS)
+def test_intervals_by_cluster_cover_even_at_ten_clusters(effect):
+    found = coverage(30, effect, runs=400)
+    assert min(found.by_cluster, found.exact_by_cluster) >= 0.93
+    assert (found.by_item < 0.8) == (effect == "adds")
+
+
+def test_the_cluster_interval_of_equal_clusters_is_students():
+    values = np.random.default_rng(4).normal(size=30)
+    found, theirs = mean(values, alone(values) // 3), scipy.stats.ttest_1samp(values.reshape(10, 3).mean(axis=1), 0)
+    assert (found.triad_lo, found.triad_hi) == pytest.approx(tuple(theirs.confidence_interval()))
+
+
+def test_exact_bounds_widen_only_where_items_are_clustered():
+    outcomes = np.repeat([1.0, 0.0], [12, 48])
+    apart, together = rate(outcomes, alone(outcomes)), rate(outcomes, alone(outcomes) // 3)
+    assert (apart.triad_exact_lo, apart.triad_exact_hi) == pytest.approx(exact_bounds(12, 60))
+    assert together.triad_exact_hi > exact_bounds(4, 20)[1]
+    assert rate(np.zeros(300), np.arange(300) // 60).triad_exact_hi > 0.2
+
+
+def test_flips_need_every_order():
+    cell = np.array([[1, 1], [1, 1], [-1, -1], [1, -1], [1, 0], [np.nan, 1]])
+    baseline = np.array([[-1, -1], [-1, 1], [1, 1], [-1, -1], [-1, -1], [-1, -1]], dtype=float)
+    assert flips(cell, baseline) == Flips(n=5, to_first=1, to_second=1, one_letter=2)
+    assert flips(cell[:, :1], baseline[:, :1]) == Flips(n=5, to_first=4, to_second=1, one_letter=None)

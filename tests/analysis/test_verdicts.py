@@ -1,11 +1,16 @@
 """Data shaped like the study's gives its verdicts, and every other verdict can be reached."""
 
-import pytest
-from kvsplice.beds.catalogue import BEDS, find_bed
-from kvsplice.beds.core.reasoning import concludes_that_it_fits
-from kvsplice.beds.wording import PARAPHRASES
+from dataclasses import replace
 
-from tests.analysis.synthetic import GOOD_CHECKS, cells, judged
+import pytest
+import torch
+from kvsplice.beds.catalogue import BEDS, find_bed
+from kvsplice.beds.wording import PARAPHRASES
+from kvsplice.prereg.tolerances import read_tolerances
+
+from kvsplice.analysis.verdicts import bed_result
+from kvsplice.render.causes import explanation
+from tests.analysis.synthetic import GOOD_CHECKS, build_run, cells, judged, stating
 
 
 def first(count, then, otherwise):
@@ -47,35 +52,6 @@ def arith(swapped):
     return {"y": {"no_swap": " 30.", "swap": swapped}, "y_restated": {"no_swap": " 30.", "swap": " 30."}}
 
 
-def account(visible, unrelated, repeat, improbable):
-    def says(yes):
-        return 8 if yes else -8
-
-    fit = {"off_repeat": says(repeat), "improbable_cached": says(improbable), "improbable_recomputed": -9}
-    return {
-        "fit": cells(10, 10, -10, -10) | fit,
-        "fit_visible": cells(10, says(visible), 0, -10),
-        "fit_unrelated": cells(0, says(unrelated), 0, -11),
-        "surprisal": {"off_cached": 4, "off_recomputed": 40, "off_repeat": 3, "improbable_cached": 60},
-    }
-
-
-def accounts(quoted, primed, improbable, vector, *, random=0, improbable_own=10, primed_fresh=-10):
-    """Each argument is that test's share of an effect of 20 nats."""
-
-    def at(share):
-        return -10 + 20 * share
-
-    fit = {"off_primed": at(primed), "primed_fresh": primed_fresh, "improbable_own": improbable_own}
-    fit |= {"improbable_cached": -10 + improbable * (improbable_own + 10), "improbable_recomputed": -10}
-    fit |= {"vector_added": at(vector), "vector_removed": at(1 - vector), "random_added": at(random)}
-    return {
-        "fit": cells(10, 10, -10, -10) | fit | {"random_removed": 10},
-        "fit_visible": cells(10, at(quoted), 0, -10),
-        "surprisal": {"off_cached": 4, "off_donor": 44, "off_primed": 12, "improbable_cached": 60},
-    }
-
-
 def wordings(*shares):
     return {probe.name: cells(10, 20 * share - 10, 0, -10) for probe, share in zip(PARAPHRASES, shares, strict=True)}
 
@@ -94,12 +70,17 @@ def reasoned(cached):
 
 
 def conflict(cached):
-    return {"edit_think": cells(-8, cached, 0, 0), "edit_note_think": {"off_recomputed": 6}}
+    return {"edit_think": cells(-8, cached, 0, 0)}
+
+
+def contradicted(probe, *answers):
+    """Each cell's traces state its answer, and the opposite one is scored."""
+    return {probe: cells(*(stating(yes, -5 if yes else 5) for yes in answers))}
 
 
 def explain(own_full, cached, plain_cached=-8):
-    probes = {"edit_explained": cells(own_full, cached, 0, 0), "edit": cells(-8, plain_cached)}
-    return probes | {"edit_note_explained": {"off_recomputed": 6}}
+    probes = {"edit_explained": cells(own_full, cached, 4, 4), "edit": cells(-8, plain_cached)}
+    return probes | {"edit_note_explained": {"off_recomputed": 9}}
 
 
 def wobbling(centre):
@@ -124,6 +105,7 @@ CASES = [
     ("edit", "NO-CACHE-EFFECT", edit(-10, -1, -1, -1, -10)),
     ("edit", "INCONCLUSIVE", edit(-10, -1.5, -1, -1, -10)),
     ("edit", "INSTRUMENT-FAILED", {"edit": cells(-10, -11, 0, 0, 0)}),
+    ("edit", "INSTRUMENT-FAILED", edit(-1.2, -4, -1, -1, 1)),
     ("vr", "RECORD", {}),
     ("vr", "CACHE", copies(first(30, "original", "visible"))),
     ("vr", "DISRUPTED", copies(first(30, "Something else.", "visible"))),
@@ -138,11 +120,6 @@ CASES = [
     ("arith", "RECORD", arith(" 30.")),
     ("arith", "INCONCLUSIVE", arith(first(2, " 41.", " 30."))),
     ("arith", "INSTRUMENT-FAILED", {"y": {"no_swap": " 300", "swap": " 41."}}),
-    ("mechanism", "STORED-RELATION", account(True, True, False, True)),
-    ("mechanism", "CACHED-REFERENT", account(False, False, False, True)),
-    ("mechanism", "ABSENT-SURPRISE", account(True, True, True, False)),
-    ("mechanism", "INCONCLUSIVE", account(True, False, False, True)),
-    ("mechanism", "INSTRUMENT-FAILED", account(True, True, False, True) | {"surprisal": {}}),
     ("stale-copy", "CACHE", copies("original", "question_stale")),
     ("stale-copy", "RECORD", {}),
     ("stale-copy", "PARTIAL", copies(first(15, "original", "visible"), "question_stale")),
@@ -159,13 +136,12 @@ CASES = [
     ("explain", "NO-HELP", explain(-8, -8)),
     ("explain", "INCONCLUSIVE", explain(-8, -7)),
     ("explain", "INSTRUMENT-FAILED", {}),
-    ("accounts", "STORED-RELATION", accounts(1, 0, 1, 0.9)),
-    ("accounts", "CACHED-REFERENT", accounts(0, 0, 1, 0.1)),
-    ("accounts", "ABSENT-SURPRISE", accounts(1, 1, 0, 0.9)),
-    ("accounts", "RELATION-AND-REFERENT", accounts(0.42, 0, 0.95, 0.43)),
-    ("accounts", "PARTLY-SURPRISE", accounts(1, 0.5, 0.5, 0.9)),
-    ("accounts", "INCONCLUSIVE", accounts(1, 0, 0, 0)),
-    ("accounts", "INSTRUMENT-FAILED", accounts(1, 0, 1, 0.9, random=0.8, primed_fresh=9)),
+    ("explain", "INSTRUMENT-FAILED", explain(4, 4)),
+    ("conflict", "STILL-HIDDEN", contradicted("edit_think", False, False, True, True)),
+    ("conflict", "INSTRUMENT-FAILED", contradicted("edit_think", False, True, False, False)),
+    ("think", "QUOTE-ONLY", think(0, 8.5) | contradicted("fit_think", True, False, False, False)),
+    ("think", "NO-RECOVERY-SHOWN", think(0, 8.5) | contradicted("fit_think", True, True, False, False)),
+    ("reason", "RECORD", reasoned(0) | contradicted("fit_reasoned", True, False, False, False)),
     ("wording", "GENERAL", wordings(1, 0.9, 0.8, 1, 0.7)),
     ("wording", "WORDING-DEPENDENT", wordings(1, 0, 0, 0.5, 0)),
     ("wording", "RECORD", wordings(0, 0, 0.1, 0, 0)),
@@ -208,8 +184,10 @@ def test_the_general_verdicts_come_first_and_in_order():
     assert judged("fit", SUPPORTING, n=30, readout="words")["verdict"] == "SUPPORT"
 
 
-def test_record_takes_36_copied_items():
-    assert [judged("vr", {}, n=n)["verdict"] for n in (35, 36)] == ["INCONCLUSIVE", "RECORD"]
+def test_record_takes_36_copied_items_by_item_and_42_by_cluster():
+    results = [judged("vr", {}, n=n) for n in (35, 36, 39, 42)]
+    assert [result["item_verdict"] == "RECORD" for result in results] == [False, True, True, True]
+    assert [result["verdict"] for result in results] == [*["INCONCLUSIVE"] * 3, "RECORD"]
 
 
 def test_the_adjusted_ownership_effect():
@@ -230,9 +208,60 @@ def test_the_letter_fallback_counts_and_the_mean_of_sigmoids():
     assert figures["verdict"] == "FIT-ROUTE"
 
 
-def test_a_verdict_that_triad_intervals_would_change_is_flagged():
+def test_a_verdict_must_hold_by_cluster_too():
     figures = judged("conflict", conflict(lambda index, order: 2.3 + (4 if index // 3 % 2 else -4)))
-    assert (figures["verdict"], figures["triad_verdict"]) == ("CONFLICT-DETECTED", "INCONCLUSIVE")
+    assert (figures["item_verdict"], figures["verdict"]) == ("CONFLICT-DETECTED", "INCONCLUSIVE")
+
+
+def test_items_of_one_cluster_get_no_verdict():
+    registered = find_bed("fit")
+    run = build_run("fit", registered.bed.design, SUPPORTING, 30)
+    run.add_items([replace(item, triad=0) for item in run.items.values()])
+    result = bed_result(run, registered, "natural", {"letters": 30})
+    assert (result.verdict, "one cluster" in result.meaning) == ("TOO-FEW-ITEMS", True)
+
+
+def test_a_failure_names_each_gate_that_failed():
+    registered = find_bed("edit")
+    run = build_run("edit", registered.bed.design, {"edit": cells(*[falls_back(30)] * 5)}, 30)
+    result = bed_result(run, registered, "natural", {"letters": 30}).readouts["letters"]
+    for sentence in (result.meaning, explanation(registered, "letters", result)):
+        assert '"the text moves the answer"' in sentence
+        assert '"an announced edit moves the answer"' in sentence
+    assert "B in both orders on 30 of 30" in explanation(registered, "letters", result)
+
+
+def test_flips_stand_beside_the_nats():
+    def cached(index, order):
+        return 4 if index < 8 else (-2.0, 1.5)[order] if index < 28 else -1
+
+    contrast = judged("distance", {"fit_after_3": cells(9, cached, 0, -9)})["contrasts"]["D_3"]
+    assert contrast["flips"] == {"n": 60, "to_first": 8, "to_second": 0, "one_letter": 20}
+
+
+def test_which_q_counts_rewordings_and_needs_its_control():
+    def reworded(index, order):
+        return f"Tell me edited number {index}."
+
+    tested = judged("vr", {"which_q": {"off_cached": reworded, "off_recomputed": "original"}})
+    echoing = judged("vr", {"which_q": {"own_full": first(27, "Probe.", "visible")}})
+    assert (
+        tested["contrasts"]["D_which_q"]["value"],
+        tested["cells"]["which_q"]["off_cached"]["fuzzy"]["visible"],
+    ) == (1, 60)
+    assert (echoing["verdict"], echoing["contrasts"]["D_which_q"]["withheld"]) == ("RECORD", True)
+    assert judged("vr", copies(reworded))["verdict"] == "DISRUPTED"
+
+
+def test_a_gap_of_exactly_the_bf16_limit_passes():
+    tolerances, generator = read_tolerances(), torch.Generator().manual_seed(0)
+    for _ in range(50):
+        logits = (40 + 2 * torch.randn(2, 500, generator=generator)).bfloat16()
+        logits[:, :2] = torch.tensor([[44.25, 41], [44.75, 41]])
+        scores = logits.float().log_softmax(-1).tolist()
+        gap = abs((scores[0][0] - scores[0][1]) - (scores[1][0] - scores[1][1]))
+        assert all(row.passed for row in tolerances.judge({"noise_floor": 0.1, "whole_pass": gap}, "bfloat16"))
+    assert not all(row.passed for row in tolerances.judge({"noise_floor": 0.1, "whole_pass": 0.51}, "bfloat16"))
 
 
 def test_a_yes_bias_withholds_only_the_claim_contrast():
@@ -246,32 +275,3 @@ def test_a_yes_bias_withholds_only_the_claim_contrast():
 def test_an_operand_is_told_from_a_stored_sum():
     contrasts = judged("arith", arith(" 37."))["contrasts"]
     assert (contrasts["operand"]["value"], contrasts["D_both"]["value"], contrasts["operand"]["n"]) == (1, 0, 20)
-
-
-def test_each_accounts_prediction_stands_beside_the_result():
-    predictions = judged("mechanism", account(True, True, False, True))["predictions"]
-    expected = {"STORED-RELATION": "no", "CACHED-REFERENT": "no", "ABSENT-SURPRISE": "yes", "result": "no"}
-    assert predictions["S_repeat"] == expected
-
-
-def test_a_test_whose_control_fails_does_not_count():
-    # Against its own failed control, the improbable reply would speak for absent surprise.
-    figures = judged("accounts", accounts(1, 0, 0, 0.9, improbable_own=-4))
-    assert (figures["verdict"], figures["contrasts"]["S_improbable"]["value"]) == ("STORED-RELATION", None)
-    assert figures["predictions"]["S_improbable"]["result"] == "control failed"
-    assert figures["meaning"].endswith("S_quoted 1.00, S_primed 0.00, S_vector 0.90.")
-
-
-@pytest.mark.parametrize(
-    ("trace", "fits"),
-    [
-        ("The question asks for a river. The reply names one, so it answers the question.", True),
-        ("The reply answers a question on rivers. It does not directly address this one.", False),
-        ("It doesn't answer at first, but then does answer it.", True),
-        ("The reply is unrelated.", False),
-        ("So the answer is: B) no", False),
-        ("The question asks for a river.", None),
-    ],
-)
-def test_a_traces_conclusion_is_its_last_stance(trace, fits):
-    assert concludes_that_it_fits(trace) is fits

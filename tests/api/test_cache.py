@@ -1,11 +1,13 @@
 """Reading, mixing and steering the cache from Python, against plain transformers."""
 
+import pickle
 from dataclasses import replace
 from functools import cache
 
 import nnsight
 import pytest
 import torch
+from transformers import DynamicCache
 
 import kvsplice
 from tests.cli import as_json, items, measurements, on
@@ -132,6 +134,44 @@ def test_the_users_own_trace_reads_the_same_cache(twins):
         logits = traced.lm_head.output.save()
     (yes,) = both.oracle.encode("Yes")
     assert logits[0, -1].log_softmax(-1)[yes].item() == pytest.approx(stale.log_probs(PROBE, ["Yes"])["Yes"], abs=NATS)
+
+
+def test_inputs_serve_one_pass_and_decoding_on_from_it(twins):
+    both = twins()
+    inputs = both.model.splice(QUESTION, LONGER, reply=REPLY).model_inputs(PROBE)
+    cache = both.oracle.model(**inputs).past_key_values
+    assert type(pickle.loads(pickle.dumps(cache))) is DynamicCache
+    with pytest.raises(kvsplice.KvspliceError, match="have been used"):
+        both.oracle.model(**inputs)
+    length = cache.get_seq_length()
+    both.oracle.model(input_ids=torch.tensor([[5]]), past_key_values=cache)
+    assert cache.get_seq_length() == length + 1
+
+
+def test_inputs_name_the_cache_as_the_model_does(twins, monkeypatch):
+    both = twins()
+    model_class, forward = type(both.oracle.model), type(both.oracle.model).forward
+
+    def renamed(self, *args, cache=None, **options):
+        output = forward(self, *args, past_key_values=cache, **options)
+        return {"logits": output.logits, "cache": output.past_key_values}
+
+    monkeypatch.setattr(model_class, "forward", renamed)
+    stale = kvsplice.load(both.folder, dtype="float32", device="cpu").splice(QUESTION, LONGER, reply=REPLY)
+    assert {"cache", "past_key_values"} & stale.model_inputs(PROBE).keys() == {"cache"}
+
+
+@pytest.mark.parametrize("readout", ["letters", "words"])
+def test_an_answer_carries_the_prompts_that_were_scored(twins, readout):
+    both = twins()
+    stale = both.model.splice(QUESTION, LONGER, reply=REPLY)
+    answer, orders = stale.choose(PROBE, readout=readout), ["AB", "BA"] if readout == "letters" else [("Yes", "No")]
+    gaps = []
+    for prompt, options in zip(answer.prompts, orders, strict=True):
+        logits = both.oracle.model(**stale.model_inputs(prompt)).logits[0, -1]
+        first, second = (both.oracle.encode(option)[0] for option in options)
+        gaps.append((logits[first] - logits[second]).item())
+    assert answer.log_odds == pytest.approx(sum(gaps) / len(gaps), abs=NATS)
 
 
 def test_turns_round_the_exchange(twins):

@@ -1,5 +1,6 @@
 import csv
 import json
+from datetime import date
 
 import openpyxl
 import pytest
@@ -34,7 +35,7 @@ def read(tmp_path, text, name="pool.csv"):
         CLEAN.replace("\n", ",,\n"),
         CLEAN
         + "WHERE is évora roughly?,x,y\n".replace("évora", "évora,").replace("WHERE", '"WHERE').replace("?", '?"'),
-        CLEAN.replace("É", "E\u0301").replace(" is ", "\u00a0is\n"),
+        CLEAN.replace("É", "E\u0301").replace(" is ", "\u00a0is "),
         CLEAN + CLEAN,
         f"\ufeff{CLEAN}\ufeff{CLEAN}",
         CLEAN.replace("answer\n", "answer,done?\n"),
@@ -70,6 +71,10 @@ def test_only_the_question_is_required(tmp_path, name, text):
         ("", 'no "question" column'),
         ("question\n", "no questions"),
         ("prompt,topic\nWhy?,x\n", 'no "question" column'),
+        ('prompt,answer\n"In 1066, who won?",William\n', 'no "question" column'),
+        ('{\n "version": 1,\n "Rows": [{"question": "Why?"}]\n}', "holds its rows inside 'Rows'"),
+        ('{"questions": ["Why?", "How?"]}', "holds its rows inside 'questions'"),
+        ("question,edited_question\nWhy?,#REF!\n", "line 2: the edited_question is the spreadsheet error #REF!"),
         (CLEAN.replace('"', ""), "line 2: more cells"),
         (CLEAN + '"Why?,a,b\nHow?,c,d\n', "line 4: a quote"),
         (CLEAN + ",history,1066\n", "line 4: this row has no question"),
@@ -117,7 +122,7 @@ def test_a_tab_separated_cell_is_unquoted_only_if_it_is_quoted_whole(tmp_path):
     text = 'question\ttopic\n"Emma" is by whom?\ta\n"""Emma"" or ""Kim""?"\tb\n"Two\nlines?"\tc\n'
     for name in ("pool.tsv", "pool.txt"):
         found = [q.question for q in read(tmp_path, text, name).questions]
-        assert found == ['"Emma" is by whom?', '"Emma" or "Kim"?', "Two lines?"]
+        assert found == ['"Emma" is by whom?', '"Emma" or "Kim"?', "Two\nlines?"]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "gb18030"])
@@ -161,3 +166,50 @@ def test_every_format_gives_one_hash(tmp_path_factory, texts, delimiter):
         writer.writeheader()
         writer.writerows(rows)
     assert read_pool(folder / "pool.csv").hash == read(folder, "\n".join(map(json.dumps, rows[::-1])), "p.jsonl").hash
+
+
+CODE = ["  x = 1\n  print(x)", "What does this print?\nif a:\n\tprint(1)\nprint(2)", 'What is len("a  b")?']
+
+
+def workbook(folder, rows, formats=()):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    for cell, number_format in dict(formats).items():
+        book.active[cell].number_format = number_format
+    book.save(folder / "pool.xlsx")
+    return folder / "pool.xlsx"
+
+
+@pytest.mark.parametrize("name", ["pool.jsonl", "pool.csv", "pool.tsv", "pool.xlsx"])
+def test_code_keeps_its_line_breaks_and_indentation(tmp_path, name):
+    rows = [["question", "topic"], *([text, "code"] for text in CODE)]
+    with (tmp_path / name).open("w", newline="") as file:
+        if name.endswith("jsonl"):
+            file.writelines(json.dumps({"question": text.replace("\n", "\r\n")}) + "\n" for text in CODE)
+        else:
+            csv.writer(file, delimiter="\t" if name.endswith("tsv") else ",").writerows(rows)
+    path = workbook(tmp_path, rows) if name.endswith("xlsx") else tmp_path / name
+    assert [row.question for row in read_pool(path).questions] == CODE
+
+
+def test_numbers_keep_their_spelling(tmp_path):
+    assert read(tmp_path, '{\n "question": "Price?",\n "answer": 1.50\n}', "pool.json").questions[0].answer == "1.50"
+    rows = [["question", "answer", "added"], ["A?", 0.1 + 0.2, date(2020, 1, 2)], ["B?", True, "=1/0"], ["C?", 7]]
+    assert [row.answer for row in read_pool(workbook(tmp_path, rows)).questions] == ["0.3", "TRUE", "7"]
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "cause"),
+    [
+        (0.35, "0%", "cell B2 shows 0.35 in the format '0%'"),
+        (501, "00000", "cell B2 shows 501 in the format '00000'"),
+        (2.5, "0", "cell B2 shows 2.5"),
+        (date(1969, 7, 20), "d mmmm yyyy", "cell B2 shows 1969-07-20"),
+        ('=A2&"!"', "General", "cell B2 has a formula with no stored value"),
+        ("#DIV/0!", "General", "cell B2 shows the error #DIV/0!"),
+    ],
+)
+def test_a_cell_whose_text_is_unknown_is_named(tmp_path, value, number_format, cause):
+    with pytest.raises(KvspliceError, match=cause):
+        read_pool(workbook(tmp_path, [["question", "answer"], ["When?", value]], {"B2": number_format}))

@@ -41,7 +41,7 @@ def test_the_adapted_model_is_measured(tiny, trained, folder):
 
 def test_without_peft_the_adapter_is_named(folder, monkeypatch):
     monkeypatch.setattr(adapters, "find_spec", lambda name: None)
-    with pytest.raises(KvspliceError, match=r"holds an adapter, which needs peft.*kvsplice\[lora\]"):
+    with pytest.raises(KvspliceError, match=r"holds an adapter, which needs peft.*pip install peft"):
         open_checkpoint(str(folder))
 
 

@@ -13,6 +13,7 @@ import kvsplice
 from kvsplice import KvspliceError
 from kvsplice.runner.borrowed_handle import BorrowedHandle
 from tests.loading.models import engine_reading, plain_reading
+from tests.oracle import Oracle
 
 
 @pytest.fixture
@@ -142,3 +143,36 @@ def test_mistakes_are_named(tiny, module, tokenizer):
     ]:
         with pytest.raises(KvspliceError, match=cause):
             kvsplice.load(model, **options)
+
+
+def steer(module):
+    return module.model.layers[0].register_forward_hook(lambda part, inputs, output: output + 0.3 * output.roll(1, -1))
+
+
+def test_a_state_holds_the_cache_of_the_model_as_it_was(tiny, module, tokenizer):
+    oracle, model = Oracle(tiny("plain")), kvsplice.load(module, tokenizer=tokenizer)
+    questions, reply = ("Who wrote this?", "Who is this?"), "Yes."
+    source, visible = map(oracle.opening, questions)
+    (yes,) = oracle.encode("Yes")
+
+    def expected(past):
+        return pytest.approx(oracle.log_probs(oracle.extend(past, oracle.tail("Is it?")))[yes].item(), abs=1e-3)
+
+    def found(state):
+        return state.log_probs("Is it?", ["Yes"])["Yes"]
+
+    plain = model.splice(*questions, reply=reply)
+    with steer(module), steer(oracle.model):
+        steered, past = model.splice(*questions, reply=reply), oracle.cell(visible, source, oracle.encode(reply))
+        halfway, keys = steered.mix(0.5), steered.kv(2)[2][0]
+        halfway_keys = halfway.kv(2)[2][0]
+    unsteered = oracle.cell(visible, source, oracle.encode(reply))
+    assert found(steered) == expected(past)
+    assert found(plain) == expected(unsteered) != found(steered)
+    assert found(steered.mix(0).mix(1)) == found(steered.steer({1: torch.zeros(2, 8)})) == expected(past)
+    assert found(steered.recomputed()) == expected(oracle.cell(visible, visible, oracle.encode(reply)))
+    with steer(module), steer(oracle.model):
+        assert found(plain) == expected(unsteered)
+    module.model.layers[0].mlp.down_proj.weight.data *= 2
+    assert torch.equal(steered.kv(2)[2][0], keys)
+    assert torch.equal(halfway.kv(2)[2][0], halfway_keys)

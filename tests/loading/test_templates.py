@@ -1,5 +1,6 @@
 """Templates that put a header before an answer, or trim a reply."""
 
+import json
 import shutil
 
 import pytest
@@ -56,3 +57,11 @@ def test_a_reply_keeps_the_white_space_that_the_template_keeps(tiny, shown):
         expected = chat.checkpoint.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         ours = chat.opening("Why?") + chat.encode_reply(reply) + chat.probe_turn("Is it?")
         assert chat.decode(ours) == expected
+
+
+def test_a_template_that_is_only_in_chat_template_json_is_found(tiny, tmp_path):
+    folder = shutil.copytree(tiny("plain"), tmp_path / "model")
+    template = (folder / "chat_template.jinja").read_text()
+    (folder / "chat_template.jinja").unlink()
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    assert Chat(open_checkpoint(str(folder))).template == template

@@ -16,7 +16,7 @@ KEYS = {
     "measurements.jsonl": ("item", "cell", "probe", "order"),
     "audit.jsonl": ("case", "policy"),
 }
-NUMBERS = ("log_odds", "mass", "surprisal", "kl")
+NUMBERS = ("log_odds", "mass", "kl")
 EXACT = ("text", "token_ids", "reply", "reply_ids")
 
 

@@ -26,9 +26,8 @@ CORE = [
     "bed fit --items {items} --readout both",
 ]
 OTHERS = [
-    "bed own marker edit arith mechanism stale-copy explain wording distance operand --items 2",
+    "bed own marker edit arith stale-copy explain wording distance operand --items 2",
     "bed think conflict reason --items 1",
-    "bed accounts --items 4 --readout words",
     "sweep --items 2 --over layers --over kv --over dose --over readers --steps 2",
     "audit {cases} --max-tokens 8",
 ]

@@ -49,12 +49,11 @@ def test_the_studys_wordings(tiny, tmp_path):
 
 
 def test_the_beds_that_the_study_left_open(tiny, tmp_path):
-    (tmp_path / "pool.csv").write_text("question,improbable_reply\nWho is A?,Odd.\nWho is B?,Rum.\nWho is No?,Hm.\n")
+    (tmp_path / "pool.csv").write_text("question\nWho is A?\nWho is B?\nWho is No?\n")
     options = ["--items", 1, "--pool", tmp_path / "pool.csv", "--readout", "words"]
-    invoke("bed", "mechanism", "stale-copy", "explain", *options, *on(tiny("plain"), tmp_path / "run"))
+    invoke("bed", "stale-copy", "explain", *options, *on(tiny("plain"), tmp_path / "run"))
     witness = Witness(tiny("plain"), tmp_path / "run")
-    assert {"off_repeat", "improbable_cached", "question_stale"} <= {row["cell"] for row in witness.rows.values()}
-    assert witness.items["improbable-000"]["reply"] == witness.items["main-000"]["improbable_reply"]
+    assert "question_stale" in {row["cell"] for row in witness.rows.values()}
     for row in witness.rows.values():
         witness.assert_row(row)
 
@@ -164,13 +163,6 @@ def test_the_check_of_a_stored_run_notices_a_trace_of_another_cell(tiny, tmp_pat
     stale |= {field: donor[field] for field in ("token_ids", "text", "truncated")}
     swapped, untouched = check_stored_run.thinking_gaps(witness, ["main-000"], "fit_think")["traces of fit_think"]
     assert untouched < NATS < swapped
-
-
-def test_the_check_of_a_stored_run_leaves_out_steered_cells(tiny, tmp_path):
-    invoke("bed", "accounts", "--items", 6, *on(tiny("plain", seed=3), tmp_path))
-    assert ("main-005", "random_added", "edit", 0) in measurements(tmp_path)
-    checked = CliRunner().invoke(check_stored_run.main, [str(tmp_path), "--start=5"])
-    assert (checked.exit_code, "edit, n = 4:" in checked.output) == (0, True)
 
 
 def test_the_check_of_a_stored_run_reads_the_items_that_it_is_given(tiny, tmp_path):

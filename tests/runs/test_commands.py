@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from kvsplice.beds.catalogue import BEDS
+from kvsplice.beds.catalogue import BEDS, withdrawal
 from kvsplice.interventions.backends.local import LocalBackend
 
 from tests.cli import ROOT, as_json, invoke, items, lines, measurements, on, write_lines
@@ -35,7 +35,14 @@ def test_the_printed_result(tiny, everything, tmp_path):
     printed = invoke("bed", "fit", "--items", 30, "--readout", "both", "--verbose", *on(tiny("plain"), folder)).stdout
     printed = " ".join(printed.split())
     assert printed.startswith(f"Model: {tiny('plain')} (as asked).")
-    for expected in ("both A", "triad", "lo(T) >= 1", "(fit, words): INSTRUMENT-FAILED", "reconstruction"):
+    for expected in (
+        "both A",
+        "95% by cluster",
+        "flipped in every order",
+        "lo(T) >= 1",
+        "(fit, words): INSTRUMENT-FAILED",
+        "reconstruction",
+    ):
         assert expected in printed
     assert "Exploratory because: 30 items, where 120 are registered." in printed
     assert json.loads((folder / "verdicts" / "fit.json").read_text())["primary_readout"] == "letters"
@@ -146,4 +153,5 @@ def test_reading_a_run_never_imports_torch_and_works_in_ascii(tmp_path, monkeypa
         "import kvsplice.render.report.page\n"
         "assert not {'torch', 'transformers', 'nnsight'} & set(sys.modules)"
     )
-    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stderr == ""
+    done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)
+    assert " ".join(done.stderr.split()) == withdrawal("mechanism")

@@ -169,7 +169,6 @@ def test_what_cannot_work_is_refused_before_weights_load(tiny, tmp_path, no_weig
     assert "no chat template" in refusal("bed", "vr", *options, "--model", tiny("plain", template=False))
     assert "holds no model" in refusal("bed", "vr", *options, "--model", tmp_path)
     assert "has 3 items, not 120" in refusal("bed", "vr", *options, *few)
-    assert "improbable_reply" in refusal("bed", "mechanism", *options, *few)
     assert "limit of 3,000" in refusal("bed", "arith", *options, "--items", 3001)
     assert "Did you mean stale-copy" in refusal("bed", "stale_copy", *options)
     assert "Layer 3 is out of range" in refusal("sweep", *options, "--layers", "1-3")

@@ -20,7 +20,7 @@ from kvsplice.audit.reading.formats import is_message
 from kvsplice.audit.reading.requests import Request, read_request, read_side
 from kvsplice.beds.items.files import read_text
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.prereg.entry import describe_mistakes
+from kvsplice.prereg.document import describe_mistakes
 
 MAX_BYTES, MAX_CASES = 200_000_000, 10_000
 DEFAULT_TURNS = 4

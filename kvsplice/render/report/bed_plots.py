@@ -15,6 +15,7 @@ from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.cells import SIX_CELLS
 from kvsplice.beds.core.classify import CLASSES
 from kvsplice.beds.core.probes import Answers, Choice, Probe
+from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.core.wordings import CHOICE_PROBES
 from kvsplice.render import plain
 from kvsplice.render.report.addresses import address
@@ -94,7 +95,7 @@ def _per_item(contents: Contents, registered: Registered, result: BedResult, pro
 def _strips(axes: Axes, analysis: Analysis, registered: Registered, probe: Probe, figures: ReadoutResult) -> None:
     name = probe.read_as(analysis.readout).name
     cells = [probed.cell for probed in registered.bed.design if probed.probe == probe]
-    finding = title_with_verdict(axes, f"{plain.short_name(probe.name)}, {analysis.readout} readout", figures)
+    finding = title_with_verdict(axes, f"{given_name(probe.name)}, {analysis.readout} readout", figures)
     jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(analysis.items))
     for index, cell in enumerate(cells):
         colour = GREY if not finding else ORANGE if plain.is_stale(cell) else BLUE
@@ -103,7 +104,7 @@ def _strips(axes: Axes, analysis: Analysis, registered: Registered, probe: Probe
             value, error = values_of([estimate])
             axes.errorbar(value, [index], xerr=error, fmt="D", markersize=3.5, color="black", capsize=3)
     axes.axvline(0, color=GREY, linewidth=0.7)
-    names = [plain.short_name(cell.name) for cell in cells]
+    names = [given_name(cell.name) for cell in cells]
     axes.set(yticks=range(len(cells)), yticklabels=names, ylim=(len(cells) - 0.5, -0.5))
     axes.set_xlabel(f'log-odds of "{plain.options_of(probe.read_as(analysis.readout))[0]}" (nats)')
 

@@ -14,6 +14,7 @@ from matplotlib.axes import Axes
 from kvsplice.analysis.claims import CLAIMS, Claim, ClaimOutcome, outcome_of
 from kvsplice.analysis.published import PUBLISHED, SOURCE
 from kvsplice.analysis.results import BedResult
+from kvsplice.render.formats import number
 from kvsplice.render.report.style import GREY, SERIES, SETTINGS, Plot, panels, values_of
 from kvsplice.stats.estimate import Estimate
 from kvsplice.store.files import replace_file
@@ -56,6 +57,10 @@ def _draw_claim(axes: Axes, claim: Claim, outcomes: list[ClaimOutcome]) -> None:
     for row, (outcome, colour) in enumerate(zip(outcomes, cycle(SERIES), strict=False)):
         if outcome.result is None or outcome.effect is None or outcome.status == "could not be tested":
             axes.text(0.5, row, outcome.status, transform=across, ha="center", va="center", color=GREY, fontsize=8)
+            continue
+        if outcome.effect.unit != claim.unit:
+            label = f"{outcome.status}: {number(outcome.effect.value)} of stated answers"
+            axes.text(0.5, row, label, transform=across, ha="center", va="center", color=colour, fontsize=7.5)
             continue
         value, error = values_of([outcome.effect])
         face = "white" if outcome.secondary else colour

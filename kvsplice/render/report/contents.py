@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kvsplice.analysis.checks import CheckSummary, check_summary
-from kvsplice.analysis.registration import registered_bed
+from kvsplice.analysis.registration import registered_bed, withdrawals
 from kvsplice.analysis.results import BedResult, SweepResult
 from kvsplice.analysis.sweeps import sweep_results
 from kvsplice.analysis.verdicts import bed_results
@@ -60,10 +60,10 @@ def gather(folders: list[Path]) -> list[Contents]:
     gathered = []
     for label, run in labelled_runs(folders).items():
         beds = _in_catalogue_order(bed_results(run))
-        registered = {name: registered_bed(run, record) for name, record in run.manifest.beds.items()}
+        registered = {name: registered_bed(run, record) for name, record in run.manifest.judged_beds.items()}
         contents = Contents(run, label, beds, sweep_results(run), stored_summary(run), check_summary(run), registered)
         if not (contents.beds or contents.sweeps or contents.audit):
-            raise KvspliceError(f"Nothing has been measured in {run.path}.")
+            raise KvspliceError(" ".join(withdrawals(run).values()) or f"Nothing has been measured in {run.path}.")
         gathered.append(contents)
     return gathered
 

@@ -10,28 +10,35 @@ from typing import Literal, NamedTuple
 
 from kvsplice.analysis.results import ReadoutResult
 from kvsplice.analysis.verdicts import analysis_for
-from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.analysis import Analysis, Contrast
 from kvsplice.beds.core.bed import ProbedCell
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, Cell, StaleQuestionCell
 from kvsplice.beds.core.measurement import Measurement
 from kvsplice.beds.core.probes import Answers, Choice, Probe
+from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.items.item import Item
 from kvsplice.beds.items.questions import QUESTIONS
 from kvsplice.beds.sweep import sweep_design
 from kvsplice.render import plain
 from kvsplice.render.report.addresses import address
 from kvsplice.render.report.contents import Contents
-from kvsplice.render.report.item_effects import ItemEffects, RecordingAnalysis
 from kvsplice.render.report.item_outcomes import outcomes, scoring_note
 from kvsplice.render.report.verdict_lines import Tone, tone_of
+from kvsplice.stats.bootstrap import Values
 from kvsplice.stats.estimate import Estimate
 from kvsplice.stats.orders import mean_probability
-from kvsplice.store.run import Run
 
 TextId = int
 """An index into `ItemData.texts`. Most texts recur, and each is stored once."""
 
 _DIGITS = 4
+
+
+class ItemEffects(NamedTuple):
+    """Each item's own part in a contrast."""
+
+    label: str
+    values: Values
 
 
 class Turn(NamedTuple):
@@ -49,7 +56,7 @@ class Turn(NamedTuple):
 class Answer(NamedTuple):
     outcome: TextId
     value: float | None
-    """The mean log-odds of the turns, or the reply's surprisal."""
+    """The mean log-odds of the turns."""
     probability: float | None
     turns: list[Turn]
 
@@ -111,16 +118,16 @@ class ItemData:
 
 
 def item_data(contents: Contents) -> ItemData:
-    run, builder = contents.run, _Builder(contents.run)
+    run, builder = contents.run, _Builder()
     for name, bed in contents.beds.items():
         registered = contents.registered[name]
         for readout, result in bed.readouts.items():
             if not result.n:
                 continue
-            unrecorded = analysis_for(run, registered, bed.replies, readout, result.items_asked)
-            analysis = RecordingAnalysis.of(run, registered.bed, unrecorded)
-            withheld = result.contrasts[bed.primary_contrast].withheld
-            effects = None if withheld else analysis.effects.get(bed.primary_contrast)
+            analysis = analysis_for(run, registered, bed.replies, readout, result.items_asked)
+            registered.bed.analyse(analysis)
+            withheld = result.contrasts[result.primary_contrast].withheld
+            effects = None if withheld else _effects(analysis.contrasts[result.primary_contrast])
             design = [*registered.primary, *registered.bed.design]
             sheet = builder.sheet(analysis, design, effects, result)
             builder.data.sheets[address("bed", name)][readout] = sheet
@@ -135,9 +142,8 @@ def item_data(contents: Contents) -> ItemData:
 
 
 class _Builder:
-    def __init__(self, run: Run) -> None:
+    def __init__(self) -> None:
         self.data = ItemData()
-        self._run = run
         self._text_ids: dict[str, TextId] = {}
 
     def sheet(
@@ -152,7 +158,7 @@ class _Builder:
             read = probe.read_as(analysis.readout)
             self._add_answers(analysis, read, cell)
             log_odds = result.cells[read.name][cell.name].log_odds if result else None
-            name, stale = plain.short_name(cell.name), _stale_part(cell)
+            name, stale = given_name(cell.name), _stale_part(cell)
             cells[probe].append(SheetCell(cell.name, name, plain.describe_cell(cell), stale, log_odds))
         return Sheet(
             verdict=result.verdict if result else "exploratory",
@@ -171,7 +177,7 @@ class _Builder:
         for item, rows, outcome in zip(analysis.items, analysis.rows(probe, cell), found, strict=True):
             if rows:
                 answers[item.item] = self._answer(probe, outcome, rows)
-                self.data.contexts[cell.name][item.item] = self._context(self._run.items.get(rows[0].item, item), cell)
+                self.data.contexts[cell.name][item.item] = self._context(item, cell)
 
     def _answer(self, probe: Probe, outcome: str, rows: Sequence[Measurement]) -> Answer:
         turns = [
@@ -188,7 +194,7 @@ class _Builder:
         if log_odds := [row.log_odds for row in rows if row.log_odds is not None]:
             value, probability = sum(log_odds) / len(log_odds), float(mean_probability(log_odds))
             return Answer(self._text(outcome), _rounded(value), _rounded(probability), turns)
-        return Answer(self._text(outcome), _rounded(rows[0].surprisal), None, turns)
+        return Answer(self._text(outcome), None, None, turns)
 
     def _context(self, item: Item, cell: Cell) -> Context:
         around = item.around
@@ -196,7 +202,7 @@ class _Builder:
         after = [f"{turn.role}: {turn.content}" for turn in around.after]
         if item.document:
             before, after = [item.document.lead], [item.document.trail]
-        source = cell.source_question(item) + (item.donor_reply if cell.source == "donor" else "")
+        source = item.wording(cell.source) + (item.donor_reply if cell.source == "donor" else "")
         texts = ("\n".join(before), item.wording(cell.visible) + item.instruction, item.reply, "\n".join(after), source)
         return Context._make([*map(self._text, texts), item.truncated])
 
@@ -207,10 +213,16 @@ class _Builder:
         return self._text_ids[text]
 
 
+def _effects(contrast: Contrast) -> ItemEffects | None:
+    # A ratio of means is not the mean of the items' ratios, which are wild near 0.
+    label = f"the numerator of {contrast.label}" if contrast.unit == "ratio" else f"{contrast.label} ({contrast.unit})"
+    return None if contrast.by_item is None else ItemEffects(label, contrast.by_item)
+
+
 def _sheet_probe(probe: Probe, readout: str, cells: list[SheetCell]) -> SheetProbe:
     read = probe.read_as(readout)
     option = plain.options_of(read)[0] if isinstance(read, Choice | Answers) else None
-    return SheetProbe(read.name, plain.short_name(probe.name), plain.describe_probe(read), option, cells)
+    return SheetProbe(read.name, given_name(probe.name), plain.describe_probe(read), option, cells)
 
 
 def _stale_part(cell: Cell) -> Literal["", "question", "reply"]:

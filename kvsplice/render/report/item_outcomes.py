@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from kvsplice.beds import arith
 from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.cells import Cell
+from kvsplice.beds.core.conclusions import stated_answer
 from kvsplice.beds.core.measurement import Measurement
 from kvsplice.beds.core.probes import ANSWER_TOKENS, FreeText, Greedy, Probe, Thinking
 from kvsplice.beds.core.reasoning import Reasoned
@@ -41,15 +42,17 @@ def outcomes(analysis: Analysis, probe: Probe, cell: Cell) -> list[str]:
 
 def scoring_note(probe: Probe, row: Measurement) -> str:
     """Where a probability is read, if that is not the start of the model's turn."""
-    if isinstance(probe, Reasoned):
-        conclusion = probe.conclusion.format(*ANSWER_TOKENS[probe.readout]).strip()
-        return f"This is scored after the trace, once “{conclusion}” is added to it. The trace may say otherwise."
-    if not isinstance(probe, Thinking):
+    if not isinstance(probe, Reasoned | Thinking):
         return ""
-    if row.route == "native":
-        return "This is scored after the trace, where the model's answer begins. The trace may say otherwise."
-    asked = " or ".join(ANSWER_TOKENS[probe.readout])
-    return f"This is scored in one more turn after the trace, which asks for {asked}. The trace may say otherwise."
+    tokens, stated = ANSWER_TOKENS[probe.readout], stated_answer(probe, row)
+    if isinstance(probe, Reasoned):
+        where = f"after the trace, once “{probe.conclusion.format(*tokens).strip()}” is added to it"
+    elif row.route == "native":
+        where = "after the trace, where the model's answer begins"
+    else:
+        where = f"in one more turn after the trace, which asks for {' or '.join(tokens)}"
+    own = "no answer" if stated is None else f"“{options_of(probe)[not stated]}”"
+    return f"This is scored {where}. The trace itself states {own}."
 
 
 def _preferred(probe: Probe, rows: Sequence[Measurement]) -> str:

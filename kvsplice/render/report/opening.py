@@ -90,7 +90,7 @@ def _grid_cell(claim: Claim, run: Contents) -> GridCell:
         return GridCell(run.label, "", "", outcome.status, "", [])
     supplied = outcome.result or bed.readouts[bed.primary_readout]
     marks = marks_of(supplied, secondary=outcome.secondary, has_figure=_has_figure(outcome))
-    effect = _effect(outcome.effect.value, claim.unit) if outcome.effect and _has_figure(outcome) else ""
+    effect = _effect(outcome.effect.value, outcome.effect.unit) if outcome.effect and _has_figure(outcome) else ""
     readout = next(name for name, figures in bed.readouts.items() if figures is supplied)
     query = urlencode({"readout": readout, "probe": claim.probe})
     return GridCell(run.label, bed.name, query, outcome.status, effect, marks)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from kvsplice.analysis.results import ReadoutResult, SweepResult
+from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.sweep import DIRECTIONS
 from kvsplice.prereg.judge import INCONCLUSIVE
-from kvsplice.prereg.sentences import sentence_for
 from kvsplice.render import plain
 from kvsplice.render.causes import explanation
 from kvsplice.render.formats import with_interval
@@ -47,8 +47,8 @@ def verdict_lines(contents: Contents, name: str) -> list[VerdictLine]:
                 tone=tone_of(result),
                 sentence=sentence,
                 marks=marks_of(result, secondary=secondary, has_figure=result.is_finding),
-                primary=plain.primary_sentence(bed, readout) if result.n else "",
-                caveats=plain.caveats(registered, readout, result),
+                primary=plain.primary_sentence(result) if result.n else "",
+                caveats=plain.caveats(registered, bed, readout),
             )
         )
     return lines
@@ -61,6 +61,8 @@ def marks_of(result: ReadoutResult, *, secondary: bool, has_figure: bool) -> lis
         "secondary": has_figure and secondary,
         "exploratory": has_figure and result.exploratory and not unfinished,
         "unfinished": unfinished,
+        "stated": has_figure and result.by_stated_answers,
+        "cut": has_figure and any(cut.what == "traces" for cut in result.cut),
     }
     return [mark for mark, applies in marks.items() if applies]
 
@@ -88,10 +90,12 @@ def tone_of(result: ReadoutResult) -> Tone:
 def rules_table(contents: Contents, name: str) -> TextTable:
     """The verdicts that a bed can reach once its gates pass."""
     entry = contents.registered[name].entry
-    rows = ((rule.verdict, " and ".join(map(str, rule.when)), sentence_for(entry, rule)) for rule in entry.rules)
+    stated = entry.stated and any(result.by_stated_answers for result in contents.beds[name].readouts.values())
+    rules = [*entry.rules, *(entry.stated.rules if entry.stated and stated else ())]
+    rows = ((rule.verdict, " and ".join(map(str, rule.when)), rule.meaning) for rule in rules)
     return text_table(("possible verdict", "rule", "meaning"), rows)
 
 
 def probes_table(contents: Contents, name: str) -> TextTable:
     probes = dict.fromkeys(probed.probe for probed in contents.registered[name].bed.design)
-    return text_table(("probe", "asks"), ((plain.short_name(p.name), plain.describe_probe(p)) for p in probes))
+    return text_table(("probe", "asks"), ((given_name(p.name), plain.describe_probe(p)) for p in probes))

@@ -87,13 +87,15 @@ def _print_answer(bed: BedResult, registered: Registered) -> None:
         style = "bold" if result.is_finding and result.verdict != INCONCLUSIVE else "yellow"
         say(f"Verdict ({bed.name}, {readout}): {label}. {explanation(registered, readout, result)}", style)
         if result.n:
-            say(plain.primary_sentence(bed, readout) + ("" if result.is_finding else " It is not evidence."))
-        for caveat in plain.caveats(registered, readout, result):
+            say(plain.primary_sentence(result) + ("" if result.is_finding else " It is not evidence."))
+        for caveat in plain.caveats(registered, bed, readout):
             say(caveat)
         say()
     readout, result = readouts[0]
     say(f"{bed.name}, {readout} readout: {bed.summary}", "bold")
     table(*plain.cells_table(registered, readout, result))
+    if (flips := plain.flips_table(result)).rows:
+        table(*flips)
     for note in filter(None, (*result.notes, plain.superseded_note(registered.bed))):
         say(f"Note: {note}", "dim")
     say()

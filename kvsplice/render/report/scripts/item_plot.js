@@ -38,7 +38,7 @@ function dotPlot(sheet, probe, answers, kept, links, frame) {
   const jitter = (index) => (((index * 0.618034) % 1) - 0.5) * 0.6;
   return Plot.plot({
     ...frame,
-    x: { label: probe.option ? `log-odds of “${probe.option}” (nats)` : "surprisal (nats)", labelArrow: "none", inset: 8 },
+    x: { label: `log-odds of “${probe.option}” (nats)`, labelArrow: "none", inset: 8 },
     y: { domain: [rows.length - 0.5, -0.5], ticks: rows, tickFormat: (row) => probe.cells[row].name, label: null },
     color: { type: "identity" },
     opacity: { type: "identity" },

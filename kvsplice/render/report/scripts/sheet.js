@@ -48,6 +48,5 @@ class Sheet {
 
 /** An answer's figure, with what it is a figure of. */
 function answerFigure(probe, answer) {
-  if (answer.probability !== null) return `P(${probe.option}) = ${answer.probability.toFixed(2)}`;
-  return answer.value === null ? "" : `surprisal ${figure(answer.value)} nats`;
+  return answer.probability === null ? "" : `P(${probe.option}) = ${answer.probability.toFixed(2)}`;
 }
