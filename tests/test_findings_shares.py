@@ -2,8 +2,11 @@
 
 import json
 
+import numpy as np
 import pytest
+from kvsplice.stats.ratios import share
 
+import kvsplice
 from tests.cli import ROOT
 
 ALL = ("smollm2-1.7b", "smollm3-3b", "granite-3.3-2b")
@@ -12,16 +15,10 @@ ROWS = {
     "accounts": (
         ALL,
         {
-            "The probe quotes the visible question": "S_quoted",
             "The reply was predictable, but misfitted": "S_primed",
-            "The reply fitted, but was improbable": "S_improbable",
             "One vector is added to a fresh cache": "S_vector",
-            "`fit`, with the vector taken from a stale cache": "S_removed",
-            "`fit`, with a random vector added": "S_random",
-            "`own`, with the vector added": "S_vector_own",
-            "`own`, with it taken away": "S_removed_own",
-            "`edit`, with the vector added": "S_vector_edit",
-            "`edit`, with it taken away": "S_removed_edit",
+            "It is taken from a stale cache": "S_removed",
+            "A random vector is added": "S_random",
         },
     ),
     "wording": (
@@ -59,8 +56,6 @@ def with_bounds(estimate):
 def cell(folder, bed, name):
     result = json.loads((ROOT / "results" / folder / "verdicts" / f"{bed}.json").read_text())
     contrast = result["readouts"][result["primary_readout"]]["contrasts"][name]
-    if contrast["value"] is None:
-        return "control failed" if contrast["withheld"] else "undefined"
     return with_bounds(contrast)
 
 
@@ -74,16 +69,29 @@ def test_each_row_is_the_stored_contrast(bed):
     assert [row for row in expected if row not in page] == []
 
 
+@pytest.mark.slow
+def test_the_share_that_a_quote_leaves_follows_from_the_rows():
+    cells = []
+    for folder, suffix in zip(ALL, ("_words", "", ""), strict=True):
+        log_odds = kvsplice.load_run(ROOT / "results" / folder).groupby(["probe", "cell", "item"]).log_odds.mean()
+        quoted, plain = (
+            log_odds[probe + suffix]["off_cached"] - log_odds[probe + suffix]["off_recomputed"]
+            for probe in ("fit_visible", "fit")
+        )
+        cells.append(with_bounds(vars(share(quoted.to_numpy(), plain[quoted.index].to_numpy(), np.arange(60) // 3))))
+    assert f"the visible question | {' | '.join(cells)} |" in (ROOT / "docs" / "findings.md").read_text()
+
+
 def reader_rows():
     for folder, label in (("smollm3-3b", "SmolLM3"), ("granite-3.3-2b", "Granite")):
         sweep = json.loads((ROOT / "results" / folder / "sweeps" / "fit.json").read_text())
         heads = {site["name"]: site["reader"] for site in sweep["sites"]}
-        for way, share in (("stale_into_fresh", "carried"), ("fresh_into_stale", "removed")):
+        for way, what in (("stale_into_fresh", "carried"), ("fresh_into_stale", "removed")):
             cells = [
                 "layer {}, head {}: {}".format(*heads[reader["name"]], with_bounds(reader["held_out"]))
                 for reader in sweep["strongest_readers"][way]
             ]
-            yield f"| {label}, {share} | {' | '.join(cells)} |"
+            yield f"| {label}, {what} | {' | '.join(cells)} |"
 
 
 def test_the_strongest_readers_are_the_stored_ones():
