@@ -19,6 +19,8 @@ class Encode(TypedDict, closed=True):
     runs: list[tuple[int, int, list[int]]]
     # Each row whose logits are read: its (token, place in `scores`) pairs, and its name if a divergence needs it.
     readouts: list[tuple[int, list[tuple[int, int]], int | None]]
+    # Each readout whose likeliest token is wanted: its place in `readouts`, and its name.
+    tops: list[tuple[int, int]]
     reads: list[int]
     # Columns that some query heads read in place of others: those heads, the usual columns, and their stand-ins.
     stand_ins: list[tuple[Ids, list[int], list[int]]]
@@ -168,6 +170,8 @@ class Output(TypedDict):
     # How often the model was given a cache. Behind a sandbox, each is a copy.
     traces: int
     scores: list[float]
+    # By readout name.
+    top_tokens: dict[int, int]
     generations: list[Decoded]
     divergences: list[float]
     # Per `Compare` step, per layer.

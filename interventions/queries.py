@@ -50,6 +50,14 @@ class Generation:
 
 
 @dataclass(frozen=True)
+class TopTokens:
+    """Answered, in one pass, by the likeliest token after the state and after each of `ids` on top of it."""
+
+    state: State
+    ids: Ids
+
+
+@dataclass(frozen=True)
 class Divergence:
     """Answered by KL(reference ‖ state) of the next token, in nats."""
 
@@ -87,7 +95,7 @@ class Attention:
     regions: tuple[range, ...]
 
 
-Query = Score | Generate | Divergence | CacheDistance | CacheRead | Attention
+Query = Score | Generate | TopTokens | Divergence | CacheDistance | CacheRead | Attention
 
 
 def choice(log_probs: tuple[float, ...]) -> tuple[float, float]:

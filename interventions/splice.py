@@ -79,7 +79,13 @@ def encode(run: Run, step: Encode) -> None:
             keys[:, slots] = layer.keys[0][:, columns]
             values[:, slots] = layer.values[0][:, columns]
 
+    if step["tops"]:
+        top, tokens = (found.tolist() for found in logits[0].max(-1))
+        run["output"]["finite"] &= all(abs(top[place]) < float("inf") for place, _ in step["tops"])
+        run["output"]["top_tokens"].update({name: tokens[place] for place, name in step["tops"]})
     for row, (_, wanted, name) in zip(logits[0], step["readouts"], strict=True):
+        if not wanted and name is None:
+            continue
         log_probs = row.float().log_softmax(-1)
         for (_, index), score in zip(wanted, log_probs[[token for token, _ in wanted]].tolist(), strict=True):
             run["output"]["scores"][index] = score

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -104,6 +105,10 @@ class Held:
     layers: Sequence[tuple[Any, Any]]
     """Per layer, the keys and the values: tensors of [kv_heads, tokens, width]."""
 
+    @classmethod
+    def on_cpu(cls, layers: Sequence[tuple[Any, Any]]) -> Held:
+        return cls([(keys.cpu(), values.cpu()) for keys, values in layers])
+
 
 @dataclass(frozen=True)
 class State:
@@ -139,6 +144,26 @@ class State:
         for change in filter(None, changes):
             if not covered.issuperset(range(change.start, change.start + change.length)):
                 raise KvspliceError("Only spliced tokens can be steered, or read differently by some heads.")
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        """Kept, since each span would otherwise hash its source, and all that lies behind that, again."""
+        return hash((self.ids, self.spans, self.first_position, self.steering, self.readers, self.held))
+
+    @property
+    def sources(self) -> list[State]:
+        """The states whose K/V it reads directly."""
+        readers = [self.readers.source] if self.readers else []
+        return list(dict.fromkeys([*(span.source for span in self.spans), *readers]))
+
+    def start(self, length: int) -> State:
+        """Its first `length` tokens, as it holds them. Only spans are carried over."""
+        assert not any((self.steering, self.readers, self.held))
+        spans = (replace(s, length=min(s.length, length - s.start)) for s in self.spans if s.start < length)
+        return State(self.ids[:length], tuple(spans), self.first_position)
 
     def then(self, ids: Ids) -> State:
         """This state with `ids` encoded fresh on top."""

@@ -23,7 +23,7 @@ def as_json(*words, code=0):
 
 def refusal(*words):
     """The one line with which a command is refused."""
-    error = invoke(*words, code=1).stderr.partition("Error: ")[2]
+    error = invoke(*words, code=2 if words[0] == "audit" else 1).stderr.partition("Error: ")[2]
     assert error.count("\n") == 1
     return error
 

@@ -7,6 +7,8 @@ import os
 import shutil
 from pathlib import Path
 
+from tests import real_templates
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Where the engine runs. The oracle stays on the CPU.
 DEVICE = os.environ.get("KVSPLICE_TEST_DEVICE", "cpu")
@@ -160,7 +162,7 @@ _OWN = {
     "smollm3": ("smollm3", "chatml", {**_GROUPED, "no_rope_layers": [1, 0, 1]}),
     "starcoder2": ("starcoder2", "chatml", _WINDOWED),
 }
-# The same, after the name of a template in shared/chat-templates. "qwen3" takes its vocabulary from there too.
+# The same, after the name of one of `real_templates`. "qwen3" takes its files from shared/qwen3.
 _OUTSIDE = {
     "qwen3": (None, "qwen3", None, _GROUPED),
     "qwen2": ("qwen2_5", *_OWN["qwen2_own"]),
@@ -177,10 +179,11 @@ class MissingSharedData(Exception):
     """The family needs tokenizer or template files that are not part of the repository."""
 
 
-def build(family, folder, *, template=True, seed=0, **overrides):
+def build(family, folder, *, template=True, real=None, seed=0, **overrides):
     """Save a float32 model in `folder`, with `overrides` applied to its (text) config.
 
-    `template` is True for the family's own, False for none, or the text of another.
+    `template` is True for the family's own, False for none, or the text of another. `real` names one of
+    `real_templates`, which comes with its control tokens.
     """
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
@@ -194,10 +197,11 @@ def build(family, folder, *, template=True, seed=0, **overrides):
             shutil.copyfile(shared(f"qwen3/{name}"), folder / name)
         base = json.loads(shared("qwen3/config.json").read_text())
         del base["model_type"], base["torch_dtype"]
+    elif real:
+        own_template, base = real_templates.template(real), save_real_tokenizer(real, folder)
     else:
-        outside = template_name and shared(f"chat-templates/{template_name}.jinja").read_text()
-        own_template = outside or _TEMPLATES[vocabulary]
-        base = _save_tokenizer(vocabulary, folder)
+        own_template = real_templates.template(template_name) if template_name else _TEMPLATES[vocabulary]
+        base = _save_tokenizer(_CONTROLS[vocabulary], folder)
     if template:
         (folder / "chat_template.jinja").write_text(own_template if template is True else template)
 
@@ -243,11 +247,20 @@ def _config(model_type, settings):
     )
 
 
-def _save_tokenizer(vocabulary, folder):
+def save_real_tokenizer(name, folder):
+    """With the control tokens and stop tokens of one of `real_templates`. Returns its config fields."""
+    from tokenizers import Tokenizer
+
+    fields = _save_tokenizer(real_templates.controls(name), folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return fields | {"eos_token_id": list(map(tokenizer.token_to_id, real_templates.stops(name)))}
+
+
+def _save_tokenizer(controls, folder):
     """Train a byte-level BPE in which each word of the corpus is one token. Returns its config fields."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-    bos, eos, others = _CONTROLS[vocabulary]
+    bos, eos, others = controls
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

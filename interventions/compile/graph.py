@@ -106,8 +106,14 @@ class Graph:
         return changes
 
     def _source(self, state: State) -> list[Node]:
-        if state not in self._sources:
-            self._sources[state] = self.add(state)
+        # Without recursion, since a long log makes a long line of sources.
+        waiting = [state]
+        while state not in self._sources:
+            if missing := [source for source in waiting[-1].sources if source not in self._sources]:
+                waiting.append(missing[0])
+            else:
+                ready = waiting.pop()
+                self._sources[ready] = self.add(ready)
         return self._sources[state]
 
     def _node(self, parent: Node | None, token: int, position: int, changes: Changes) -> Node:

@@ -24,6 +24,7 @@ from kvsplice.interventions.queries import (
     Generation,
     Query,
     Score,
+    TopTokens,
 )
 from kvsplice.interventions.states import State
 
@@ -39,6 +40,7 @@ class Plan:
         self._graph = Graph()
         self._readers: list[Callable[[Output], Any]] = []
         self._scores: dict[tuple[Node, int], int] = {}
+        self._tops: set[Node] = set()
         self._divergences: list[tuple[Node, Node]] = []
         self._decodes: list[tuple[Node, Generate]] = []
         self._distances: list[tuple[list[Node], list[Node]]] = []
@@ -85,6 +87,10 @@ class Plan:
                 self._decodes.append((self._last(query.state, room=_steps(query)), query))
                 self.decode_tokens += _steps(query)
                 return lambda output: _generation(output["generations"][index])
+            case TopTokens():
+                nodes = self._nodes(query.state.then(query.ids))[len(query.state.ids) - 1 :]
+                self._tops.update(map(_readable, nodes))
+                return lambda output: tuple(output["top_tokens"][node.serial] for node in nodes)
             case Divergence():
                 index = len(self._divergences)
                 self._divergences.append((self._last(query.state), self._last(query.reference)))
@@ -148,12 +154,14 @@ class Plan:
         for (node, token), index in self._scores.items():
             tokens_at[node].append((token, index))
         compared = [node for pair in self._divergences for node in pair]
-        targets = [*tokens_at, *compared, *(node.parent for node, _ in self._decodes if node.parent)]
+        targets = [*tokens_at, *compared, *self._tops, *(node.parent for node, _ in self._decodes if node.parent)]
         targets += [node for pair in self._distances for side in pair for node in side]
         targets += [*self._attended, *(node for reading in self._reads for node in reading.reads)]
 
         schedule = Schedule(self.architecture.pass_columns, any(layer.heads == 1 for layer in self.architecture.cache))
-        schedule.encode(needed(targets), limits.pass_tokens, Readouts(tokens_at, set(compared), self._attended))
+        schedule.encode(
+            needed(targets), limits.pass_tokens, Readouts(tokens_at, set(compared), self._tops, self._attended)
+        )
         for reading in self._reads:
             schedule.append(reading)
         for ours, theirs in self._distances:

@@ -21,6 +21,8 @@ class Readouts:
     scored: Mapping[Node, list[tuple[int, int]]]
     # The nodes whose logits are kept whole.
     compared: set[Node]
+    # The nodes whose likeliest token is read.
+    tops: set[Node]
     # For each node whose attention is read, its (place in the output's tensors, regions) pairs.
     attended: Mapping[Node, list[tuple[int, Regions]]]
 
@@ -75,14 +77,15 @@ class Schedule:
         readouts = [
             (row, wanted.scored.get(node, []), node.serial if node in wanted.compared else None)
             for row, node in enumerate(nodes)
-            if node in wanted.scored or node in wanted.compared
+            if node in wanted.scored or node in wanted.compared or node in wanted.tops
         ]
+        tops = [(place, nodes[row].serial) for place, (row, _, _) in enumerate(readouts) if nodes[row] in wanted.tops]
         by_heads = defaultdict(list)
         for own, (usual, stand_in) in enumerate(replaced, len(past)):
             by_heads[stand_in.heads].append((usual, own))
         stand_ins = [(heads, [a for a, _ in pairs], [b for _, b in pairs]) for heads, pairs in by_heads.items()]
         attended = [(row, *entry) for row, node in enumerate(nodes) for entry in wanted.attended.get(node, ())]
-        self.append(Pass(reads, nodes, runs, readouts, stand_ins, attended))
+        self.append(Pass(reads, nodes, runs, readouts, tops, stand_ins, attended))
 
     def _splice(self, nodes: list[Node]) -> None:
         missing = [node for node in dict.fromkeys(nodes) if not node.is_encoded and node not in self._spliced]

@@ -24,6 +24,7 @@ class Pass:
     writes: list[Node]
     runs: list[tuple[int, int, list[int]]]
     readouts: list[tuple[int, list[tuple[int, int]], int | None]]
+    tops: list[tuple[int, int]]
     stand_ins: list[tuple[job.Ids, list[int], list[int]]]
     attended: list[tuple[int, int, Regions]]
 
@@ -35,6 +36,7 @@ class Pass:
             "positions": [node.position for node in self.writes],
             "runs": self.runs,
             "readouts": self.readouts,
+            "tops": self.tops,
             "reads": [slots[node] for node in self.reads],
             "stand_ins": self.stand_ins,
             "attended": self.attended,

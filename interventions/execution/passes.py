@@ -62,6 +62,7 @@ def start(model: Any, job: Job) -> Run:
             "finite": True,
             "traces": 0,
             "scores": [0.0] * job["scores"],
+            "top_tokens": {},
             "generations": [{"ids": [], "truncated": False, "log_probs": []} for _ in range(job["generations"])],
             "divergences": [],
             "distances": [],

@@ -75,19 +75,26 @@ class Architecture:
 
     def admit(self, state: State, room: int = 0) -> None:
         """Refuse a state, with `room` more tokens to come, that this model cannot hold."""
+        self._admit_own(state, room)
+        seen, waiting = set(), state.sources
+        while waiting:
+            if (source := waiting.pop()) not in seen:
+                seen.add(source)
+                self._admit_own(source)
+                waiting += source.sources
+
+    def _admit_own(self, state: State, room: int = 0) -> None:
         length = state.first_position + len(state.ids) + room
         if length > self.context:
             cause = f" here, since {self.context_cause}" if self.context_cause else ""
             raise KvspliceError(f"This needs {length:,} tokens; the model's context holds {self.context:,}{cause}.")
         self.admit_tokens(state.ids, "A state")
         for span in state.spans:
-            self.admit(span.source)
             self._admit_part(span.part)
         for steering in state.steering:
             for vector in steering.vectors:
                 self._admit_vector(vector, steering.length)
         if state.readers:
-            self.admit(state.readers.source)
             _check_range("Query head", state.readers.heads, self.heads)
 
     def admit_layers(self, layers: tuple[int, ...]) -> None:

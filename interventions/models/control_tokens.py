@@ -12,7 +12,6 @@ from kvsplice.interventions.states import Ids
 
 # Unicode noncharacters, which are reserved for a program's internal use.
 BREAK, GENUINE, PLACEHOLDER = "\ufdd0", "\ufdd1", "\ufdd2"
-_REASONING_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 _WITHIN_A_TURN = re.compile("think|thought|reason|tool", re.IGNORECASE)
 
 
@@ -28,11 +27,14 @@ class ControlTokens:
         }
         names = {token.content for token in self._controls.values()}
         self._any_control = _any_of(names)
-        self._not_the_assistants = _any_of(names - _REASONING_TAGS)
+        self._not_the_assistants = _any_of(name for name in names if not _WITHIN_A_TURN.search(name))
 
     def guard(self, text: str, *, assistant: bool = False) -> str:
         """Break up control strings. An assistant may write its own reasoning and tool tags."""
         return break_up(self._not_the_assistants if assistant else self._any_control, text)
+
+    def any_in(self, text: str) -> bool:
+        return bool(self._any_control.search(text))
 
     def turn_boundaries(self, conversation: str) -> re.Pattern[str]:
         """The control strings that frame the turns of a rendered `conversation`."""

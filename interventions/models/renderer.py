@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import date
-from functools import cache, cached_property, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 from kvsplice.interventions.errors import KvspliceError, first_line
@@ -28,6 +29,21 @@ def assistant(text: str) -> Message:
     return {"role": "assistant", "content": text}
 
 
+def calling(*calls: tuple[str, Any], **fields: Any) -> Message:
+    """A reply that makes each (name, arguments) call. Some templates insist on ids of nine letters."""
+    functions = ({"name": name, "arguments": arguments} for name, arguments in calls)
+    made = [{"id": f"callidnr{i}", "type": "function", "function": function} for i, function in enumerate(functions)]
+    return {**assistant(""), "tool_calls": made, **fields}
+
+
+def results_for(reply: Message, text: str) -> list[Message]:
+    """A tool's result for each of the reply's calls."""
+    return [
+        {"role": "tool", "content": text, **({"tool_call_id": call["id"]} if call.get("id") else {})}
+        for call in reply.get("tool_calls", [])
+    ]
+
+
 @cache
 def _pinned_clock() -> str:
     """A macro that shadows `strftime_now`. Newer transformers releases turn a passed function into text."""
@@ -45,6 +61,7 @@ class Renderer:
         self._tokenizer = checkpoint.tokenizer
         self.template: str = self._tokenizer.get_chat_template() if self._tokenizer.chat_template else ""
         self._controls = ControlTokens(self._tokenizer, self.template)
+        self._piece = lru_cache(2**16)(self._decode_piece)
 
     def render(self, messages: list[Message], *, prompt: bool = True, thinking: bool = False, tools: Any = None) -> str:
         """The template's text for `messages`, to be passed to `encode`."""
@@ -55,9 +72,27 @@ class Renderer:
 
         Turn boundaries inside text still stay text. Thinking is off unless the template's `variables` switch it on.
         """
-        guard = partial(break_up, self._turn_boundaries)
         switches = dict.fromkeys(self.thinking_switches, False)
-        return self._apply(_guarded(messages, guard), _guarded(tools, guard), prompt, switches | variables)
+        if any("tool_calls" in message for message in messages) and self._takes_arguments_as_text:
+            messages = list(map(with_arguments_as_text, messages))
+        return self._apply(
+            _guarded(messages, self.guarded), _guarded(tools, self.guarded), prompt, switches | variables
+        )
+
+    def guarded(self, text: str) -> str:
+        """A message's text, marked so that turn boundaries in it stay text."""
+        return break_up(self._turn_boundaries, text)
+
+    def written_after(self, reply: Message, *, thinking: bool = False) -> str | None:
+        """What the template writes for `reply`, from the end of the question before it. None if it refuses."""
+        try:
+            switches = dict.fromkeys(self.thinking_switches, thinking)
+            return self.render_as_served([user(SLOT), reply], None, switches, prompt=False).partition(SLOT)[2]
+        except KvspliceError:
+            return None
+
+    def has_control_token(self, text: str) -> bool:
+        return self._controls.any_in(text)
 
     @cached_property
     def thinking_switches(self) -> tuple[str, ...]:
@@ -68,7 +103,8 @@ class Renderer:
                 on, off = (self._render([user("x")], True, None, {name: value}) for value in (True, False))
             except KvspliceError:
                 return False
-            return on != off
+            # A variable that is printed is a level, such as an effort, and no switch.
+            return on != off and on.replace("True", "False").replace("true", "false") != off
 
         names = set(re.findall(r"\b\w*(?:think|reasoning)\w*", self.template, re.ASCII))
         return tuple(filter(changes_the_prompt, sorted(names)))
@@ -91,11 +127,16 @@ class Renderer:
         """Each token's text. A character that spans several tokens goes to the last of them."""
         pieces, start = [], 0
         for end in range(1, len(ids) + 1):
-            text = self.decode(ids[start:end])
+            text = self._piece(ids[start:end], start > 0)
             unfinished = text.endswith("\ufffd") and end - start < 4 and end < len(ids)
             pieces.append("" if unfinished else text)
             start = start if unfinished else end
         return pieces
+
+    def _decode_piece(self, ids: Ids, follows_text: bool) -> str:
+        """SentencePiece drops the space before a text's first token, so a later one is decoded after another."""
+        lead = self.encode("x") if follows_text else ()
+        return self.decode(lead + ids).removeprefix(self.decode(lead))
 
     def continuation(self, before: str, text: str) -> Ids:
         """`text` as tokenised in context, where some tokenizers treat a text's start specially."""
@@ -109,6 +150,20 @@ class Renderer:
     def _spellings(self) -> list[str]:
         tokens = [[token] for token in range(len(self._tokenizer))]
         return list(self._tokenizer.batch_decode(tokens, clean_up_tokenization_spaces=False))
+
+    @cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        """Most templates take a call's arguments as an object. Some fail on one, or print it as Python would."""
+        arguments = {"key": "value"}
+
+        def shows_as_json(given: Any) -> bool | None:
+            try:
+                text = self._apply([user("x"), calling(("f", given))], None, False, {})
+            except KvspliceError:
+                return None
+            return None if str(arguments) in text else json.dumps(arguments) in text
+
+        return shows_as_json(arguments) is None and bool(shows_as_json(json.dumps(arguments)))
 
     @cached_property
     def _turn_boundaries(self) -> re.Pattern[str]:
@@ -139,6 +194,15 @@ class Renderer:
             )
         except (TemplateError, TypeError, ValueError) as error:
             raise KvspliceError(f"The model's chat template rejects these messages: {first_line(error)}") from None
+
+
+def with_arguments_as_text(message: Message) -> Message:
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"].get("arguments", {})
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return {**call, "function": {**call["function"], "arguments": text}}
+
+    return {**message, "tool_calls": list(map(as_text, message["tool_calls"]))} if "tool_calls" in message else message
 
 
 def _guarded(value: Any, guard: Callable[[str], str]) -> Any:

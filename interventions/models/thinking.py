@@ -1,16 +1,21 @@
-"""A model's own thinking mode, as its chat template describes it."""
+"""A model's own thinking mode, as its checkpoint describes it."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
 
-from kvsplice.interventions.models.renderer import Renderer, user
+from kvsplice.interventions.models.renderer import SLOT, Renderer, assistant, calling, user
 from kvsplice.interventions.queries import Closing
 from kvsplice.interventions.states import Ids
 
 _CLOSING_TAG = re.compile(r"</([\w:]+)>|\[/([\w:]+)\]")
 _NAMED_FOR_THINKING = re.compile("think|thought|reason", re.IGNORECASE)
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_THOUGHT, _ANSWER = "Zthought", "Zanswer"
+_REASONING = dict.fromkeys(REASONING_KEYS, _THOUGHT)
+# Some templates show reasoning only beside a call.
+_REPLIES = (assistant(_ANSWER), calling((_ANSWER, {})))
 
 
 @dataclass(frozen=True)
@@ -44,13 +49,10 @@ def always_thinks(prompt: str) -> bool:
 
 
 def find_thinking_mode(renderer: Renderer) -> ThinkingMode | None:
-    """None unless the template has a switch, and names the tags that a trace stands between."""
-    if not renderer.thinking_switches:
+    """None unless the template has a switch, and the checkpoint shows the tags that a trace stands between."""
+    if not renderer.thinking_switches or not (tags := find_trace_tags(renderer)):
         return None
     on, off = (renderer.render([user("x")], thinking=thinking) for thinking in (True, False))
-    named = (tags for tags in _tag_pairs(on + off + renderer.template) if _NAMED_FOR_THINKING.search(tags[0]))
-    if not (tags := next(named, None)):
-        return None
     # With thinking off, some templates write an empty trace, which shows how a real one is laid out.
     if empty := re.search(rf"{re.escape(tags[0])}(\s?)\s*{re.escape(tags[1])}(.*)\Z", off, re.DOTALL):
         return ThinkingMode(*tags, line_break=empty[1], answer_opening=empty[2])
@@ -58,7 +60,54 @@ def find_thinking_mode(renderer: Renderer) -> ThinkingMode | None:
     asked = [opening for opening, _ in _tag_pairs(on.partition(tags[1])[2]) if opening not in off + tags[0]]
     if asked:
         return ThinkingMode(*tags, line_break="", answer_opening=asked[0])
+    if tags[1] not in off and (shown := re.search(rf"(\s?){re.escape(tags[1])}(\s*)", _with_trace(renderer))):
+        return ThinkingMode(*tags, line_break=shown[1], answer_opening=shown[2])
     return ThinkingMode(*tags, line_break="\n", answer_opening=off.rpartition(tags[1])[2] if tags[1] in off else "\n\n")
+
+
+def find_trace_tags(renderer: Renderer) -> tuple[str, str] | None:
+    """What opens a reasoning trace and what closes it, if the checkpoint shows that in any way."""
+    on, off = (renderer.render([user("x")], thinking=thinking) for thinking in (True, False))
+    named = (tags for tags in _tag_pairs(on + off + renderer.template) if _NAMED_FOR_THINKING.search(tags[0]))
+    shown = next(named, None) or _rendered_tags(renderer) or _declared_tags(renderer)
+    return shown or _emptied_tags(renderer) or _opened_tags(on)
+
+
+def _rendered_tags(renderer: Renderer) -> tuple[str, str] | None:
+    """What the template puts around a reply's reasoning, beyond what it puts around any reply."""
+    for reply in _REPLIES:
+        plain, reasoned = (renderer.written_after(reply | extra, thinking=True) or "" for extra in ({}, _REASONING))
+        before, found, after = reasoned.partition(_THOUGHT)
+        prompt = Renderer.render(renderer, [user(SLOT)], thinking=True).partition(SLOT)[2]
+        if found and before.startswith(prompt) and plain.startswith(prompt):
+            tags = before.removeprefix(prompt).strip(), after.removesuffix(plain.removeprefix(prompt)).strip()
+            if all(tags) and _ANSWER not in tags[1]:
+                return tags
+    return None
+
+
+def _declared_tags(renderer: Renderer) -> tuple[str, str] | None:
+    """From the tokenizer's `response_template`, where that spells them out."""
+    fields = (getattr(renderer.checkpoint.tokenizer, "response_template", None) or {}).get("fields", {})
+    tags = ((field.get("open"), field.get("close")) for name, field in fields.items() if name in REASONING_KEYS)
+    return next(((a.strip(), b.strip()) for a, b in tags if isinstance(a, str) and isinstance(b, str)), None)
+
+
+def _emptied_tags(renderer: Renderer) -> tuple[str, str] | None:
+    """With thinking off, a prompt may end in an empty trace."""
+    on, off = (Renderer.render(renderer, [user(SLOT)], thinking=switch).partition(SLOT)[2] for switch in (True, False))
+    tags = off.removeprefix(on).split() if off.startswith(on) else []
+    return (tags[0], tags[1]) if len(tags) == 2 and all(map(renderer.has_control_token, tags)) else None
+
+
+def _opened_tags(prompt: str) -> tuple[str, str] | None:
+    """A prompt may end by opening a trace that the template never closes."""
+    tag = re.search(r"([<\[])(\S+?)\s*\Z", prompt[max(prompt.rfind("<"), prompt.rfind("[")) :])
+    return (tag[1] + tag[2], f"{tag[1]}/{tag[2]}") if tag and always_thinks(prompt) else None
+
+
+def _with_trace(renderer: Renderer) -> str:
+    return "".join(renderer.written_after(reply | _REASONING, thinking=True) or "" for reply in _REPLIES)
 
 
 def _tag_pairs(text: str) -> list[tuple[str, str]]:

@@ -140,8 +140,6 @@ def make_states(handle: ModelHandle, exchanges: list[Exchange]) -> list[StaleSta
         layers = tuple(range(handle.checkpoint.architecture.layers))
         reads = ((own, [CacheRead(own.state, range(len(own.state.ids)), layers)]) for own in exchanges)
         exchanges = [
-            exchange.holding(Held([(keys.cpu(), values.cpu()) for keys, values in pairs]))
-            for job in handle.engine.stream(reads)
-            for exchange, (pairs,) in job
+            exchange.holding(Held.on_cpu(pairs)) for job in handle.engine.stream(reads) for exchange, (pairs,) in job
         ]
     return [StaleState(handle, exchange) for exchange in exchanges]

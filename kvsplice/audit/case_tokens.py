@@ -81,6 +81,8 @@ def _default_policy(answers: dict[str, AnswerRow]) -> str:
 
 
 def _stretches(case: CaseRow, row: AnswerRow) -> list[Stretch]:
+    if row.texts:
+        return [Stretch(text, stale=index == 1) for index, text in enumerate(row.texts) if text]
     tokens = case.keep_all_tokens if row.policy == KEEP_ALL else case.visible_tokens
     stretches, position = [], 0
     for start, end in [*row.stale, (len(tokens), len(tokens))]:

@@ -12,20 +12,20 @@ from pydantic import AfterValidator, BaseModel, Field, field_validator, model_va
 
 from kvsplice.audit.history import first_new_message
 from kvsplice.audit.messages import Json, Message, Prompt, awaits_answer
-from kvsplice.audit.tool_calls import is_call
-from kvsplice.beds.items.text import normalise
+from kvsplice.audit.scoring import is_call, is_expected
 
 EXAMPLES = Path(__file__).parent / "examples.jsonl"
 MAX_MESSAGES, MAX_TOKENS = 500, 32_768
 
 
 def _has_words(text: str) -> str:
-    if not normalise(text):
+    if not text.strip():
         raise ValueError("an answer cannot be empty")
     return text
 
 
-Answer = Annotated[str, Field(coerce_numbers_to_str=True, max_length=1_000), AfterValidator(_has_words)]
+Answer = Annotated[str, Field(coerce_numbers_to_str=True, max_length=100_000), AfterValidator(_has_words)]
+CacheEnd = Literal["written", "request", "reply"]
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
@@ -51,6 +51,11 @@ class Case(BaseModel):
     """What the source holds that a real server acts on, and the audit cannot."""
     derived: bool = Field(default=False, exclude=True)
     """Whether it was made from a log or a conversation, and not written as a case."""
+    conversation: str | None = Field(default=None, exclude=True)
+    """The id of the entry that began its conversation, if it is derived."""
+    follows: str | None = Field(default=None, exclude=True)
+    """In a log, the id of the case whose request left the cache that this one meets."""
+    cache_end: CacheEnd = Field(default="written", exclude=True)
 
     @field_validator("expected", "choices", mode="before")
     @classmethod
@@ -72,7 +77,7 @@ class Case(BaseModel):
         return self
 
     def accepts(self, choice: str) -> bool:
-        return normalise(choice) in map(normalise, self.expected)
+        return is_expected(choice, self.expected, self.choices)
 
     def messages(self, side: Literal["cached", "visible"]) -> list[Json]:
         return [message.model_dump(exclude_none=True) for message in getattr(self, side)]
@@ -91,6 +96,10 @@ class Case(BaseModel):
         if self.new_from is not None:
             return self.new_from
         return first_new_message(self.messages("cached"), self.messages("visible"))
+
+    def is_stored_as(self, digest: str, expected: list[str]) -> bool:
+        """Whether it is the stored case, but for `expected`, which changes no answer."""
+        return self.model_copy(update={"expected": expected}).digest == digest
 
     @property
     def digest(self) -> str:

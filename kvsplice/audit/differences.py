@@ -26,14 +26,13 @@ def differences(transcript: Transcript) -> list[Difference]:
 
 def _by_cause(transcript: Transcript) -> tuple[list[Change], list[Change]]:
     changes = _changes(transcript, transcript.cached, transcript.alignment)
-    if transcript.reopened:
-        return [(transcript.reopened, ())], changes
-    history = transcript.cached_side.as_history
+    closing: list[Change] = [(transcript.reopened, ())] if transcript.reopened else []
+    history = transcript.as_cached(transcript.cached_side.as_history)
     if history != transcript.cached:
         from_history = _changes(transcript, history, transcript.align(history))
         if _size(from_history) < _size(changes):
-            return _made_by_becoming_history(transcript, history), from_history
-    return [], changes
+            return closing + _made_by_becoming_history(transcript, history), from_history
+    return closing, changes
 
 
 def _changes(transcript: Transcript, cached: Ids, alignment: Alignment) -> list[Change]:

@@ -21,6 +21,7 @@ _COLUMNS = {
     "tested": "bool",
     "differs": "bool",
     "harm": "object",
+    "undecided": "bool",
     "text": "object",
     "reference": "object",
     "expected": "object",

@@ -10,15 +10,25 @@ from kvsplice.audit.alignment import SAME_TURN_SHARE
 from kvsplice.audit.messages import Json
 from kvsplice.audit.pairing import pair_identical
 
-_THOUGHTS = re.compile(r"\A.*</think>", re.DOTALL)
+# Logs are read before any checkpoint is, so reasoning inside a reply is known only by a closing tag named for it.
+THOUGHTS = re.compile(r"\A.*[<\[]/[\w:]*(?:think|thought|reason)[\w:]*[>\]]", re.DOTALL | re.IGNORECASE)
 
 
-def substance(message: Json, field: str) -> object:
-    """Call ids, outer spaces and old reasoning are not part of what was said."""
-    if field == "tool_calls":
-        return [call["function"] for call in message.get(field, [])]
-    text: str = message[field]
-    return (_THOUGHTS.sub("", text) if message["role"] == "assistant" else text).strip()
+def substance(message: Json) -> str:
+    """Its text. Outer spaces and old reasoning are not part of what was said."""
+    text: str = message["content"]
+    return (THOUGHTS.sub("", text) if message["role"] == "assistant" else text).strip()
+
+
+def calls_of(message: Json) -> list[Json]:
+    """Without their ids."""
+    return [call["function"] for call in message.get("tool_calls", [])]
+
+
+def goes_on_from(request: list[Json], following: list[Json]) -> bool:
+    """Whether two requests are of one conversation: the later one keeps a message, or edits them all in place."""
+    said = {_said(message) for message in request if message["role"] != "system"}
+    return any(_said(message) in said for message in following) or reply_to(request, following) is not None
 
 
 def first_new_message(cached: list[Json], visible: list[Json]) -> int:
@@ -57,7 +67,7 @@ def _after_last_unchanged(cached: list[Json], visible: list[Json]) -> tuple[list
 
 
 def _said(message: Json) -> str:
-    return f"{message['role']} {substance(message, 'content')} {substance(message, 'tool_calls') or ''}"
+    return f"{message['role']} {substance(message)} {calls_of(message) or ''}"
 
 
 def _edited_in_place(rest: list[Json], later: list[Json]) -> bool:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kvsplice.audit.policies import RECOMPUTE, Served
-from kvsplice.audit.preparation import PreparedCase
+from kvsplice.audit.policies import KEEP_ALL, RECOMPUTE, Served
+from kvsplice.audit.preparation import Earlier, PreparedCase
 from kvsplice.audit.records import Records
+from kvsplice.audit.rendering import shared
 from kvsplice.audit.rows import AnswerRow, ProbeRow
-from kvsplice.audit.tool_calls import opens_call
 from kvsplice.audit.transcript import Transcript
 from kvsplice.beds.core.probes import Choice
 from kvsplice.interventions.models.renderer import user
-from kvsplice.interventions.queries import Divergence, Generate, Generation, Query, Score, choice
-from kvsplice.interventions.states import State
+from kvsplice.interventions.queries import CacheRead, Divergence, Generate, Generation, Query, Score, TopTokens, choice
+from kvsplice.interventions.states import Held, Span, State
+
+Rounds = Generator[list[Query], Mapping[Query, Any], None]
+"""Yields the queries of each round, and is sent their answers."""
 
 
 class Lacking(NamedTuple):
@@ -34,80 +38,121 @@ class _AskedProbe(NamedTuple):
 
 
 class Measurement:
-    def __init__(self, prepared: PreparedCase, lacking: Lacking, records: Records, max_tokens: int) -> None:
-        self._prepared, self._records, self._max_tokens = prepared, records, max_tokens
-        self._case, self._chat = prepared.case, prepared.transcript.chat
-        self._described = records.case(self._case.id) or prepared.describe()
-        self._reference = State(prepared.transcript.visible)
-        self._served = prepared.served(lacking.policies)
-        self._probes = [asked for key, policies in lacking.probes.items() for asked in self._ask(*key, policies)]
-        of_answers = (query for served in self._served.values() for query in self._queries(served.state))
-        # A query that two policies share is asked once, so that equal states give equal answers.
-        self.queries: list[Query] = list(dict.fromkeys([*of_answers, *(probe.query for probe in self._probes)]))
+    """One case's work. `policies` are all whose caches its log carries on, whether or not the case lacks their rows."""
 
-    def store(self, answers: Sequence[Any]) -> None:
-        """`answers` are in the order of `queries`."""
-        answered = dict(zip(self.queries, answers, strict=True))
-        if not self._records.case(self._case.id):
-            self._records.add_case(self._described)
-        self._records.add_answers([self._row(policy, served, answered) for policy, served in self._served.items()])
-        self._records.add_probes([self._probe_row(probe, answered[probe.query]) for probe in self._probes])
+    def __init__(
+        self, prepared: PreparedCase, policies: Sequence[str], earlier: Earlier | None, max_tokens: int
+    ) -> None:
+        self._prepared, self._earlier, self._max_tokens = prepared, earlier, max_tokens
+        self.case, self._chat = prepared.case, prepared.transcript.chat
+        self._fresh = State(prepared.transcript.visible)
+        self._served = prepared.served(policies, earlier)
 
-    def _queries(self, state: State) -> tuple[Generate, Divergence, Score]:
-        room = self._chat.checkpoint.architecture.context - len(state.ids)
-        tokens = min(self._described.call_tokens or self._max_tokens, room)
-        return (
-            Generate(state, tokens, self._chat.stops),
-            Divergence(state, self._reference),
-            Score(state, tuple(self._prepared.choices.values())),
+    @property
+    def left(self) -> Earlier:
+        """What the next request of its log meets."""
+        return Earlier(self._prepared.transcript, self._served)
+
+    def rounds(self, lacking: Lacking, records: Records, lineage: str | None, *, hold: bool) -> Rounds:
+        """Write the reference, check each stale state against it in one pass, and decode from where they part.
+
+        With `hold`, the stale states' K/V are kept, so that `left` does not lead back through the whole log.
+        """
+        stored = records.answers.get((str(self.case.id), RECOMPUTE))
+        writing = [self._generate(self._fresh)] if lacking.policies and not stored else []
+        written = yield [*writing]
+        # On a resumed run, rounding must not make the reference differ from itself.
+        reference = Generation(tuple(stored.token_ids), stored.truncated) if stored else Generation((), False)
+        reference = written[writing[0]] if writing else reference
+
+        served = {policy: self._served[policy] for policy in lacking.policies}
+        checks = {own.state: self._check(own.state, reference) for own in served.values() if own.stale}
+        probes = [asked for key, policies in lacking.probes.items() for asked in self._ask(*key, policies)]
+        reads = {own.state: self._read(own.state) for own in self._served.values() if hold and own.stale}
+        scores = (query for own in served.values() for query in self._scores(own.state))
+        answered = yield [*checks.values(), *scores, *(probe.query for probe in probes), *reads.values()]
+
+        starts = {state: self._start(check, answered[check]) for state, check in checks.items()}
+        rests = {state: self._generate(state, start.ids) for state, start in starts.items() if start.truncated}
+        decoded = yield [rest for rest in rests.values() if rest.max_tokens > 0]
+        answers = starts | {
+            state: replace(decoded[rest], ids=starts[state].ids + decoded[rest].ids)
+            for state, rest in rests.items()
+            if rest.max_tokens > 0
+        }
+
+        if (lacking.policies or probes) and not records.case(self.case.id):
+            records.add_case(self._prepared.describe(lineage))
+        records.add_answers(
+            [self._row(p, own, answers.get(own.state, reference), answered) for p, own in served.items()]
         )
+        records.add_probes([self._probe_row(probe, answered[probe.query]) for probe in probes])
+        held = {state: _holding(state, answered[read]) for state, read in reads.items()}
+        self._served = {p: replace(own, state=held.get(own.state, own.state)) for p, own in self._served.items()}
 
-    def _row(self, policy: str, served: Served, answered: Mapping[Query, Any]) -> AnswerRow:
-        generation, kl, log_probs = (answered[query] for query in self._queries(served.state))
-        generation = self._within_limit(generation)
-        stored = self._records.answers.get((str(self._case.id), RECOMPUTE))
-        if stored and served.state == self._reference:
-            # On a resumed run, rounding must not make the reference differ from itself.
-            generation = Generation(tuple(stored.token_ids), stored.truncated)
-        scores = dict(zip(self._prepared.choices, log_probs, strict=True))
-        likeliest = max(scores, key=scores.__getitem__, default=None)
+    def _cap(self, state: State) -> int:
+        return min(self._max_tokens, self._chat.checkpoint.architecture.context - len(state.ids))
+
+    def _generate(self, state: State, written: tuple[int, ...] = ()) -> Generate:
+        return Generate(state.then(written), self._cap(state) - len(written), self._prepared.replies.stops)
+
+    def _check(self, state: State, reference: Generation) -> TopTokens:
+        return TopTokens(state, reference.ids[: self._cap(state) - 1])
+
+    def _start(self, check: TopTokens, tops: tuple[int, ...]) -> Generation:
+        """As much of the state's own answer as the check shows. It counts as `truncated` unless it has ended."""
+        own = tops[: shared(tops, check.ids) + 1]
+        return Generation(own[:-1], False) if own[-1] in self._prepared.replies.stops else Generation(own, True)
+
+    def _scores(self, state: State) -> tuple[Divergence, Score]:
+        choices = tuple(self._prepared.choices.values())
+        return Divergence(state, self._fresh), Score(state.then(self._prepared.transcript.header), choices)
+
+    def _read(self, state: State) -> CacheRead:
+        return CacheRead(state, range(len(state.ids)), tuple(range(self._chat.checkpoint.architecture.layers)))
+
+    def _row(self, policy: str, served: Served, answer: Generation, answered: Mapping[Query, Any]) -> AnswerRow:
+        kl, log_probs = (answered[query] for query in self._scores(served.state))
+        scores, transcript = dict(zip(self._prepared.choices, log_probs, strict=True)), self._prepared.transcript
+        ids, text = served.state.ids, self._chat.decode(answer.ids)
+        texts = None
+        if policy == KEEP_ALL and served.stale and ids != transcript.cached + transcript.new_turns:
+            ((start, end),), pieces = served.stale, self._chat.pieces(ids)
+            texts = "".join(pieces[:start]), "".join(pieces[start:end]), "".join(pieces[end:])
+        by_a_prefix_cache = len(transcript.visible) - transcript.identical
         return AnswerRow(
-            case=self._case.id,
+            case=self.case.id,
             policy=policy,
-            text=self._chat.decode(generation.ids),
-            token_ids=list(generation.ids),
-            truncated=generation.truncated,
+            text=text,
+            said=self._prepared.said(text),
+            token_ids=list(answer.ids),
+            truncated=answer.truncated,
             kl=kl,
-            choice=likeliest,
+            choice=max(scores, key=scores.__getitem__, default=None),
             choice_log_probs=scores or None,
-            choice_correct=self._case.accepts(likeliest) if likeliest and self._case.expected else None,
-            tokens=len(served.state.ids),
+            tokens=len(ids),
             stale_tokens=sum(end - start for start, end in served.stale),
             stale=served.stale,
             reused_tokens=served.reused,
+            saved_tokens=by_a_prefix_cache - (len(ids) - served.reused) if served.stale else 0,
+            texts=texts,
         )
-
-    def _within_limit(self, generation: Generation) -> Generation:
-        """Only an answer with a tool call runs past `--max-tokens`."""
-        if len(generation.ids) <= self._max_tokens or opens_call(self._chat.decode(generation.ids)):
-            return generation
-        return Generation(generation.ids[: self._max_tokens], truncated=True)
 
     def _ask(self, probe: Choice, order: int | None, policies: list[str]) -> Iterator[_AskedProbe]:
         """The probe takes the place of the last user turn."""
-        case, text = self._case, probe.prompt(probe.text, order)
+        case, text = self.case, probe.prompt(probe.text, order)
         messages = [*case.messages("visible")[:-1], user(text)]
-        visible = case.prompt("visible").with_messages(messages)
+        sides = case.prompt("cached"), case.prompt("visible").with_messages(messages)
         new_from = min(case.first_new, len(messages) - 1)
-        transcript = Transcript(self._chat, case.prompt("cached"), visible, new_from, probing=True)
-        for policy, served in self._prepared.served(policies, transcript).items():
+        transcript = Transcript(self._chat, *sides, new_from, probing=True, cache_end=case.cache_end)
+        for policy, served in self._prepared.served(policies, self._earlier, transcript).items():
             query = Score(served.state, probe.continuations(self._chat, order))
             yield _AskedProbe(policy, probe.name, order, text, query)
 
     def _probe_row(self, probe: _AskedProbe, log_probs: tuple[float, ...]) -> ProbeRow:
         log_odds, mass = choice(log_probs)
         return ProbeRow(
-            case=self._case.id,
+            case=self.case.id,
             policy=probe.policy,
             probe=probe.name,
             order=probe.order,
@@ -115,3 +160,8 @@ class Measurement:
             log_odds=log_odds,
             mass=mass,
         )
+
+
+def _holding(state: State, layers: Sequence[tuple[Any, Any]]) -> State:
+    """The same state, with `layers` as its K/V in place of the way to compute them."""
+    return State(state.ids, (Span(0, len(state.ids), State(state.ids, held=Held.on_cpu(layers)), 0),))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 
-from kvsplice.beds.items.text import normalise
+from kvsplice.beds.core.matching import undressed
 
 _DASHES = str.maketrans("−–‐", "---")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
@@ -28,7 +28,7 @@ def mentions(text: str, expected: str) -> bool:
 
 
 def _fold(text: str) -> str:
-    return _THOUSANDS.sub("", normalise(text.translate(_DASHES)))
+    return _THOUSANDS.sub("", undressed(text.translate(_DASHES)))
 
 
 def _pattern(wanted: str) -> str:

@@ -5,11 +5,15 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+
+from rapidfuzz.distance import Prefix
 
 from kvsplice.audit.alignment import Block
+from kvsplice.audit.marks import position_map
 from kvsplice.audit.reuse import llama_cpp_reuse, moved_passages
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.architecture import Architecture
 from kvsplice.interventions.states import Span, State
 
 if TYPE_CHECKING:
@@ -24,7 +28,7 @@ NAMED = (RECOMPUTE, PREFIX, KEEP_ALL, KEEP_DOWNSTREAM, KEEP_REPLIES)
 # These never keep a stale token.
 EXACT = (RECOMPUTE, PREFIX)
 # These take a number of tokens after a colon.
-SIZED = WINDOW, LLAMA_CPP, CHUNKS = ("window", "llama.cpp", "chunks")
+SIZED = WINDOW, LLAMA_CPP, SWA_FULL, CHUNKS = ("window", "llama.cpp", "llama.cpp-swa-full", "chunks")
 
 DEFAULT_POLICIES = (RECOMPUTE, KEEP_ALL, KEEP_DOWNSTREAM, KEEP_REPLIES, "window:4", "window:16", "window:64")
 MAX_POLICIES = 64
@@ -39,6 +43,14 @@ class Served:
     """The state's stale positions, as (start, end) pairs."""
     reused: int
     """How many of its tokens come from the cache, the common prefix included: a server's cached-token count."""
+
+
+class Cache(NamedTuple):
+    """What a server holds when a request arrives."""
+
+    state: State
+    right: int
+    """How many of its first tokens hold the K/V that they would have if it were encoded afresh."""
 
 
 def size_of(policy: str, kind: str) -> int | None:
@@ -60,22 +72,46 @@ def read_policies(texts: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(policies))
 
 
-def serve(policy: str, transcript: Transcript, *, rotate: bool = True) -> Served:
-    """The state that a server with this policy would answer from.
+def is_switched_off(policy: str, model: Architecture) -> bool:
+    """llama.cpp moves no K/V on a model with a sliding window or chunks, unless it is run with `--swa-full`."""
+    return size_of(policy, LLAMA_CPP) is not None and bool(model.masking["window"] or model.masking["chunk"])
 
-    Before the first difference the cache is right, so those tokens count as fresh under every policy.
+
+def serve(policy: str, transcript: Transcript, cache: Cache | None = None, *, rotate: bool = True) -> Served:
+    """The state that a server with this policy would answer from. By default, its `cache` was encoded afresh.
+
+    Before the first difference such a cache is right, so those tokens count as fresh under every policy.
     """
     cached, visible, prefix = transcript.cached, transcript.visible, transcript.identical
-    if policy in EXACT or visible[: len(cached)] == cached:
+    held, right = cache or Cache(State(cached), len(cached))
+    if policy in EXACT or (right == len(held.ids) and visible[:right] == held.ids):
         return Served(State(visible), [], 0 if policy == RECOMPUTE else prefix)
     if policy == KEEP_ALL:
-        return Served(State(cached + transcript.new_turns), [(prefix, len(cached))], len(cached))
+        alike = min(Prefix.similarity(held.ids, visible), len(visible) - 1, right)
+        return Served(held.then(transcript.new_turns), [(alike, len(held.ids))], len(held.ids))
     # llama.cpp has no setting that leaves moved keys at their old positions.
-    rotate = rotate or size_of(policy, LLAMA_CPP) is not None
-    source, kept = State(cached), [block for block in _kept(policy, transcript) if block.length]
-    spans = tuple(Span(block.visible, block.length, source, block.cached, rotate=rotate) for block in kept)
+    rotate = rotate or _least_match(policy) is not None
+    kept = [] if visible[: len(cached)] == cached else [block for block in _kept(policy, transcript) if block.length]
+    spans = tuple(Span(block.visible, block.length, held, block.cached, rotate=rotate) for block in kept)
     stale = [(block.visible, block.visible_end) for block in kept]
+    if right < prefix:
+        spans, stale = held.start(prefix).spans + spans, [(right, prefix), *stale]
     return Served(State(visible, spans), stale, prefix + sum(block.length for block in kept))
+
+
+def cache_left(policy: str, served: Served, earlier: Transcript, later: Transcript) -> Cache | None:
+    """What `later` meets: the state that answered `earlier`, with the reply on top. None if nothing in it is stale."""
+    if not served.stale:
+        return None
+    if policy == KEEP_ALL:
+        # Its tokens are not the transcript's, but it ends in the same generation prompt.
+        kept = len(served.state.ids) - (len(earlier.visible) - earlier.body)
+        reply = later.cached[position_map(earlier.visible, later.cached)(earlier.body) :]
+    else:
+        kept = Prefix.similarity(earlier.visible, later.cached)
+        reply = later.cached[kept:]
+    right = served.stale[0][0]
+    return Cache(served.state.start(kept).then(reply), right) if right < kept else None
 
 
 def _read_policy(text: str) -> str:
@@ -90,7 +126,9 @@ def _read_policy(text: str) -> str:
 
 def _kept(policy: str, transcript: Transcript) -> list[Block]:
     """The visible tokens after the common prefix whose K/V come from the cache."""
-    if (least := size_of(policy, LLAMA_CPP)) is not None:
+    if is_switched_off(policy, transcript.chat.checkpoint.architecture):
+        return []
+    if (least := _least_match(policy)) is not None:
         return llama_cpp_reuse(transcript.cached, transcript.visible, least)
     if (recomputed := size_of(policy, CHUNKS)) is not None:
         passages = moved_passages(transcript.cached, transcript.visible[: transcript.body], transcript.markup)
@@ -98,6 +136,11 @@ def _kept(policy: str, transcript: Transcript) -> list[Block]:
     if policy == KEEP_REPLIES:
         return _inside(transcript.downstream, transcript.replies)
     return [block.after(window_of(policy) or 0) for block in transcript.downstream]
+
+
+def _least_match(policy: str) -> int | None:
+    """The N of either of llama.cpp's policies."""
+    return next((size for kind in (LLAMA_CPP, SWA_FULL) if (size := size_of(policy, kind)) is not None), None)
 
 
 def _inside(blocks: list[Block], stretches: list[range]) -> list[Block]:

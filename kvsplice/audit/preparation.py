@@ -2,40 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import permutations
+from typing import NamedTuple
 
-from kvsplice.audit.cases import Case
+from kvsplice.audit.cases import MAX_TOKENS, Case
 from kvsplice.audit.differences import differences
-from kvsplice.audit.policies import KEEP_ALL, Served, serve
+from kvsplice.audit.policies import KEEP_ALL, Cache, Served, cache_left, serve
+from kvsplice.audit.rendering import reply_format
 from kvsplice.audit.rows import CaseRow
-from kvsplice.audit.tool_calls import opens_call
 from kvsplice.audit.transcript import Transcript
 from kvsplice.audit.visibility import TOOL_CALLS, Shown, require_some_visible_edit, require_visible_edits
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.models.architecture import Architecture
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.control_tokens import BREAK
-from kvsplice.interventions.models.thinking import always_thinks
-from kvsplice.interventions.states import Ids, State
+from kvsplice.interventions.models.replies import Said
+from kvsplice.interventions.states import Ids
 from kvsplice.store.manifest import AuditSettings
-
-# Enough for most calls to end, so that their arguments are compared whole.
-CALL_TOKENS = 256
 
 
 def switches_thinking_on(chat: Chat, case: Case) -> bool:
     return any((case.chat_template_kwargs or {}).get(switch) for switch in chat.thinking_switches)
 
 
+class Earlier(NamedTuple):
+    """The request before a case in its log, and the state that each policy answered it from."""
+
+    transcript: Transcript
+    served: Mapping[str, Served]
+
+
 class PreparedCase:
+    """One case in one model's tokens."""
+
     def __init__(self, chat: Chat, case: Case, settings: AuditSettings) -> None:
         self.case, self._chat, self._settings = case, chat, settings
         self.transcript = Transcript.of(chat, case)
+        self.replies = reply_format(chat)
         self._prompt_text = self.transcript.visible_side.text_to_answer
-        self._opens_trace = always_thinks(self._prompt_text)
+        self._opens_trace = self.replies.is_in_trace(self._prompt_text)
         self._thinks = self._opens_trace or switches_thinking_on(chat, case)
 
     @cached_property
@@ -43,9 +49,29 @@ class PreparedCase:
         """Those that are scored. A model that thinks first does not open its turn with one."""
         return {} if self._thinks else {text: self._chat.encode_reply(text) for text in self.case.choices}
 
-    def served(self, policies: Sequence[str], transcript: Transcript | None = None) -> dict[str, Served]:
-        rotate = self._settings.moved_keys == "rotate"
-        return {policy: serve(policy, transcript or self.transcript, rotate=rotate) for policy in policies}
+    def served(
+        self, policies: Sequence[str], earlier: Earlier | None = None, transcript: Transcript | None = None
+    ) -> dict[str, Served]:
+        transcript, rotate = transcript or self.transcript, self._settings.moved_keys == "rotate"
+        limit = min(self._chat.checkpoint.architecture.context - self._room, MAX_TOKENS)
+        served: dict[str, Served] = {}
+        # Policies that have come to equal caches share one object, so that comparing their states stays cheap.
+        caches: dict[Cache | None, Cache | None] = {}
+        for policy in policies:
+            cache = cache_left(policy, earlier.served[policy], earlier.transcript, transcript) if earlier else None
+            served[policy] = serve(policy, transcript, caches.setdefault(cache, cache), rotate=rotate)
+            if cache and len(served[policy].state.ids) > limit:
+                # Only keep-all grows so. A server would then have to drop what earlier requests left.
+                served[policy] = serve(policy, transcript, rotate=rotate)
+        return served
+
+    def said(self, text: str) -> Said:
+        return self.replies.read(text, self._prompt_text, self.case.tools)
+
+    @cached_property
+    def _room(self) -> int:
+        """The tokens that every state must leave free."""
+        return len(self.transcript.header) + max([1, *map(len, self.choices.values())])
 
     def vet(self, policies: Sequence[str]) -> None:
         cached, visible = self._shown
@@ -59,11 +85,12 @@ class PreparedCase:
                     f"The choice {short!r} starts {long!r}, so it would always win. End each with a full stop."
                 )
         architecture = self._chat.checkpoint.architecture
-        room = max([self._settings.max_tokens, *map(len, self.choices.values())])
-        for served in self.served(policies).values():
-            _admit(architecture, served.state, room)
+        for state in (served.state for served in self.served(policies).values()):
+            architecture.admit(state, self._room)
+            if any(span.rotate and span.start != span.source_start for span in state.spans):
+                architecture.turnings()
 
-    def describe(self) -> CaseRow:
+    def describe(self, lineage: str | None = None) -> CaseRow:
         transcript, pieces = self.transcript, self._chat.pieces
         left_out = sorted({kind for side in self._shown for kind in side.left_out()})
         return CaseRow(
@@ -79,33 +106,22 @@ class PreparedCase:
             unchanged=list(transcript.alignment.blocks),
             notes=self._notes(left_out),
             opens_trace=self._opens_trace,
-            call_tokens=self._call_tokens(),
+            conversation=self.case.conversation,
+            lineage=lineage,
         )
 
     @cached_property
     def _shown(self) -> tuple[Shown, Shown]:
         return Shown(self.transcript.cached_side), Shown(self.transcript.visible_side)
 
-    def _call_tokens(self) -> int | None:
-        offers_tools = self.case.tools and not self._shown[1].hides_tools()
-        may_call = offers_tools or opens_call(self._prompt_text)
-        return CALL_TOKENS if may_call and self._settings.max_tokens < CALL_TOKENS else None
-
     def _notes(self, left_out: list[str]) -> list[str]:
         notes = [f"This model's template leaves out the {kind}." for kind in left_out if kind != TOOL_CALLS]
         notes += [f"The audit does not simulate {what}." for what in self.case.unsimulated]
         cached = self.transcript.cached_side
-        if BREAK in self._prompt_text or BREAK in cached.text(cached.messages):
+        if BREAK in self._prompt_text or BREAK in cached.text_as_written:
             notes.append("A turn boundary written inside a message stays text here. A server may read it as a token.")
-        if header := self.transcript.visible_side.answer_header:
-            notes.append(f"The prompt runs on with {header!r}, so that the model answers without thinking.")
+        if self.choices and self.transcript.header:
+            notes.append(f"The choices are scored after {self._chat.answer_header!r}, as if the model did not think.")
         if self.case.choices and not self.choices:
             notes.append("The choices are not scored, since the model thinks before it answers.")
         return notes
-
-
-def _admit(architecture: Architecture, state: State, room: int) -> None:
-    # Every span has the same source, which `admit` would check again for each.
-    architecture.admit(replace(state, spans=state.spans[:1]), room)
-    if any(span.rotate and span.start != span.source_start for span in state.spans):
-        architecture.rotary_frequencies()

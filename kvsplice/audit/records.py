@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from kvsplice.audit.cases import Case
 from kvsplice.audit.policies import RECOMPUTE
 from kvsplice.audit.rows import AnswerRow, CaseRow, ProbeRow, Row
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.store.files import append_lines
+from kvsplice.store.files import append_lines, as_lines, replace_file
 from kvsplice.store.run import read_lines
 
 CASES, ANSWERS, PROBES = "audit_cases.jsonl", "audit.jsonl", "audit_probes.jsonl"
@@ -51,6 +52,18 @@ class Records:
     def add_case(self, case: CaseRow) -> None:
         self._append(CASES, [case])
         self.cases[(str(case.case),)] = case
+
+    def take_expected(self, cases: Sequence[Case]) -> None:
+        """Give the stored cases their present `expected`, and judge their answers again."""
+        changed = {
+            (str(case.id),): stored.model_copy(update={"expected": case.expected, "digest": case.digest})
+            for case in cases
+            if (stored := self.case(case.id)) and stored.expected != case.expected
+        }
+        if changed:
+            self.cases |= changed
+            replace_file(self._folder / CASES, as_lines(self.cases.values()))
+            replace_file(self._folder / ANSWERS, as_lines(self._hold_answers(list(self.answers.values()))))
 
     def add_answers(self, rows: list[AnswerRow]) -> None:
         self._append(ANSWERS, self._hold_answers(rows))

@@ -12,7 +12,10 @@ from kvsplice.store.manifest import AuditSettings
 
 @dataclass(frozen=True)
 class PolicyResult:
-    """Every estimate is over the tested cases alone. Those of `recompute` are over the cases that any policy tested."""
+    """Every estimate is over the tested cases alone. Those of `recompute` are over the cases that any policy tested.
+
+    Intervals count each conversation as one cluster, so there are none where the cases are all of one.
+    """
 
     cases: int
     """How many cases were run under this policy."""
@@ -23,8 +26,12 @@ class PolicyResult:
     harmless: int
     unknown: int
     """These three add up to the flips."""
+    undecided: int
+    """In how many it agrees with the reference only as far as the cap, or neither says anything."""
+    unread: int
+    """In how many this answer or the reference does not keep to the checkpoint's format."""
     risk: Estimate
-    """The rate of flips that are harmful or unknown."""
+    """The rate of cases that are harmful, unknown or undecided."""
     cut: int
     """In how many tested cases this answer or the reference was cut, so that only their starts were compared."""
     kl: Estimate
@@ -51,6 +58,7 @@ class CaseResult:
     """The policies whose flip is harmful."""
     unknown_by: list[str]
     """The policies whose flip may or may not be."""
+    undecided_by: list[str]
     smallest_window: int | None
     """The smallest window that keeps a stale token and still gives the reference answer."""
     larger_window_flips: bool
@@ -76,9 +84,17 @@ class Gate:
 
     limit: float
     passed: bool
-    """False if a policy is over the limit, or if nothing was tested."""
+    """False if a policy is over the limit, or if nothing was tested or decided."""
     over: list[str]
     """The policies whose `risk` is over the limit."""
+    tested: bool
+    decided: bool
+    """Whether any tested answer was not undecided."""
+
+    @classmethod
+    def of(cls, limit: float, over: list[str], tested: int, undecided: int) -> Gate:
+        """`tested` and `undecided` count answers."""
+        return cls(limit, tested > undecided and not over, over, tested > 0, tested > undecided)
 
 
 @dataclass(frozen=True)
@@ -99,4 +115,8 @@ class AuditSummary:
     probes: list[ProbeResult]
     skipped: list[BadCase]
     """What `--skip-bad` left out of this invocation."""
+    switched_off: list[str]
+    """The policies that llama.cpp would not apply to this model."""
+    passed_over: int = 0
+    """How many of the file's records hold no message."""
     gate: Gate | None = None

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat, SerializerFunctionWrapHandler, model_serializer
 
-from kvsplice.audit.scoring import Harm, Reply, Rubric
+from kvsplice.audit.scoring import Harm, Judgement, Rubric, Written, is_expected, read_without_checkpoint
+from kvsplice.interventions.models.replies import Said
 
 
 class Row(BaseModel):
@@ -51,8 +52,10 @@ class CaseRow(Row):
     """Sentences on where the audit's prompt or scoring departs from a server's."""
     opens_trace: bool = False
     """Whether the prompt ends inside a reasoning trace."""
-    call_tokens: int | None = None
-    """How long an answer that opens a tool call may run, where that is more than `--max-tokens`."""
+    conversation: str | None = None
+    """Cases of one conversation share this, and count as one cluster in every interval."""
+    lineage: str | None = None
+    """In a log, a digest of the earlier cases whose staleness this one may inherit."""
 
 
 class AnswerRow(Row):
@@ -62,6 +65,8 @@ class AnswerRow(Row):
     policy: str
     text: str
     """The greedy answer."""
+    said: Said | None = None
+    """Its answer and its calls, as the checkpoint's format gives them. Older folders lack it."""
     token_ids: list[int]
     truncated: bool
     """Whether the answer was cut at the limit of tokens."""
@@ -69,10 +74,12 @@ class AnswerRow(Row):
     """Whether it is a flip from the answer of `recompute`."""
     harm: Harm | None = None
     """Of a flip."""
+    undecided: bool = False
+    """Whether it agrees with the answer of `recompute` only as far as the cap, or neither says anything."""
     kl: FiniteFloat
     """KL(recompute ‖ policy) of the first token, in nats."""
     correct: bool | None = None
-    """Whether it gives an expected answer."""
+    """Whether it makes an expected call, or mentions an expected answer."""
     choice: str | None = None
     """The likeliest of the case's choices."""
     choice_log_probs: dict[str, float] | None = None
@@ -84,6 +91,10 @@ class AnswerRow(Row):
     """The stale positions, as (start, end) pairs."""
     reused_tokens: int | None = None
     """How many tokens came from the cache, the common prefix included. Older folders lack it."""
+    saved_tokens: int | None = None
+    """How many fewer tokens it encodes than a prefix cache does. Older folders lack it."""
+    texts: tuple[str, str, str] | None = None
+    """Where `keep-all` holds the turns of earlier requests: its text before, in and after the stale stretch."""
 
     @property
     def tested(self) -> bool:
@@ -91,11 +102,19 @@ class AnswerRow(Row):
         return self.stale_tokens > 0
 
     def judged(self, case: CaseRow, reference: AnswerRow) -> AnswerRow:
-        """With `differs`, `harm` and `correct` worked out from the texts."""
-        rubric = Rubric(case.expected, list(self.choice_log_probs or ()), case.opens_trace)
-        ours, theirs = Reply(self.text, self.truncated), Reply(reference.text, reference.truncated)
-        harm = rubric.harm(ours, theirs)
-        return self.model_copy(update={"differs": harm is not None, "harm": harm, "correct": rubric.correct(ours)})
+        """With all that follows from the texts and the case's `expected` worked out anew."""
+        choices = list(self.choice_log_probs or ())
+        rubric, ours = Rubric(case.expected, choices), self._written(case)
+        compared = self.tested or self.text != reference.text
+        harm, undecided = rubric.judge(ours, reference._written(case)) if compared else Judgement()
+        right_choice = is_expected(self.choice, case.expected, choices) if self.choice and case.expected else None
+        judged = {"differs": harm is not None, "harm": harm, "undecided": undecided, "correct": rubric.correct(ours)}
+        return self.model_copy(update={**judged, "choice_correct": right_choice})
+
+    def _written(self, case: CaseRow) -> Written:
+        return Written(
+            self.text, self.said or read_without_checkpoint(self.text, in_trace=case.opens_trace), self.truncated
+        )
 
 
 class ProbeRow(Row):

@@ -1,26 +1,42 @@
-"""Judges an answer against the reference answer and the expected ones, from text alone."""
+"""Judges an answer against the reference answer and the expected ones. A flip is harmless only where that is shown."""
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from kvsplice.audit.history import THOUGHTS
 from kvsplice.audit.mentions import mentions
-from kvsplice.audit.tool_calls import opens_call, read_calls
+from kvsplice.audit.messages import Function
+from kvsplice.beds.core.matching import undressed
+from kvsplice.interventions.models.call_syntax import Call
+from kvsplice.interventions.models.replies import Said
 
 Harm = Literal["harmful", "harmless", "unknown"]
 
-_TRACE_TAG = r"[\w:]*(?:think|thought|reason)[\w:]*"
-_TRACE_START = re.compile(rf"\s*[<\[]{_TRACE_TAG}[>\]]", re.IGNORECASE)
-_TRACE_END = re.compile(rf"[<\[]/{_TRACE_TAG}[>\]]", re.IGNORECASE)
+_FENCE = re.compile(r"```[^\s`]*\n(.*)```", re.DOTALL)
+_PAIRS = ("**", "__", "``", '""', "''", "“”", "‘’", "«»", "「」")
 
 
-class Reply(NamedTuple):
+class Written(NamedTuple):
+    """One reply."""
+
     text: str
+    """All of it, reasoning and markup included."""
+    said: Said
     cut: bool
     """Whether it reached the limit of tokens before its end."""
+
+
+class Judgement(NamedTuple):
+    harm: Harm | None = None
+    """None unless it is a flip."""
+    undecided: bool = False
+    """Whether the two answers agree only as far as a cap let them run, or say nothing."""
 
 
 @dataclass(frozen=True)
@@ -29,61 +45,111 @@ class Rubric:
 
     expected: Sequence[str] = ()
     choices: Sequence[str] = ()
-    opens_trace: bool = False
-    """Whether the prompt ends inside a reasoning trace, so that a reply starts there."""
 
-    def correct(self, reply: Reply) -> bool | None:
-        """None if nothing is expected, or the reply was cut before its reasoning ended."""
-        answer = self._answer(reply)
-        if not self.expected or (reply.cut and not answer and reply.text):
+    def correct(self, reply: Written) -> bool | None:
+        """Whether it makes an expected call or mentions an expected answer. None where that cannot be told."""
+        if self._is_expected(reply):
+            return True
+        if not self.expected or not reply.said.readable or (reply.cut and not reply.said.answer):
             return None
-        return any(_gives(answer, expected) for expected in self.expected)
+        return any(mentions(reply.said.answer, text) for text in self.expected if not _as_call(text))
 
-    def differs(self, reply: Reply, reference: Reply) -> bool:
-        """Whether it is a flip. The spacing of a tool call and the order of its keys are no part of it."""
-        ours, theirs = read_calls(reply.text), read_calls(reference.text)
-        if ours.calls and ours.has_calls_of(theirs):
-            return ours.prose != theirs.prose
-        return reply.text != reference.text
+    def judge(self, reply: Written, reference: Written) -> Judgement:
+        if _is_open(reply, reference):
+            return Judgement(undecided=True)
+        ours, theirs = _calls(reply), _calls(reference)
+        same_calls = bool(ours) and ours == theirs and not (reply.cut or reference.cut)
+        if reply.text == reference.text or (same_calls and reply.said.answer == reference.said.answer):
+            return Judgement()
+        return Judgement("harmless" if same_calls or self._is_expected(reply) else self._harm(reply, reference))
 
-    def harm(self, reply: Reply, reference: Reply) -> Harm | None:
-        """None unless it is a flip. What a cut reply has not said yet counts neither for nor against it."""
-        if not self.differs(reply, reference):
-            return None
-        answer, original = self._answer(reply), self._answer(reference)
-        right, was_right = self.correct(reply), self.correct(reference)
-        both_whole = not (reply.cut or reference.cut)
-        if both_whole and answer.rstrip(".") == original.rstrip("."):
+    def _harm(self, reply: Written, reference: Written) -> Harm:
+        """Of a flip that is no expected answer, and does not make the reference's calls."""
+        if reply.cut:
+            return "unknown"
+        calls_differ = _calls(reply) != _calls(reference)
+        if not (reference.cut or calls_differ) and _bare(reply.said.answer) == _bare(reference.said.answer):
             return "harmless"
-        if was_right and not right and not reply.cut:
+        if not (reply.said.readable and reference.said.readable):
+            return "unknown"
+        right, was_right = self.correct(reply), self.correct(reference)
+        if (was_right and not right) or (calls_differ and not reference.cut):
             return "harmful"
-        if opens_call(answer) or opens_call(original):
-            mends_the_call = right and not was_right and not reference.cut
-            return (
-                "harmless"
-                if mends_the_call
-                else _harm_of_calls(Reply(answer, reply.cut), Reply(original, reference.cut))
-            )
-        return "harmless" if right and not self._adds_a_wrong_choice(answer, original) else "unknown"
+        was_wrong = was_right is False and not reference.cut and self._gives_a_wrong_choice(reference)
+        return "harmless" if was_wrong and right and not self._gives_a_wrong_choice(reply) else "unknown"
 
-    def _answer(self, reply: Reply) -> str:
-        """What follows any reasoning trace."""
-        parts = _TRACE_END.split(reply.text)
-        still_thinking = len(parts) == 1 and (self.opens_trace or _TRACE_START.match(reply.text))
-        return "" if still_thinking else parts[-1].strip()
+    def _is_expected(self, reply: Written) -> bool:
+        if reply.cut:
+            return False
+        calls, spellings = _calls(reply), {_bare(reply.text)}
+        if not reply.said.calls:
+            spellings.add(_bare(reply.said.answer))
+        return any(_bare(text) in spellings or (calls and calls == _as_call(text)) for text in self.expected)
 
-    def _adds_a_wrong_choice(self, answer: str, original: str) -> bool:
-        wrong = [choice for choice in self.choices if not any(mentions(choice, right) for right in self.expected)]
-        return any(mentions(answer, choice) and not mentions(original, choice) for choice in wrong)
+    def _gives_a_wrong_choice(self, reply: Written) -> bool:
+        wrong = (choice for choice in self.choices if not is_expected(choice, self.expected, self.choices))
+        return any(mentions(reply.said.answer, choice) for choice in wrong)
 
 
-def _gives(answer: str, expected: str) -> bool:
-    wanted = read_calls(expected)
-    return read_calls(answer).has_calls_of(wanted) if wanted.calls else mentions(answer, expected)
+def is_risk(harm: Harm | None, undecided: bool) -> bool:
+    return undecided or harm in ("harmful", "unknown")
 
 
-def _harm_of_calls(reply: Reply, reference: Reply) -> Harm:
-    ours, theirs = read_calls(reply.text), read_calls(reference.text)
-    if reply.cut or reference.cut or not (ours.calls or theirs.calls):
-        return "unknown"
-    return "harmless" if ours.has_calls_of(theirs) else "harmful"
+def is_expected(choice: str, expected: Sequence[str], choices: Sequence[str]) -> bool:
+    """Case does not count, unless it is what tells two choices apart."""
+    spelling = undressed if len(set(map(undressed, choices))) == len(choices) else str.strip
+    return spelling(choice) in map(spelling, expected)
+
+
+def is_call(value: Any) -> bool:
+    return (
+        isinstance(value, dict) and isinstance(value.get("name"), str) and bool({"arguments", "parameters"} & {*value})
+    )
+
+
+def read_without_checkpoint(text: str, *, in_trace: bool = False) -> Said:
+    """For a row that was stored as text alone. Only reasoning is told apart, and any calls stay text."""
+    answer, ended = THOUGHTS.subn("", text)
+    return Said("" if in_trace and not ended else answer.strip())
+
+
+def _is_open(reply: Written, reference: Written) -> bool:
+    """Whether nothing yet shows that the two agree, or that they differ."""
+    if not any(one.said.answer or one.said.calls for one in (reply, reference)):
+        return True
+    if reply.cut and reply.text == reference.text:
+        return True
+    pairs = ((reply, reference), (reference, reply))
+    return any(one.cut and not one.said.calls and other.said.answer.startswith(one.said.answer) for one, other in pairs)
+
+
+def _calls(reply: Written) -> list[str]:
+    """Spelt alike whatever their spacing and the order of their keys. Parallel calls may come in any order."""
+    return sorted(map(_canonical, reply.said.calls)) or _as_call(reply.said.answer)
+
+
+def _as_call(text: str) -> list[str]:
+    """The one call that `text` is as a whole, in JSON, if it is one."""
+    with suppress(ValueError, RecursionError):
+        if is_call(value := json.loads(text)) and len({*value} - {"type", "id"}) == 2:
+            function = Function(name=value["name"], arguments=value.get("arguments", value.get("parameters")))
+            return [_canonical(Call(function.name, function.arguments))]
+    return []
+
+
+def _canonical(call: Call) -> str:
+    return json.dumps(call, sort_keys=True)
+
+
+def _bare(text: str) -> str:
+    """Without extra white space, one final full stop, or Markdown and quotes around it."""
+    text, has_stop = text.strip(), False
+    while True:
+        if fenced := _FENCE.fullmatch(text):
+            text = fenced[1].strip()
+        elif len(text) > 2 and text[0] + text[-1] in _PAIRS:
+            text = text[1:-1].strip()
+        elif not has_stop and len(text) > 1 and text.endswith((".", "。")):
+            text, has_stop = text[:-1].rstrip(), True
+        else:
+            return " ".join(text.split())

@@ -6,9 +6,9 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kvsplice.audit.alignment import SAME_TURN_SHARE, Block, Pair, joined, pair_turns
-from kvsplice.audit.cases import Case
+from kvsplice.audit.cases import CacheEnd, Case
 from kvsplice.audit.messages import Prompt
-from kvsplice.audit.rendering import Rendering, cut_into_turns, shared
+from kvsplice.audit.rendering import Rendering, after_closer, before_closers, cut_into_turns, shared
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.states import Ids
 
@@ -20,10 +20,11 @@ class Alignment(NamedTuple):
 
 
 class Transcript:
-    """Visible messages from `new_from` on are new.
+    """A case's two sides in tokens. Visible messages from `new_from` on are new.
 
-    With `probing`, the last is never matched with a cached one. With `cached_as_request`, the cached side was sent
-    to a server as it stands, so the cache ends in its generation prompt.
+    With `probing`, the last is a probe: it is never matched with a cached one, and the prompt runs on to its answer.
+    `cache_end` says how the cache came about: from the `written` messages, from a `request` that ends in its
+    generation prompt, or from a request and the `reply` that a server generated, whose stop token is never encoded.
     """
 
     def __init__(
@@ -34,31 +35,47 @@ class Transcript:
         new_from: int,
         *,
         probing: bool = False,
-        cached_as_request: bool = False,
+        cache_end: CacheEnd = "written",
     ) -> None:
         self.chat, self._probing = chat, probing
+        self._lacks_stop = cache_end == "reply" and chat.layout != "template"
         self.cached_side, self.visible_side = Rendering(chat, cached), Rendering(chat, visible)
         self.markup = frozenset(chat.probe_turn(""))
         """The tokens that the template puts around every turn."""
-        self.visible = self.visible_side.to_answer
+        self.header = chat.continuation("x", chat.answer_header) if chat.answer_header else ()
+        """What leads from the generation prompt straight to an answer, in a template with channels."""
+        self.visible = self.visible_side.to_answer + (self.header if probing else ())
         self.body = self.visible_side.body
         """Where the generation prompt starts."""
 
-        if cached_as_request:
+        if cache_end == "request":
             held = self.cached_side.to_answer
         else:
-            held = self.cached_side.as_history if chat.layout == "template" else self.cached_side.as_written
+            held = self.cached_side.as_history if chat.layout == "template" else self.cached_side.as_generated
         self._new_start, closing = self.visible_side.start_of(new_from)
-        self.reopened = closing if held[len(held) - len(closing) :] == closing else ()
-        """The tokens that closed the cache's last turn, where a new message carries that turn on."""
-        self.cached = held[: len(held) - len(self.reopened)]
+        self.reopened: Ids = ()
+        """The tokens that closed the cache's last turn, where the template closes it otherwise before a new message."""
+        if self._lacks_stop:
+            self._new_start = before_closers(chat, self.visible, self._new_start)
+        elif held[len(held) - len(closing) :] == closing:
+            self.reopened = closing
+        else:
+            self._new_start = after_closer(chat, self.visible, self._new_start)
+        self.cached = self.as_cached(held)
         self.new_turns = self.visible[self._new_start :]
         self.identical = self._prefix(self.cached)
         """How many tokens a prefix cache reuses."""
 
     @classmethod
     def of(cls, chat: Chat, case: Case) -> Transcript:
-        return cls(chat, case.prompt("cached"), case.prompt("visible"), case.first_new)
+        return cls(chat, case.prompt("cached"), case.prompt("visible"), case.first_new, cache_end=case.cache_end)
+
+    def as_cached(self, rendered: Ids) -> Ids:
+        """Some rendering of the cached messages, without the closing tokens that the cache lacks."""
+        if self._lacks_stop:
+            return rendered[: before_closers(self.chat, rendered, len(rendered))]
+        end = len(rendered) - len(self.reopened)
+        return rendered[:end] if rendered[end:] == self.reopened else rendered
 
     @cached_property
     def alignment(self) -> Alignment:

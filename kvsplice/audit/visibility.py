@@ -3,34 +3,32 @@
 from __future__ import annotations
 
 import json
-import re
 from dataclasses import replace
+from itertools import zip_longest
 
-from kvsplice.audit.history import substance
-from kvsplice.audit.messages import Json
+from kvsplice.audit.history import calls_of, substance
+from kvsplice.audit.marks import CALL, CONTENT, REASONING, Part
 from kvsplice.audit.pairing import between, pair_identical
 from kvsplice.audit.rendering import Rendering
 from kvsplice.interventions.errors import KvspliceError
 
 TOOL_CALLS = "tool calls"
-_SAID = ("content", "tool_calls")
 _CONTENT_OF = {"system": "system text", "user": "user text", "assistant": "replies", "tool": "tool results"}
-_MARK = re.compile(r"⟪(\d+):(content|tool_calls)⟫")
 
 
 class Shown:
-    """Which fields of one side's messages reach the prompt, found by rendering it once with a mark in each."""
+    """Which parts of one side's messages reach the prompt."""
 
     def __init__(self, side: Rendering) -> None:
         self.side, self.messages = side, side.messages
-        text = side.text([_marked(message, index) for index, message in enumerate(side.messages)])
-        self._shown = {(int(index), field) for index, field in _MARK.findall(text)}
+        self._parts = side.marked.ends
+        self._speaking = {part.message for part in self._parts if part.kind != REASONING}
 
-    def shows(self, index: int, field: str) -> bool:
-        return (index, field) in self._shown
+    def shows(self, index: int, kind: str, call: int = 0) -> bool:
+        return Part(index, kind, call) in self._parts
 
     def shows_any_of(self, indices: range) -> bool:
-        return any(self.shows(index, field) for index in indices for field in _SAID)
+        return any(index in self._speaking for index in indices)
 
     def hides_tools(self) -> bool:
         side = self.side
@@ -43,12 +41,13 @@ class Shown:
         """The kinds of content that the template drops. Dropping only the older reasoning is what it is meant to do."""
         kinds = {"tools"} if self.hides_tools() else set()
         for index, message in enumerate(self.messages):
-            if message["content"] and not self.shows(index, "content"):
+            if message["content"].strip() and not self.shows(index, CONTENT):
                 kinds.add(_CONTENT_OF[message["role"]])
-            if message.get("tool_calls") and not self.shows(index, "tool_calls"):
+            if not all(self.shows(index, CALL, call) for call in range(len(message.get("tool_calls", [])))):
                 kinds.add(TOOL_CALLS)
-        has_reasoning = any(message.get("reasoning_content") for message in self.messages)
-        if has_reasoning and "reasoning_content" not in self.side.chat.template:
+        asked = max((index for index, message in enumerate(self.messages) if message["role"] == "user"), default=0)
+        reasoned = [index for index, message in enumerate(self.messages) if message.get("reasoning_content")]
+        if any(index > asked and not self.shows(index, REASONING) for index in reasoned):
             kinds.add("reasoning")
         return sorted(kinds)
 
@@ -80,9 +79,13 @@ def require_some_visible_edit(cached: Rendering, visible: Rendering) -> None:
 
 def _require_visible_change(cached: Shown, old: int, visible: Shown, new: int) -> None:
     before, after = cached.messages[old], visible.messages[new]
-    for field in _SAID if before["role"] == after["role"] else ():
-        is_shown = cached.shows(old, field) or visible.shows(new, field)
-        if not is_shown and substance(before, field) != substance(after, field):
+    if before["role"] != after["role"]:
+        return
+    changed = [(CONTENT, 0, "content")] if substance(before) != substance(after) else []
+    calls = zip_longest(calls_of(before), calls_of(after))
+    changed += [(CALL, number, "tool_calls") for number, (ours, theirs) in enumerate(calls) if ours != theirs]
+    for kind, number, field in changed:
+        if not (cached.shows(old, kind, number) or visible.shows(new, kind, number)):
             raise _hidden(f"cached.{old}.{field}")
 
 
@@ -91,14 +94,3 @@ def _hidden(place: str) -> KvspliceError:
         f"The two sides differ in {place}, but this model's chat template renders them alike, so the edit "
         "cannot be tested. Use a model whose template shows it."
     )
-
-
-def _marked(message: Json, index: int) -> Json:
-    marked = dict(message)
-    # A template may refuse text beside a call, so an empty message gets a mark only where it has no call.
-    if message["content"] or not message.get("tool_calls"):
-        marked["content"] = f"{message['content']}⟪{index}:content⟫"
-    if calls := message.get("tool_calls"):
-        name = f"⟪{index}:tool_calls⟫"
-        marked["tool_calls"] = [{**call, "function": {**call["function"], "name": name}} for call in calls]
-    return marked

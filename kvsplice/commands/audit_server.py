@@ -11,8 +11,9 @@ from typing import Any
 from kvsplice.audit.live.prediction import SERVER_POLICIES, Predictor
 from kvsplice.audit.live.replay import Replayer
 from kvsplice.audit.live.summary import gated, read_server_audit
-from kvsplice.audit.policies import PREFIX, RECOMPUTE, read_policies
+from kvsplice.audit.policies import LLAMA_CPP, PREFIX, RECOMPUTE, SWA_FULL, is_switched_off, read_policies
 from kvsplice.audit.reading.case_file import CaseFile
+from kvsplice.audit.results import Gate
 from kvsplice.commands.case_options import audit_settings, list_bad_cases, open_cases
 from kvsplice.commands.model_options import open_model
 from kvsplice.commands.server_options import new_folder, open_server, resumable, say_where
@@ -22,7 +23,7 @@ from kvsplice.render.terminal.server_audit import print_replay_cost, print_serve
 
 def audit_server(
     path: Path, url: str, policies: Sequence[str] | None, fail_over: float | None, options: dict[str, Any]
-) -> None:
+) -> Gate | None:
     """`policies` is None unless the user named some. All that can be refused is refused before the first request."""
     folder, as_json, skip = options["out"] or new_folder("audit"), options["as_json"], options["skip_bad"]
     with resumable(folder), open_server(url, options) as server:
@@ -33,7 +34,10 @@ def audit_server(
         cost = replayer.cost()
         print_replay_cost(cost, server.url, err=as_json)
         if options["dry_run"]:
-            return print_json(cost) if as_json else None
+            if as_json:
+                print_json(cost)
+            return None
+        replayer.take_expected()
         say_where(folder, sending=bool(cost.cases), err=as_json)
         if cost.cases:
             replayer.run(partial(say, err=True))
@@ -43,8 +47,9 @@ def audit_server(
     audit = read_server_audit(folder, file)
     audit = audit if fail_over is None else gated(audit, fail_over)
     (print_json if as_json else print_server_audit)(audit)
-    if (audit.gate and not audit.gate.passed) or (audit.explanation and audit.explanation.checks.failed):
-        raise SystemExit(1)
+    if audit.explanation and audit.explanation.checks.failed:
+        raise SystemExit(2)
+    return audit.gate
 
 
 def _vetted_predictor(
@@ -52,6 +57,10 @@ def _vetted_predictor(
 ) -> Predictor:
     # A sound cache is always a candidate. `recompute` is the same state, under a count that no warm answer has.
     candidates = [policy for policy in read_policies([PREFIX, *(policies or SERVER_POLICIES)]) if policy != RECOMPUTE]
-    predictor = Predictor(open_model(options), file, candidates, audit_settings(options), folder)
+    handle = open_model(options)
+    if not policies:
+        off = (policy for policy in candidates if is_switched_off(policy, handle.checkpoint.architecture))
+        candidates = [*candidates, *(policy.replace(LLAMA_CPP, SWA_FULL) for policy in off)]
+    predictor = Predictor(handle, file, candidates, audit_settings(options), folder)
     predictor.vet()
     return predictor

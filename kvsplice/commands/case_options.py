@@ -16,6 +16,8 @@ def open_cases(path: Path, options: dict[str, Any]) -> CaseFile:
     """Stops the command if no case is good."""
     path = EXAMPLES if str(path) == "examples" and not path.is_file() else path
     file = read_cases(path, options["encoding"], options["edit"], options["turns"])
+    if file.passed_over:
+        say(f"Passed over, since they hold no message: {file.passed_over:,} of the file's records.", err=True)
     if not file.cases:
         list_bad_cases(file, skip=False)
     return file

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +9,10 @@ from typing import Any
 import click
 
 from kvsplice.commands import options as shared
+from kvsplice.commands.failures import errors_exit_with_2
 from kvsplice.commands.server_options import new_folder, open_server, resumable, say_where, server_options
-from kvsplice.interventions.errors import KvspliceError, first_line
-from kvsplice.render.terminal.output import literal, print_json, say
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.render.terminal.output import print_json, say
 from kvsplice.render.terminal.server_check import meaning, print_requests, print_server_check
 from kvsplice.servers.check import Check
 from kvsplice.servers.records import MAX_TRIALS, MIN_TRIALS
@@ -55,7 +54,7 @@ def check_server(url: str, out: Path | None, dry_run: bool, as_json: bool, **opt
     Exits with 1 for STALE, 0 for NONE-FOUND and 2 for any error.
     """
     folder = out or new_folder("check")
-    with resumable(folder), _errors_exit_with_2(), open_server(url, options) as server:
+    with resumable(folder), errors_exit_with_2(), open_server(url, options) as server:
         design = {name: options[name] for name in ("trials", "passage_tokens", "max_tokens", "text_only")}
         check = Check(server, folder, **design)
         cost = check.cost()
@@ -71,21 +70,3 @@ def check_server(url: str, out: Path | None, dry_run: bool, as_json: bool, **opt
         (print_json if as_json else print_server_check)(result)
     if result.verdict is Verdict.STALE:
         raise SystemExit(1)
-
-
-class _Failure(click.ClickException):
-    exit_code = 2
-
-
-@contextmanager
-def _errors_exit_with_2() -> Iterator[None]:
-    """1 means STALE here, so no failure may end with it, as other commands' and Python's own do."""
-    try:
-        yield
-    except SystemExit:
-        # rich exits with 1 when its pipe is closed.
-        raise SystemExit(2) from None
-    except KvspliceError as error:
-        raise _Failure(literal(error).plain) from None
-    except Exception as error:
-        raise _Failure(literal(f"Unexpected {type(error).__name__}: {first_line(error)}").plain) from None

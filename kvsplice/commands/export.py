@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 
 import click
@@ -10,7 +9,7 @@ import click
 from kvsplice.audit.export import audit_frame
 from kvsplice.commands import options as shared
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.render.export import as_csv, as_workbook, measurements_frame
+from kvsplice.render.export import as_csv, as_workbook, measurements_frame, print_csv
 from kvsplice.store.files import replace_file
 from kvsplice.store.run import Run
 
@@ -35,7 +34,7 @@ def export(run: Path, out: Path | None, audit: bool) -> None:
         raise KvspliceError(f"{run} holds no audit.")
     frame = audit_frame(stored) if audit or (stored.manifest.audit and not stored.rows) else measurements_frame(stored)
     if out is None or str(out) == "-":
-        sys.stdout.buffer.write(as_csv(frame).encode())
+        print_csv(frame)
     elif suffix == ".xlsx":
         replace_file(out, as_workbook(frame))
     else:

@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.errors import KvspliceError, first_line
 from kvsplice.prereg.document import EntryError
 from kvsplice.render.formats import printable
 
@@ -30,6 +30,29 @@ class Commands(click.Group):
         except KeyboardInterrupt:
             click.echo("\nInterrupted. Finished work is stored: rerun the same command to resume.", err=True)
             ctx.exit(130)
+
+
+class _Failure(click.ClickException):
+    exit_code = 2
+
+
+@contextmanager
+def errors_exit_with_2() -> Iterator[None]:
+    """For a command whose exit code 1 is a result. No failure may then end with it, as Python's own do."""
+    try:
+        yield
+        sys.stdout.flush()
+    except SystemExit as stop:
+        # rich exits with 1 when its pipe is closed.
+        raise SystemExit(2 if stop.code == 1 else stop.code) from None
+    except click.UsageError:
+        raise
+    except KvspliceError as error:
+        raise _Failure(printable(error)) from None
+    except OSError as error:
+        raise _Failure(printable(f"{error.filename or 'Output'}: {error.strerror or error}.")) from None
+    except Exception as error:
+        raise _Failure(printable(f"Unexpected {type(error).__name__}: {first_line(error)}")) from None
 
 
 @contextmanager

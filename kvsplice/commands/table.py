@@ -11,7 +11,8 @@ from kvsplice.analysis.published import SOURCE
 from kvsplice.analysis.table_one import table_lines
 from kvsplice.analysis.verdicts import bed_results
 from kvsplice.commands import options as shared
-from kvsplice.render.table_one import CAPTION, as_document, as_narrow_tables
+from kvsplice.render.export import print_csv
+from kvsplice.render.table_one import CAPTION, as_document, as_frame, as_narrow_tables
 from kvsplice.render.terminal import output
 from kvsplice.store.run import labelled_runs
 
@@ -35,6 +36,8 @@ def table(runs: tuple[Path, ...], form: str, figure: Path | None, as_json: bool)
         for header, rows in as_narrow_tables(lines):
             output.table(header, rows, ("dim" if SOURCE in row else "" for row in rows))
         output.say(CAPTION)
+    elif form == "csv":
+        print_csv(as_frame(lines))
     else:
         sys.stdout.buffer.write(as_document(lines, form).encode())
     if figure:

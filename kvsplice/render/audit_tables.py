@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from kvsplice.audit.case_tokens import CaseLayout
-from kvsplice.audit.policies import EXACT, RECOMPUTE, window_of
+from kvsplice.audit.policies import EXACT, RECOMPUTE, SWA_FULL, window_of
 from kvsplice.audit.results import AuditSummary, CaseResult, PolicyResult
 from kvsplice.audit.rows import AnswerRow
 from kvsplice.render.formats import interval, number, with_interval
@@ -16,7 +16,8 @@ from kvsplice.stats.estimate import Estimate
 NOT_TESTED = "not tested"
 LEGEND = (
     "A policy tests a case when it keeps a stale token. A flip is a greedy answer that differs from recompute's. "
-    "Risk is the share of tested cases with a harmful or unknown flip, with its exact 95% interval. "
+    "Risk is the share of tested cases that are harmful, unknown or undecided. Its exact 95% interval counts each "
+    "conversation as one cluster, so it takes several. "
     "Saved tokens are those beyond what a prefix cache saves."
 )
 
@@ -31,20 +32,23 @@ def findings(summary: AuditSummary) -> list[str]:
     sentences = []
     harmful = {policy: result.harmful for policy, result in tested.items()}
     unknown = {policy: result.unknown for policy, result in tested.items()}
-    for kind, counts in (("Harmful flips", harmful), ("Flips of unknown harm", unknown)):
+    undecided = {policy: result.undecided for policy, result in tested.items()}
+    for kind, counts in (("Harmful flips", harmful), ("Flips of unknown harm", unknown), ("Undecided", undecided)):
         if found := [f"{policy} ({count} of {tested[policy].tested})" for policy, count in counts.items() if count]:
             sentences.append(f"{kind} under {', '.join(found)}.")
     clean = [policy for policy, result in tested.items() if not result.risk.count]
     if not clean:
-        return [*sentences, "Every policy that was tested had a harmful or unknown flip."]
+        return [*sentences, "Every policy that was tested had a harmful, unknown or undecided case."]
     best = max(clean, key=lambda policy: (tested[policy].saved_tokens, policy))
     result = tested[best]
-    cut = f", {result.cut} of them with cut answers" if result.cut else ""
+    most = result.risk.exact_hi
+    bound = (
+        " of one conversation, which bounds no risk" if most is None else f", so its risk may still be up to {most:.0%}"
+    )
     return [
         *sentences,
-        f"Of the policies with no harmful or unknown flip, {best} saves most: {result.saved_tokens:,} tokens. "
-        f"It was tested on {counted_cases(result.tested)}{cut}, "
-        f"so its risk may still be up to {result.risk.exact_hi:.0%}.",
+        f"Of the policies with no harmful, unknown or undecided case, {best} saves most: "
+        f"{result.saved_tokens:,} tokens. It was tested on {counted_cases(result.tested)}{bound}.",
     ]
 
 
@@ -57,11 +61,25 @@ def cautions(summary: AuditSummary) -> list[str]:
         limit = f" {summary.settings.max_tokens}" if summary.settings else ""
         sentences.append(
             f"Answers were cut at --max-tokens{limit} in {summary.cut} of {counted_cases(summary.n)}. "
-            "A difference after the cut is not seen."
+            "Those that agree so far are undecided: raise it, with another --out."
         )
     for policy, result in summary.policies.items():
         if result.cases < summary.n:
             sentences.append(f"{policy} was run on only {result.cases} of the {summary.n} cases.")
+        if result.unread and policy != RECOMPUTE:
+            sentences.append(
+                f"Under {policy}, answers do not keep to the checkpoint's format in {counted_cases(result.unread)}, "
+                "so a flip there is unknown."
+            )
+    if summary.switched_off:
+        sentences.append(
+            "This model has a sliding window, on which llama.cpp turns --cache-reuse off, so "
+            f"{', '.join(summary.switched_off)} reuses only the prefix. For a server with --swa-full, use {SWA_FULL}:N."
+        )
+    if any(result.unknown for result in summary.policies.values()):
+        sentences.append(
+            "If an unknown answer is right, add it to its case's `expected` and rerun. Nothing is run again."
+        )
     if summary.skipped:
         sentences.append(f"Skipped as bad: {counted_cases(len(summary.skipped))}.")
     notes = Counter(note for case in summary.cases for note in case.notes)
@@ -70,7 +88,7 @@ def cautions(summary: AuditSummary) -> list[str]:
 
 def harm_table(summary: AuditSummary) -> TextTable:
     """What each policy saves, beside the harm that it does."""
-    header = ("policy", "tested", "tokens saved", "harmful", "harmless", "unknown", "cut", "risk")
+    header = ("policy", "tested", "tokens saved", "harmful", "harmless", "unknown", "undecided", "risk")
     rows = (_harm_row(policy, result) for policy, result in summary.policies.items() if policy != RECOMPUTE)
     return text_table(header, rows)
 
@@ -123,8 +141,8 @@ def _harm_row(policy: str, result: PolicyResult) -> tuple[object, ...]:
     tested = f"{result.tested}/{result.cases}"
     if not result.tested:
         return policy, tested, 0, "", "", "", "", "exact" if policy in EXACT else NOT_TESTED
-    risk = f"{number(result.risk.value)} {interval(result.risk, kind='exact_')}"
-    return policy, tested, result.saved_tokens, result.harmful, result.harmless, result.unknown, result.cut, risk
+    risk = f"{number(result.risk.value)} {interval(result.risk, kind='exact_')}".strip()
+    return policy, tested, result.saved_tokens, result.harmful, result.harmless, result.unknown, result.undecided, risk
 
 
 def _window(case: CaseResult) -> str:
@@ -141,14 +159,19 @@ def _flips(case: CaseResult) -> str:
     if not case.tested_by:
         return NOT_TESTED
     harmless = [policy for policy in case.flipped_by if policy not in (*case.harmed_by, *case.unknown_by)]
-    kinds = (("harmful", case.harmed_by), ("unknown", case.unknown_by), ("harmless", harmless))
+    kinds = (
+        ("harmful", case.harmed_by),
+        ("unknown", case.unknown_by),
+        ("undecided", case.undecided_by),
+        ("harmless", harmless),
+    )
     return "; ".join(f"{kind}: {', '.join(policies)}" for kind, policies in kinds if policies) or "none"
 
 
 def _outcome(row: AnswerRow) -> str:
     if row.policy in EXACT:
         return "reference" if row.policy == RECOMPUTE else "exact"
-    return (row.harm or "none") if row.tested else NOT_TESTED
+    return (row.harm or ("undecided" if row.undecided else "none")) if row.tested else NOT_TESTED
 
 
 def _count(estimate: Estimate) -> str:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import io
 import json
+import re
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
@@ -13,6 +15,7 @@ from pydantic_core import to_jsonable_python
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.interventions.conversation import ALONE
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.render.formats import printable
 from kvsplice.store.run import Run
 
 if TYPE_CHECKING:
@@ -31,7 +34,9 @@ _MEASURED = (
     "prompt",
     "token_ids",
 )
-_SHEET_ROWS = 2**20
+_SHEET_ROWS, _CELL_CHARACTERS = 2**20, 32_767
+# What XML cannot hold, and an underscore that a spreadsheet would take for the start of such an escape.
+_NOT_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _OF_THE_ITEM = ("triad", "question", "edited_question", "donor_question", "reply")
 
 
@@ -70,11 +75,17 @@ def as_csv(frame: pd.DataFrame, separator: str = ",") -> str:
     return frame.astype(object).map(_inert).to_csv(index=False, sep=separator, lineterminator="\r\n")
 
 
+def print_csv(frame: pd.DataFrame) -> None:
+    """A terminal gets control characters spelled out, and a pipe or a file gets them as they are."""
+    if sys.stdout.isatty():
+        frame = frame.astype(object).map(lambda value: printable(value) if isinstance(value, str) else value)
+    sys.stdout.buffer.write(as_csv(frame).encode())
+
+
 def as_workbook(frame: pd.DataFrame) -> bytes:
     """An .xlsx file, in which every text is typed as text, so that none is taken for a formula."""
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
 
     if len(frame) >= _SHEET_ROWS:
         raise KvspliceError(f"A sheet holds {_SHEET_ROWS:,} rows, and this run has {len(frame):,}. Export it as .csv.")
@@ -85,7 +96,12 @@ def as_workbook(frame: pd.DataFrame) -> bytes:
         if not isinstance(value, str | list):
             return value
         text = value if isinstance(value, str) else json.dumps(value)
-        typed = WriteOnlyCell(sheet, ILLEGAL_CHARACTERS_RE.sub(lambda match: f"_x{ord(match[0]):04X}_", text))
+        text = _NOT_XML.sub(lambda match: f"_x{ord(match[0]):04X}_", text)
+        if len(text) > _CELL_CHARACTERS:
+            raise KvspliceError(
+                f"A sheet's cell holds {_CELL_CHARACTERS:,} characters, and a text is longer. Export it as .csv."
+            )
+        typed = WriteOnlyCell(sheet, text)
         typed.data_type = "s"
         return typed
 

@@ -12,7 +12,8 @@ from kvsplice.render.tables import TextTable, text_table
 
 LEGEND = (
     "Each answer is compared with the case's first cold one. A flip is a greedy answer that differs from it. "
-    "Risk is the share of tested cases with a harmful or unknown flip, with its exact 95% interval. "
+    "Risk is the share of tested cases that are harmful, unknown or undecided. Its exact 95% interval counts each "
+    "conversation as one cluster. "
     "A gap is the largest difference between two answers' log-probabilities of the first token, in nats."
 )
 FIT_LEGEND = (
@@ -30,6 +31,8 @@ def findings(audit: ServerAudit) -> list[str]:
     if not audit.tested:
         return [f"Not tested: the server read no history's cache in the {counted_cases(audit.n)} replayed."]
     warm, noise = audit.warm, audit.second_cold
+    if warm.undecided == audit.tested:
+        return [f"Nothing was decided: in all {counted_cases(audit.tested)}, the answers are cut alike or say nothing."]
     harm = f" ({warm.harmful} harmful, {warm.unknown} unknown)" if warm.flips.count else ""
     sentences = [
         f"The warm answer differs from the cold one in {warm.flips.count} of {counted_cases(audit.tested)}{harm}. "
@@ -50,6 +53,7 @@ def cautions(audit: ServerAudit) -> list[str]:
             case.tested and (case.seen_before or not case.cached_tokens) for case in audit.cases
         ),
         f"Cut at --max-tokens {audit.settings.max_tokens}, so that a later difference is not seen": audit.warm.cut,
+        "Undecided, since the answers agree only as far as they ran, or say nothing": audit.warm.undecided,
         "Asked for, but not replayed": audit.missing,
         "Skipped as bad": len(audit.skipped),
         **Counter(f"Replayed without {what}" for case in audit.cases for what in case.unsent),
@@ -63,7 +67,7 @@ def cautions(audit: ServerAudit) -> list[str]:
 
 
 def comparison_table(audit: ServerAudit) -> TextTable:
-    header = ("answer", "flips", "harmful", "harmless", "unknown", "risk", "median gap", "largest gap")
+    header = ("answer", "flips", "harmful", "harmless", "unknown", "undecided", "risk", "median gap", "largest gap")
     kinds = (("warm", audit.warm), ("second cold", audit.second_cold)) if audit.tested else ()
     return text_table(header, (_comparison_row(*kind) for kind in kinds))
 
@@ -78,8 +82,8 @@ def fit_table(explanation: Explanation) -> TextTable:
 
 
 def worst_first(cases: Iterable[ReplayResult]) -> list[ReplayResult]:
-    order = ("harmful", "unknown", "harmless", None)
-    return sorted(cases, key=lambda case: (order.index(case.warm.harm), not case.tested, -(case.warm.gap or 0)))
+    order = ("harmful", "unknown", "undecided", "harmless", "none")
+    return sorted(cases, key=lambda case: (order.index(_outcome(case.warm)[0]), not case.tested, -(case.warm.gap or 0)))
 
 
 def cases_table(cases: Iterable[ReplayResult]) -> TextTable:
@@ -134,14 +138,15 @@ def _comparison_row(name: str, result: Comparison) -> tuple[object, ...]:
         result.harmful,
         result.harmless,
         result.unknown,
-        f"{number(result.risk.value)} {interval(result.risk, kind='exact_')}",
+        result.undecided,
+        f"{number(result.risk.value)} {interval(result.risk, kind='exact_')}".strip(),
         _nats(result.median_gap),
         _nats(result.largest_gap),
     )
 
 
 def _outcome(outcome: Outcome) -> tuple[str, str]:
-    return outcome.harm or "none", _nats(outcome.gap)
+    return outcome.harm or ("undecided" if outcome.undecided else "none"), _nats(outcome.gap)
 
 
 def _nats(gap: float | None) -> str:

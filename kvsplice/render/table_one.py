@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from typing import TYPE_CHECKING
 
 from kvsplice.analysis.claims import CLAIMS, ClaimOutcome, outcome_of
 from kvsplice.analysis.published import PUBLISHED, SOURCE
 from kvsplice.analysis.results import BedResult
 from kvsplice.analysis.table_one import Line
 from kvsplice.beds.core.cells import FOUR_CELLS
-from kvsplice.render.export import as_csv
 from kvsplice.render.formats import number, printable, with_interval
 from kvsplice.render.tables import TextTable, as_markdown
 from kvsplice.stats.estimate import Estimate
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 HEADER = ("Report", "Source", "n", *(cell.name for cell in FOUR_CELLS), "Contrast", "Verdict", "Follows")
 CAPTION = (
@@ -44,13 +47,16 @@ def as_narrow_tables(lines: Sequence[Line]) -> list[TextTable]:
     ]
 
 
-def as_document(lines: Sequence[Line], form: str) -> str:
-    """The table as csv, markdown or latex."""
+def as_frame(lines: Sequence[Line]) -> pd.DataFrame:
     import pandas as pd
+
+    return pd.DataFrame(map(asdict, lines)).astype({"n": "Int64"})
+
+
+def as_document(lines: Sequence[Line], form: str) -> str:
+    """The table as markdown or latex."""
     from tabulate import tabulate
 
-    if form == "csv":
-        return as_csv(pd.DataFrame(map(asdict, lines)).astype({"n": "Int64"}))
     if form == "latex":
         rows = [[printable(" ".join(cell.split())) for cell in row] for row in as_table(lines).rows]
         return f"% {CAPTION}\n{tabulate(rows, HEADER, 'latex_booktabs', disable_numparse=True)}\n"

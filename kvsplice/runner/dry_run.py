@@ -48,6 +48,7 @@ class Tally:
             "finite": True,
             "traces": 0,
             "scores": [0.0] * job["scores"],
+            "top_tokens": {name: 0 for step in job["steps"] if step["op"] == "encode" for _, name in step["tops"]},
             "generations": [self._placeholder(row) for row in sorted(rows, key=lambda row: row["index"])],
             "divergences": [0.0] * len(job["divergences"]),
             "distances": [],

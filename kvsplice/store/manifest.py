@@ -134,6 +134,8 @@ class Manifest(Record):
     beds: dict[str, BedRecord] = {}
     sweeps: dict[str, SweepRecord] = {}
     audit: AuditSettings | None = None
+    switched_off: list[str] = []
+    """The audit's policies that llama.cpp would not apply to this model."""
     proof: Proof | None = None
     """Why the model's architecture was admitted, as of the latest invocation."""
     checks: list[CheckRecord] = []

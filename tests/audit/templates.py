@@ -5,6 +5,10 @@ import shutil
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 from tokenizers import Tokenizer
+from transformers import LlamaConfig
+
+from tests import real_templates
+from tests.tiny import save_real_tokenizer
 
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
 _PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -35,6 +39,14 @@ MERGED_SYSTEM = (
 
 def chat_of(folder):
     return Chat(open_checkpoint(str(folder)))
+
+
+def real_chat(name, folder):
+    """Under one of `real_templates`. It has no weights, so it only tokenises."""
+    folder.mkdir(exist_ok=True)
+    LlamaConfig(**save_real_tokenizer(name, folder), max_position_embeddings=16384).save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(real_templates.template(name))
+    return chat_of(folder)
 
 
 def with_tags_as_tokens(model, folder):

@@ -6,17 +6,10 @@ from kvsplice.interventions.models.chat import LAYOUTS, Chat
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 from kvsplice.interventions.models.renderer import user
 
+from tests import real_templates
 from tests.engine.bench import PROBE, QUESTION, REPLY
-from tests.tiny import SHARED
 
 TEMPLATED = ["smol", "qwen3", "qwen2", "llama", "mistral", "mistral_v3", "gemma3"]
-
-
-def shared_template(name):
-    path = SHARED / "chat-templates" / f"{name}.jinja"
-    if not path.exists():
-        pytest.skip(f"shared/chat-templates/{path.name} is not beside the repository")
-    return path.read_text()
 
 
 @pytest.mark.parametrize("family", TEMPLATED)
@@ -37,7 +30,7 @@ def test_there_is_exactly_one_bos(bench, family, layout):
 
 @pytest.mark.parametrize(("name", "date"), [("llama3_2", "26 Jul 2024"), ("gptoss", "2024-07-26")])
 def test_the_date_is_pinned(tiny, name, date):
-    chat = Chat(open_checkpoint(str(tiny("llama", template=shared_template(name)))))
+    chat = Chat(open_checkpoint(str(tiny("llama", template=real_templates.template(name)))))
     assert date in chat.decode(chat.opening(QUESTION))
 
 
@@ -100,6 +93,9 @@ def test_reserved_characters_are_refused(bench):
 
 
 def test_models_that_cannot_be_probed_are_refused(tiny):
-    for template, message in [(False, "no chat template"), (shared_template("qwen3_thinking_2507"), "always thinks")]:
+    for template, message in [
+        (False, "no chat template"),
+        (real_templates.template("qwen3_thinking_2507"), "always thinks"),
+    ]:
         with pytest.raises(KvspliceError, match=message):
             Chat(open_checkpoint(str(tiny("plain", template=template)))).require_template()

@@ -9,7 +9,7 @@ from kvsplice.interventions.models.checkpoint import open_checkpoint
 from kvsplice.interventions.models.renderer import assistant, user
 from transformers import AutoTokenizer
 
-from tests.engine.test_layout import shared_template
+from tests import real_templates
 from tests.tiny import CHATML
 
 # The generation prompt stops short of the channel, and the last reply ends unlike the earlier ones.
@@ -27,7 +27,7 @@ def channelled(request, tiny, tmp_path_factory):
     folder = shutil.copytree(tiny("plain"), tmp_path_factory.mktemp("channels") / "model")
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens([f"<|{name}|>" for name in ("start", "channel", "message", "end", "return")], True)
-    tokenizer.chat_template = CHANNELS if request.param == "own" else shared_template("gptoss")
+    tokenizer.chat_template = CHANNELS if request.param == "own" else real_templates.template("gptoss")
     tokenizer.save_pretrained(folder)
     return open_checkpoint(str(folder))
 

@@ -15,6 +15,7 @@ from kvsplice.audit.live.rows import Answer, PolicyGap, Prediction, Replay
 from kvsplice.audit.policies import Served, serve
 from kvsplice.audit.preparation import PreparedCase
 from kvsplice.audit.reading.case_file import CaseFile
+from kvsplice.audit.rendering import require_conversations
 from kvsplice.audit.runner import require_same_settings
 from kvsplice.audit.transcript import Transcript
 from kvsplice.interventions.engine import Engine
@@ -57,6 +58,7 @@ class Predictor:
         chat, causes = self.handle.chat, {}
         if not chat.template:
             chat.require_template()
+        require_conversations(chat)
         for case in self.file.cases:
             try:
                 PreparedCase(chat, case, self.settings).vet(self.policies)
@@ -161,7 +163,7 @@ def _transcript(chat: Chat, case: Case, *, thinking: bool) -> Transcript:
     history, visible = (
         replace(prompt, variables=default | prompt.variables) for prompt in (history_of(case), case.prompt("visible"))
     )
-    return Transcript(chat, history, visible, case.first_new, cached_as_request=True)
+    return Transcript(chat, history, visible, case.first_new, cache_end="request")
 
 
 def _by_token_id(chat: Chat, answer: Answer) -> dict[int, float]:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
+from kvsplice.audit.cases import Case
 from kvsplice.audit.live.rows import AuditRecord, Prediction, Replay, Settings
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.provenance import VERSION
 from kvsplice.servers.records import differing_settings, read_record
-from kvsplice.store.files import append_lines, replace_json
+from kvsplice.store.files import append_lines, as_lines, replace_file, replace_json
 from kvsplice.store.run import read_lines
 
 RECORD, REPLAYS = "server_audit.json", "server_replays.jsonl"
@@ -47,6 +48,16 @@ class ReplayFolder:
     def add(self, replay: Replay) -> None:
         append_lines(self.path / REPLAYS, [replay])
         self.replays[str(replay.case)] = replay
+
+    def take_expected(self, cases: Sequence[Case]) -> None:
+        changed = {
+            str(case.id): replay.model_copy(update={"expected": case.expected, "digest": case.digest})
+            for case in cases
+            if (replay := self.replays.get(str(case.id))) and replay.expected != case.expected
+        }
+        if changed:
+            self.replays |= changed
+            replace_file(self.path / REPLAYS, as_lines(self.replays.values()))
 
     def predictions(self) -> dict[str, Prediction]:
         """By case, with all the policies that were run on its stored replay."""

@@ -13,7 +13,6 @@ from kvsplice.audit.live.records import REPLAYS, ReplayFolder
 from kvsplice.audit.live.requests import as_sent, history_of
 from kvsplice.audit.live.rows import Answer, Replay, Settings
 from kvsplice.audit.messages import Prompt
-from kvsplice.audit.preparation import CALL_TOKENS
 from kvsplice.audit.reading.case_file import CaseFile
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.servers.client import COLD_SEARCH_REQUESTS, Server
@@ -68,12 +67,19 @@ class Replayer:
             for replay in filter(None, completed(pending, self._unless_rejected, "Cases")):
                 stored.add(replay)
 
+    def take_expected(self) -> None:
+        """Give the stored replays their cases' present `expected`, by which they are then judged."""
+        if not self.folder.exists():
+            return
+        with locked(self.folder):
+            ReplayFolder(self.folder).take_expected(self.file.cases)
+
     def _pending(self, stored: ReplayFolder) -> list[Case]:
         stored.require(url=self.server.url, max_tokens=self.max_tokens)
         if self.server.served_model:
             stored.require(served_model=self.server.served_model)
         for case in self.file.cases:
-            if (replay := stored.replays.get(str(case.id))) and replay.digest != case.digest:
+            if (replay := stored.replays.get(str(case.id))) and not case.is_stored_as(replay.digest, replay.expected):
                 raise KvspliceError(
                     f"{self._place(case)}: {self.folder} holds another case with this id. Choose another --out."
                 )
@@ -90,21 +96,23 @@ class Replayer:
 
     def _replay(self, case: Case) -> Replay:
         sent, visible = datetime.now(UTC).isoformat(), case.prompt("visible")
-        tokens = max(self.max_tokens, CALL_TOKENS) if visible.tools else self.max_tokens
         history_tokens = self._send_history(case)
         # The cold answers come last, since they leave the visible prompt in the cache.
-        warm, cold, second_cold = (Answer.of(self._ask(visible, tokens, cold=cold)) for cold in (False, True, True))
+        warm, cold, second_cold = (
+            Answer.of(self._ask(visible, self.max_tokens, cold=cold)) for cold in (False, True, True)
+        )
         if not any(answer.text.strip() or answer.first_tokens for answer in (warm, cold, second_cold)):
             raise Rejected("The server's answers are empty. A model that thinks first needs a larger --max-tokens.")
-        asked = substance(visible.messages[-1], "content")
+        asked = substance(visible.messages[-1])
         return Replay(
             case=case.id,
             digest=case.digest,
             sent=sent,
+            conversation=case.conversation,
             expected=case.expected,
             choices=case.choices,
             unsent=case.unsimulated,
-            ends_in_new_turn=all(substance(held, "content") != asked for held in case.messages("cached")),
+            ends_in_new_turn=all(substance(held) != asked for held in case.messages("cached")),
             history_tokens=history_tokens,
             warm=warm,
             cold=cold,

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import json
-
 from kvsplice.audit.cases import Case
 from kvsplice.audit.messages import Json, Prompt, awaits_answer
+from kvsplice.interventions.models.renderer import results_for, with_arguments_as_text
 
 PLACEHOLDER = "(end of history)"
 # Logs hold more, such as a Responses item's `status`, which strict servers refuse.
@@ -22,10 +21,7 @@ def history_of(case: Case) -> Prompt:
     last = cached.messages[-1]
     if awaits_answer(last["role"]):
         return cached
-    results = [
-        {"role": "tool", "content": PLACEHOLDER, **({"tool_call_id": call["id"]} if call.get("id") else {})}
-        for call in last.get("tool_calls", [])
-    ]
+    results = results_for(last, PLACEHOLDER)
     return cached.with_messages([*cached.messages, *(results or [{"role": "user", "content": PLACEHOLDER}])])
 
 
@@ -34,12 +30,11 @@ def as_sent(messages: list[Json]) -> list[Json]:
     return [
         {field: message[field] for field in _SENT_FIELDS if field in message}
         | ({"tool_calls": list(map(_call_as_sent, message["tool_calls"]))} if "tool_calls" in message else {})
-        for message in messages
+        for message in map(with_arguments_as_text, messages)
     ]
 
 
 def _call_as_sent(call: Json) -> Json:
-    name, arguments = call["function"]["name"], call["function"].get("arguments", {})
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    function = {key: call["function"][key] for key in ("name", "arguments")}
     named = {"id": call["id"]} if call.get("id") else {}
-    return {**named, "type": "function", "function": {"name": name, "arguments": text}}
+    return {**named, "type": "function", "function": function}

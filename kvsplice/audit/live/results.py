@@ -19,6 +19,8 @@ class Outcome:
     text: str
     harm: Harm | None
     """None unless it is a flip."""
+    undecided: bool
+    """Whether the two agree only as far as they go, or say nothing."""
     cut: bool
     """Whether either answer was cut, so that only their starts were compared."""
     gap: float | None
@@ -50,8 +52,9 @@ class Comparison:
     harmful: int
     harmless: int
     unknown: int
+    undecided: int
     risk: Estimate
-    """The rate of flips that are harmful or unknown."""
+    """The rate of cases that are harmful, unknown or undecided."""
     cut: int
     median_gap: float | None
     largest_gap: float | None

@@ -8,7 +8,9 @@ from typing import Self
 from pydantic import BaseModel, ConfigDict, FiniteFloat
 
 from kvsplice.audit.messages import Function
-from kvsplice.audit.scoring import Reply as Said
+from kvsplice.audit.scoring import Written, read_without_checkpoint
+from kvsplice.interventions.models.call_syntax import Call
+from kvsplice.interventions.models.replies import Said
 from kvsplice.servers.replies import Candidate, Reply
 
 
@@ -37,6 +39,8 @@ class AuditRecord(_Stored):
 class Answer(_Stored):
     text: str
     """Any reasoning in think tags, then the answer, then a line of JSON for each tool call."""
+    said: Said | None = None
+    """The answer and the calls, as the server took them apart. Older folders lack it."""
     cut: bool
     first_tokens: list[Candidate]
     """The likeliest first tokens, best first. Empty where the server gives no log-probabilities."""
@@ -47,11 +51,12 @@ class Answer(_Stored):
 
     @classmethod
     def of(cls, reply: Reply) -> Self:
-        calls = (Function(name=call.name, arguments=call.arguments).model_dump() for call in reply.tool_calls)
+        calls = [Function(name=call.name, arguments=call.arguments).model_dump() for call in reply.tool_calls]
         answer = "\n".join(filter(None, [reply.text, *(json.dumps(call, ensure_ascii=False) for call in calls)]))
         closing = "</think>" if answer or not reply.cut else ""
         return cls(
             text=f"<think>{reply.reasoning}{closing}{answer}" if reply.reasoning else answer,
+            said=Said(reply.text.strip(), tuple(Call(**call) for call in calls)),
             cut=reply.cut,
             first_tokens=list(reply.top_log_probs[0]) if reply.top_log_probs else [],
             prompt_tokens=reply.prompt_tokens,
@@ -60,8 +65,8 @@ class Answer(_Stored):
         )
 
     @property
-    def said(self) -> Said:
-        return Said(self.text, self.cut)
+    def written(self) -> Written:
+        return Written(self.text, self.said or read_without_checkpoint(self.text), self.cut)
 
 
 class Replay(_Stored):
@@ -70,6 +75,8 @@ class Replay(_Stored):
     case: str | int
     digest: str
     """Of the case as it was read. Another case under the same id is refused."""
+    conversation: str | None = None
+    """Cases of one conversation share this. Older folders lack it."""
     sent: str
     """When it began, in UTC, as ISO 8601."""
     expected: list[str]

@@ -14,7 +14,7 @@ from kvsplice.audit.live.results import Comparison, Outcome, ReplayResult, Serve
 from kvsplice.audit.live.rows import Answer, Replay
 from kvsplice.audit.reading.case_file import CaseFile
 from kvsplice.audit.results import Gate
-from kvsplice.audit.scoring import Rubric
+from kvsplice.audit.scoring import Rubric, is_risk
 from kvsplice.audit.summary import over_cases
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.stats.rates import rate
@@ -29,6 +29,7 @@ def read_server_audit(path: Path, file: CaseFile | None = None) -> ServerAudit:
     replays = [stored.replays[name] for name in names if name in stored.replays]
     cases = list(map(_case_result, replays))
     tested = [case for case in cases if case.tested]
+    conversations = [stored.replays[str(case.case)].conversation or case.case for case in tested]
     answers = (answer for replay in replays for answer in (replay.warm, replay.cold, replay.second_cold))
     return ServerAudit(
         format_version=FORMAT_VERSION,
@@ -38,8 +39,8 @@ def read_server_audit(path: Path, file: CaseFile | None = None) -> ServerAudit:
         n=len(cases),
         missing=len(names) - len(cases),
         tested=len(tested),
-        warm=_comparison([case.warm for case in tested]),
-        second_cold=_comparison([case.second_cold for case in tested]),
+        warm=_comparison([case.warm for case in tested], conversations),
+        second_cold=_comparison([case.second_cold for case in tested], conversations),
         explanation=explain(stored, replays),
         cases=cases,
         skipped=list(file.bad) if file else [],
@@ -48,9 +49,9 @@ def read_server_audit(path: Path, file: CaseFile | None = None) -> ServerAudit:
 
 
 def gated(audit: ServerAudit, limit: float) -> ServerAudit:
-    """With the outcome of `--fail-over`, which is about the warm answers. An audit that tested nothing fails."""
+    """With the outcome of `--fail-over`, which is about the warm answers."""
     over = ["the server's cache"] if (audit.warm.risk.value or 0) > limit else []
-    return replace(audit, gate=Gate(limit, passed=audit.tested > 0 and not over, over=over))
+    return replace(audit, gate=Gate.of(limit, over, audit.tested, audit.warm.undecided))
 
 
 def first_token_gap(ours: Answer, theirs: Answer) -> float | None:
@@ -70,10 +71,12 @@ def first_token_gap(ours: Answer, theirs: Answer) -> float | None:
 
 def _case_result(replay: Replay) -> ReplayResult:
     rubric, cold = Rubric(replay.expected, replay.choices), replay.cold
-    warm, second_cold = (
-        Outcome(answer.text, rubric.harm(answer.said, cold.said), answer.cut or cold.cut, first_token_gap(answer, cold))
-        for answer in (replay.warm, replay.second_cold)
-    )
+
+    def outcome(answer: Answer) -> Outcome:
+        harm, undecided = rubric.judge(answer.written, cold.written)
+        return Outcome(answer.text, harm, undecided, answer.cut or cold.cut, first_token_gap(answer, cold))
+
+    warm, second_cold = outcome(replay.warm), outcome(replay.second_cold)
     return ReplayResult(
         case=replay.case,
         # A faulty server may report no reuse while it reads a cache, so a flip is never set aside.
@@ -88,15 +91,16 @@ def _case_result(replay: Replay) -> ReplayResult:
     )
 
 
-def _comparison(outcomes: Sequence[Outcome]) -> Comparison:
+def _comparison(outcomes: Sequence[Outcome], conversations: Sequence[str | int]) -> Comparison:
     harms = Counter(outcome.harm for outcome in outcomes)
     gaps = [outcome.gap for outcome in outcomes if outcome.gap is not None]
     return Comparison(
-        flips=over_cases(rate, (outcome.harm is not None for outcome in outcomes)),
+        flips=over_cases(rate, (outcome.harm is not None for outcome in outcomes), conversations),
         harmful=harms["harmful"],
         harmless=harms["harmless"],
         unknown=harms["unknown"],
-        risk=over_cases(rate, (outcome.harm in ("harmful", "unknown") for outcome in outcomes)),
+        undecided=sum(outcome.undecided for outcome in outcomes),
+        risk=over_cases(rate, (is_risk(outcome.harm, outcome.undecided) for outcome in outcomes), conversations),
         cut=sum(outcome.cut for outcome in outcomes),
         median_gap=median(gaps) if gaps else None,
         largest_gap=max(gaps, default=None),

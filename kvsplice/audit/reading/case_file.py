@@ -12,12 +12,13 @@ from typing import Any
 from pydantic import ValidationError
 
 from kvsplice.audit.cases import Case
-from kvsplice.audit.history import reply_to
+from kvsplice.audit.history import goes_on_from, reply_to
 from kvsplice.audit.messages import Json, awaits_answer
 from kvsplice.audit.reading.edits import EDITS, edited_turns
 from kvsplice.audit.reading.entries import Entry, read_entries
+from kvsplice.audit.reading.events import WRAPPERS, conversations
 from kvsplice.audit.reading.formats import is_message
-from kvsplice.audit.reading.requests import Request, read_request, read_side
+from kvsplice.audit.reading.requests import MESSAGE_KEYS, Request, holds_messages, read_request, read_side
 from kvsplice.beds.items.files import read_text
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.prereg.document import describe_mistakes
@@ -43,6 +44,8 @@ class CaseFile:
     lines: dict[str, int] = field(default_factory=dict)
     """The line of each case, by its id as text."""
     bad: list[BadCase] = field(default_factory=list)
+    passed_over: int = 0
+    """How many records hold no message."""
 
     def set_aside(self, causes: dict[str, str]) -> None:
         """Count these cases as bad. `causes` are keyed as `lines` are."""
@@ -54,29 +57,39 @@ class CaseFile:
 def read_cases(path: Path, encoding: str = "utf-8", edit: str | None = None, turns: int = DEFAULT_TURNS) -> CaseFile:
     """With `edit`, each conversation gives a case for each of its last `turns`. Without it, requests are paired."""
     reader = _Reader(CaseFile(path), edit, turns)
-    for number, entry in enumerate(read_entries(read_text(path, MAX_BYTES, encoding), path), 1):
+    for number, entry in enumerate(conversations(read_entries(read_text(path, MAX_BYTES, encoding), path)), 1):
         reader.read(entry, f"{path.stem}-{number}")
         if len(reader.file.cases) + len(reader.file.bad) > MAX_CASES:
             raise KvspliceError(f"{path} has more than the limit of {MAX_CASES:,} cases.")
     if not (reader.file.cases or reader.file.bad):
         advice = " One request has none before it to pair with: give --edit." if reader.previous else ""
+        if reader.file.passed_over and not advice:
+            advice = f" No record has cached and visible, or messages under one of {', '.join(MESSAGE_KEYS)}."
         raise KvspliceError(f"{path} holds no cases.{advice}")
     return reader.file
 
 
 class _Reader:
-    """`previous` is the logged request that the next is paired with. A bad line leaves none."""
+    """Adds each entry's cases to `file`. The next request is paired with `previous`, which a bad line clears."""
 
     def __init__(self, file: CaseFile, edit: str | None, turns: int) -> None:
         self.file, self._edit, self._turns = file, edit, turns
         self.previous: Request | None = None
+        # The case that `previous` made, and the entry that began its conversation.
+        self._previous_case: str | None = None
+        self._conversation = ""
 
     def read(self, entry: Entry, default_id: str) -> None:
         previous, self.previous = self.previous, None
         try:
             if entry.fault:
                 raise ValueError(entry.fault)
-            for case in self._cases(_body(entry.value, default_id), previous):
+            body = _body(entry.value, default_id)
+            if not holds_messages(body) and not {"expected", "new_from"} & body.keys():
+                self.previous, self.file.passed_over = previous, self.file.passed_over + 1
+                return
+            follows, self._previous_case = self._previous_case, None
+            for case in self._cases(body, previous, default_id):
                 if case.derived and str(case.id) in self.file.lines:
                     # A log may give every request its conversation's id.
                     case.id = f"{case.id}:{default_id}"
@@ -84,24 +97,29 @@ class _Reader:
                     raise ValueError(f"the id {case.id!r} is already used on line {self.file.lines[str(case.id)]}")
                 self.file.lines[str(case.id)] = entry.line
                 self.file.cases.append(case)
+                if self.previous:
+                    case.follows, self._previous_case = follows, str(case.id)
         except (ValueError, RecursionError) as error:
             cause = describe_mistakes(error) if isinstance(error, ValidationError) else str(error)
             self.file.bad.append(BadCase(entry.line, cause))
 
-    def _cases(self, body: Json, previous: Request | None) -> list[Case]:
+    def _cases(self, body: Json, previous: Request | None, name: str) -> list[Case]:
         if "cached" in body or "visible" in body:
             if self._edit:
                 raise ValueError("this is a case already, and --edit is for whole conversations")
             return [_written_case(body)]
         request = read_request(body)
+        self.file.passed_over += request.passed_over
         if self._edit:
-            return _edited_cases(body, request, self._edit, self._turns)
+            return _edited_cases(body, request, self._edit, self._turns, name)
         if not awaits_answer(request.prompt.messages[-1]["role"]):
             raise ValueError(
                 f"it has no last turn to answer. For a whole conversation, give --edit {' or '.join(EDITS)}"
             )
         self.previous = request
-        return [_paired_case(body, previous, request)] if previous else []
+        if not (previous and goes_on_from(previous.prompt.messages, request.prompt.messages)):
+            self._conversation = name
+        return [_paired_case(body, previous, request, self._conversation)] if previous else []
 
 
 def _body(value: Any, default_id: str) -> Json:
@@ -111,16 +129,27 @@ def _body(value: Any, default_id: str) -> Json:
     if not isinstance(value, dict):
         raise ValueError("expected one JSON object a line, or a list of messages")
     body = {key.strip().lower(): inner for key, inner in value.items()}
-    for wrapper in ("request", "body", "params"):
+    for wrapper in WRAPPERS:
         if isinstance(body.get(wrapper), dict) and not {"messages", "cached"} & body.keys():
-            body = {**body, **body[wrapper]}
+            # The wrapper's other keys were never sent to a server.
+            body = {key: body[key] for key in body if _meant(key) or key in ("id", "custom_id")} | body[wrapper]
     for key in sorted(body.keys() - {*_OPTIONAL_KEYS, "cached_tokens"}):
-        meant = [name for name in _SCORING_KEYS if key.startswith(name)]
-        meant += get_close_matches(key, _OPTIONAL_KEYS, 1, _NEAR_MISS)
-        if meant and meant[0] not in body:
-            raise ValueError(f"unknown key {key!r}: did you mean {meant[0]!r}?")
+        meant = _meant(key) if holds_messages(body) else _misspelt_messages(body[key])
+        if meant and meant not in body:
+            raise ValueError(f"unknown key {key!r}: did you mean {meant!r}?")
     names = (body.get("id"), body.get("custom_id"), default_id)
     return {**body, "id": next(name for name in names if name is not None)}
+
+
+def _meant(key: str) -> str | None:
+    """The optional key that this one is, or is spelt nearly like."""
+    starting = [name for name in _SCORING_KEYS if key.startswith(name)]
+    return next(iter(starting + get_close_matches(key, _OPTIONAL_KEYS, 1, _NEAR_MISS)), None)
+
+
+def _misspelt_messages(value: Any) -> str | None:
+    """Messages under an unknown key are a mistake, and no record to pass over."""
+    return "messages" if isinstance(value, list) and any(map(is_message, value)) else None
 
 
 def _written_case(body: Json) -> Case:
@@ -142,24 +171,28 @@ def _new_from(body: Json, visible: Request) -> Any:
     return len(read_side(body, body["visible"][:index], "visible").prompt.messages)
 
 
-def _paired_case(body: Json, previous: Request, request: Request) -> Case:
+def _paired_case(body: Json, previous: Request, request: Request, conversation: str) -> Case:
     """A server's cache also holds the reply that it wrote, which the next request carries."""
     held, messages = previous.prompt.messages, request.prompt.messages
     reply = reply_to(held, messages)
     if reply is not None:
         previous = Request(previous.prompt.with_messages([*held, messages[reply]]), previous.unsimulated)
-    new_from = None if reply is None else reply + 1
-    return _case(previous, request, id=body["id"], new_from=new_from, derived=True, **_scoring(body))
+    of_reply = {} if reply is None else {"new_from": reply + 1, "cache_end": "reply"}
+    return _case(
+        previous, request, id=body["id"], derived=True, conversation=conversation, **of_reply, **_scoring(body)
+    )
 
 
-def _edited_cases(body: Json, request: Request, edit: str, turns: int) -> list[Case]:
+def _edited_cases(body: Json, request: Request, edit: str, turns: int, conversation: str) -> list[Case]:
     """`expected` and `choices` are about the conversation's last turn."""
     cases: list[Case] = []
     for turn in islice(edited_turns(request.prompt.messages, edit), turns):
         cached = Request(request.prompt.with_messages(turn.cached), request.unsimulated)
         visible = Request(request.prompt.with_messages(turn.visible), request.unsimulated)
         name, scoring = f"{body['id']}:{edit}:{turn.answered}", {} if cases else _scoring(body)
-        cases.append(_case(cached, visible, id=name, new_from=turn.new_from, derived=True, **scoring))
+        cases.append(
+            _case(cached, visible, id=name, new_from=turn.new_from, derived=True, conversation=conversation, **scoring)
+        )
     if not cases:
         raise ValueError(f"{edit} changes nothing before any turn of this conversation")
     return cases[::-1]

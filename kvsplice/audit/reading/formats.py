@@ -20,18 +20,33 @@ _ROLES = {
     "ipython": "tool",
 }
 ENCRYPTED_REASONING = "encrypted reasoning"
+# It changes with every request, and servers drop it or pin it before they look at their cache.
+_BILLING_HEADER = "x-anthropic-billing-header"
+_CALL_INPUTS = ("arguments", "input", "action", "operation")
 
 
 def is_message(value: Any) -> bool:
     return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
 
 
+def is_item(value: Any) -> bool:
+    """A message, or an item of the Responses format that stands beside messages."""
+    kind = str(value.get("type")) if isinstance(value, dict) else ""
+    return is_message(value) or kind in ("reasoning", "compaction") or kind.endswith(("_call", "_call_output"))
+
+
 class Converter:
-    """Gathers one side's `messages`, and in `unread` the kinds of content that only their provider can read."""
+    """Gathers one side's `messages`, and any `tools` that stand among them.
+
+    `unread` has the kinds of content that only their provider can read or act on, and `passed_over` counts the records
+    that hold no message.
+    """
 
     def __init__(self, items: Any, name: str) -> None:
         self.messages: list[Json] = []
+        self.tools: list[Json] = []
         self.unread: set[str] = set()
+        self.passed_over = 0
         # In the Responses format, one assistant turn is several items: reasoning, text and calls.
         self._only_reasoning = False
         if not isinstance(items, list):
@@ -47,21 +62,40 @@ class Converter:
                 raise ValueError(f"{name}.{index}: {error}") from None
 
     def _add(self, item: Json) -> None:
-        kind = item.get("type")
-        if "role" in item:
+        kind = str(item.get("type") or "")
+        if kind == "additional_tools":
+            self.tools += item["tools"]
+            self.unread.add("the place of additional_tools")
+        elif "role" in item and _known_role(item["role"]) is None and not {"content", "tool_calls"} & item.keys():
+            self.passed_over += 1
+        elif "role" in item:
             self._add_message(item)
         elif "from" in item:
             self._add_sharegpt_turn(item)
-        elif kind == "function_call":
-            call = _call(item["name"], item.get("arguments", {}), item.get("call_id"))
-            self._open_reply().setdefault("tool_calls", []).append(call)
-            self._only_reasoning = False
-        elif kind == "function_call_output":
-            self._append({"role": "tool", "tool_call_id": item.get("call_id"), "content": text_of(item["output"])})
+        elif kind.endswith("_call"):
+            self._add_call(item, kind)
+        elif kind.endswith("_call_output"):
+            self._append({"role": "tool", "tool_call_id": item.get("call_id"), "content": _result_text(item["output"])})
         elif kind == "reasoning":
             self._add_reasoning(item)
+        elif kind == "compaction":
+            self.unread.add("an encrypted compaction")
         else:
             raise ValueError(f"an item of type {kind!r} cannot be audited" if kind else "a message needs a role")
+
+    def _add_call(self, item: Json, kind: str) -> None:
+        if kind in ("image_generation_call", "computer_call"):
+            raise ValueError(f"only text content can be audited, and this is an item of type {kind!r}")
+        key = next((key for key in _CALL_INPUTS if key in item), "arguments")
+        arguments = {key: item[key]} if key == "input" else item.get(key, {})
+        name = item["name"] if kind == "function_call" else item.get("name", kind.removesuffix("_call"))
+        call_id = item.get("call_id", item.get("id") if "output" in item else None)
+        self._open_reply().setdefault("tool_calls", []).append(_call(name, arguments, call_id))
+        self._only_reasoning = False
+        if item.get("output") is not None:
+            self._append({"role": "tool", "tool_call_id": call_id, "content": _result_text(item["output"])})
+        elif "call_id" not in item and kind != "function_call":
+            self.unread.add(f"the result of a {kind}")
 
     def _add_message(self, item: Json) -> None:
         message = {**item, "role": _role(item["role"])}
@@ -84,16 +118,22 @@ class Converter:
         texts, thoughts, calls, results = [], [], [], []
         for block in message["content"]:
             kind = block.get("type") if isinstance(block, dict) else "text"
-            if kind == "tool_use":
+            if kind in ("tool_use", "mcp_tool_use", "server_tool_use"):
                 calls.append(_call(block["name"], block.get("input", {}), block.get("id")))
             elif kind == "tool_result":
                 results.append(block)
+            elif str(kind).endswith("_tool_result"):
+                # The provider ran this tool within the reply.
+                self.unread.add(f"the place of a {kind}")
+                texts.append(_result_text(block.get("content")))
             elif kind == "thinking":
                 thoughts.append(text_of(block["thinking"]))
             elif kind == "redacted_thinking":
                 self.unread.add(ENCRYPTED_REASONING)
             else:
                 texts.append(block)
+                if kind == "compaction":
+                    self.unread.add("the dropping of turns before a compaction")
         for result in results:
             content = text_of(result.get("content"))
             self._append({"role": "tool", "tool_call_id": result.get("tool_use_id"), "content": content})
@@ -142,7 +182,7 @@ def text_of(content: Any) -> str:
         return content or ""
     if not isinstance(content, list):
         raise ValueError("content must be text, or a list of parts")
-    return "\n".join(map(_part_text, content))
+    return "\n".join(text for text in map(_part_text, content) if not text.startswith(_BILLING_HEADER))
 
 
 def from_json_text(value: Any, what: str) -> Any:
@@ -154,18 +194,43 @@ def from_json_text(value: Any, what: str) -> Any:
 
 
 def _part_text(part: Any) -> str:
-    text = part.get("text", part.get("refusal")) if isinstance(part, dict) else part
+    if isinstance(part, str):
+        return part
+    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    text = part.get("text", part.get("refusal")) if isinstance(part, dict) else None
+    if kind == "tool_reference":
+        text = part["tool_name"]
+    elif kind in ("compaction", "search_result"):
+        text = _titled(part, text_of(part.get("content")))
+    elif kind == "document" and part["source"].get("type") in ("text", "content"):
+        text = _titled(part, text_of(part["source"].get("data", part["source"].get("content"))))
     if not isinstance(text, str):
-        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
         raise ValueError(f"only text content can be audited, and this has a part of type {kind!r}")
     return text
 
 
-def _role(name: object) -> str:
+def _titled(part: Json, text: str) -> str:
+    return "\n".join(filter(None, [part.get("title"), part.get("context"), text]))
+
+
+def _result_text(output: Any) -> str:
+    """A tool's output. Records that are no parts of content, such as a shell's exit code, are given as their JSON."""
+    parts = output if isinstance(output, list) else [output]
+    kinds = {str(part.get("type")) for part in parts if isinstance(part, dict)}
+    if any(word in kind for kind in kinds for word in ("text", "image", "file", "document", "audio", "screenshot")):
+        return text_of(parts)
+    return json.dumps(output, ensure_ascii=False) if kinds else text_of(output)
+
+
+def _known_role(name: object) -> str | None:
     role = str(name).strip().lower()
-    if role not in (*_ROLES, *_ROLES.values()):
+    return _ROLES.get(role, role) if role in (*_ROLES, *_ROLES.values()) else None
+
+
+def _role(name: object) -> str:
+    if (role := _known_role(name)) is None:
         raise ValueError(f"its role is {name!r}, and must be system, user, assistant or tool")
-    return _ROLES.get(role, role)
+    return role
 
 
 def _call(name: str, arguments: Any, call_id: str | None = None) -> Json:

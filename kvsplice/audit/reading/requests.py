@@ -15,21 +15,31 @@ MESSAGE_KEYS = ("messages", "input", "conversations", "conversation")
 _SYSTEM_KEYS = ("system", "instructions", "system_prompt")
 # The provider holds the rest of such a prompt, so the log does not say what the model saw.
 _HELD_BY_THE_SERVER = ("previous_response_id", "conversation", "prompt")
-# Options that change a real server's prompt or answer, each with the values that change neither.
-_UNSIMULATED: dict[str, tuple[Any, ...]] = {
+# Keys that the audit reads itself, or that change neither the prompt nor a greedy answer. Any other gets a note.
+_READ = (*MESSAGE_KEYS, *_SYSTEM_KEYS, "tools", "functions", "chat_template_kwargs")
+_OF_A_CASE = ("id", "custom_id", "cached", "visible", "expected", "choices", "new_from")
+_SAMPLING = (
+    "temperature top_p top_k min_p seed n logprobs top_logprobs max_tokens max_completion_tokens max_output_tokens"
+)
+_TRANSPORT = "model stream stream_options store include background user metadata service_tier safety_identifier"
+_CACHING = "cache_control cache_prompt cache_salt prompt_cache_key prompt_cache_retention"
+_BOOKKEEPING = "timestamp created created_at session_id sessionid conversation_id request_id epoch target tags usage"
+_HARMLESS = {*_READ, *_OF_A_CASE, *f"{_SAMPLING} {_TRANSPORT} {_CACHING} {_BOOKKEEPING}".split()}
+# Options that are harmless at these values.
+_DEFAULTS: dict[str, tuple[Any, ...]] = {
     "tool_choice": ("auto", {"type": "auto"}),
     "function_call": ("auto",),
+    "parallel_tool_calls": (True,),
     "response_format": ({"type": "text"},),
     "text": ({"format": {"type": "text"}},),
-    "output_config": (),
     "thinking": ({"type": "disabled"},),
-    "reasoning": (),
-    "reasoning_effort": (),
-    "documents": (),
-    "chat_template": (),
-    "context_management": (),
-    "mcp_servers": (),
+    "truncation": ("disabled",),
+    "add_generation_prompt": (True,),
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
 }
+_MOST_NAMED = 40
 
 
 @dataclass(frozen=True)
@@ -37,12 +47,20 @@ class Request:
     prompt: Prompt
     unsimulated: frozenset[str]
     """What it holds that a real server acts on, and the audit cannot."""
+    passed_over: int = 0
+    """How many records among its messages hold none."""
 
 
 class _Checked(BaseModel):
     messages: Messages
     tools: list[Json] | None
     chat_template_kwargs: Json
+
+
+def holds_messages(value: Any) -> bool:
+    """Whether it is a case, a request or a conversation, sound or not."""
+    keys = {str(key).strip().lower() for key in value} if isinstance(value, dict) else set()
+    return bool(keys & {*MESSAGE_KEYS, "cached", "visible"})
 
 
 def read_request(body: Json) -> Request:
@@ -60,7 +78,7 @@ def read_request(body: Json) -> Request:
         {"messages": prompt.messages, "tools": prompt.tools, "chat_template_kwargs": prompt.variables}
     )
     messages = [message.model_dump(exclude_none=True) for message in checked.messages]
-    return Request(Prompt(messages, prompt.tools or None, prompt.variables), request.unsimulated)
+    return Request(Prompt(messages, prompt.tools or None, prompt.variables), request.unsimulated, request.passed_over)
 
 
 def read_side(body: Json, items: Any, name: str) -> Request:
@@ -69,10 +87,16 @@ def read_side(body: Json, items: Any, name: str) -> Request:
     system = [{"role": "system", "content": text} for key in _SYSTEM_KEYS if (text := text_of(body.get(key)))]
     is_sharegpt = any("from" in item and "role" not in item for item in items)
     tools = _tools(body, wrap_bare=is_sharegpt)
-    options = {key for key, harmless in _UNSIMULATED.items() if body.get(key) and body[key] not in harmless}
+    if converted.tools:
+        tools = [*(tools or []), *(_tools({"tools": converted.tools}, wrap_bare=False) or [])]
+    options = {
+        key[:_MOST_NAMED]
+        for key, value in body.items()
+        if key.removeprefix("cached_") not in _HARMLESS and value not in (None, "", [], {}, *_DEFAULTS.get(key, ()))
+    }
     hosted = {f"the hosted tool {tool['type']}" for tool in tools or [] if tool.get("type", "function") != "function"}
     prompt = Prompt([*system, *converted.messages], tools, body.get("chat_template_kwargs") or {})
-    return Request(prompt, frozenset(options | hosted | converted.unread))
+    return Request(prompt, frozenset(options | hosted | converted.unread), converted.passed_over)
 
 
 def _tools(body: Json, *, wrap_bare: bool) -> list[Json] | None:

@@ -8,12 +8,13 @@ import numpy as np
 
 from kvsplice.audit.results import AuditSummary
 from kvsplice.render.report.contents import Contents
-from kvsplice.render.report.style import BLUE, GREY, ORANGE, RED, Plot, panels, values_of
+from kvsplice.render.report.style import BLUE, GREY, ORANGE, RED, YELLOW, Plot, panels, values_of
 
 _CAPTION = (
     "Each policy on the cases in which it kept a stale token, whose number stands beside its name. "
-    "Intervals are exact 95% ones for all flips together, and bootstrap ones for KL."
+    "Intervals are exact 95% ones for the risk, which is all but the harmless flips, and bootstrap ones for KL."
 )
+_COLOURS = {"harmful": RED, "unknown": ORANGE, "undecided": YELLOW, "harmless": GREY}
 
 
 def audit_plots(contents: Contents) -> Iterator[Plot]:
@@ -28,16 +29,14 @@ def _harm_and_saving(summary: AuditSummary, model: str) -> Plot:
     title = f"Audit on {model}: {summary.tested} of {summary.n} cases tested"
     figure, ((flips, saving, divergence),) = panels(title, 1, 3, 3.1, 0.28 * len(tested) + 1.0, sharey=True)
 
-    shares = np.array(
-        [np.array([result.harmful, result.unknown, result.harmless]) / result.tested for result in results]
-    )
-    for column, (kind, colour) in enumerate((("harmful", RED), ("unknown", ORANGE), ("harmless", GREY))):
+    shares = np.array([[getattr(result, kind) / result.tested for kind in _COLOURS] for result in results])
+    for column, (kind, colour) in enumerate(_COLOURS.items()):
         flips.barh(labels, shares[:, column], left=shares[:, :column].sum(axis=1), color=colour, label=kind)
-    value, error = values_of([result.flips for result in results], "exact_")
+    value, error = values_of([result.risk for result in results], "exact_")
     flips.errorbar(value, labels, xerr=error, fmt="none", ecolor="black", capsize=2)
-    flips.set_xlabel("share of answers that flip")
+    flips.set_xlabel("share of tested cases")
     flips.invert_yaxis()
-    figure.legend(loc="outside lower left", ncols=3)
+    figure.legend(loc="outside lower left", ncols=len(_COLOURS))
 
     saving.barh(labels, [result.saved_tokens for result in results], color=BLUE)
     saving.set_xlabel("tokens saved beyond the common prefix")

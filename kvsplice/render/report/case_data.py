@@ -70,4 +70,4 @@ def _outcome(row: AnswerRow) -> str:
         return "reference" if row.policy == RECOMPUTE else "exact"
     if not row.tested:
         return "not tested"
-    return f"{row.harm} flip" if row.harm else "no flip"
+    return f"{row.harm} flip" if row.harm else "undecided" if row.undecided else "no flip"

@@ -10,6 +10,7 @@ from kvsplice.audit.policies import (
     LLAMA_CPP,
     PREFIX,
     RECOMPUTE,
+    SWA_FULL,
     WINDOW,
 )
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_DONOR, OFF_PARAPHRASE, OFF_RECOMPUTED, OWN_FULL, REV_MIS
@@ -101,10 +102,11 @@ AUDIT_TERMS = {
     "case": "One conversation before and after an edit, with the turn that the model must answer next.",
     "policy": "A rule for which cached keys and values a server keeps after an edit.",
     "flip": (
-        "An answer that differs from the one given with a recomputed cache. It is harmful if it loses a right answer, "
-        "harmless if it does not, and unknown if the case gives no way to tell."
+        "An answer that differs from the one given with a recomputed cache. It is harmful if it loses a right answer "
+        "or changes a tool call, harmless only where that is shown, and otherwise unknown."
     ),
-    "risk": "The share of tested cases with a harmful or unknown flip.",
+    "undecided": "Said of an answer that agrees with the recomputed one only as far as a limit of tokens let it run.",
+    "risk": "The share of tested cases that are harmful, unknown or undecided.",
     "KL": "How far the probabilities of the answer's first token are from those with a recomputed cache, in nats.",
 }
 POLICIES = {
@@ -115,6 +117,7 @@ POLICIES = {
     KEEP_REPLIES: "Keeps the old cache of the assistant's unchanged turns only, as in the study.",
     WINDOW: "As keep-downstream, but also encodes the given number of tokens after each edit.",
     LLAMA_CPP: "Follows llama.cpp's --cache-reuse: after a deletion, it keeps matches of at least the given length.",
+    SWA_FULL: "As llama.cpp, where the server is run with --swa-full on a model with a sliding window.",
     CHUNKS: "Reuses each passage wherever it has moved, and encodes the given number of its first tokens.",
 }
 SERVER_TERMS = {

@@ -29,7 +29,10 @@ def print_audit(summary: AuditSummary) -> None:
         say(sentence, "yellow")
     say(f"{audit_tables.LEGEND}\n", "dim")
     table(*audit_tables.detail_table(summary))
-    worst_first = sorted(summary.cases, key=lambda case: (not case.harmed_by, not case.unknown_by, not case.flipped_by))
+    worst_first = sorted(
+        summary.cases,
+        key=lambda case: (not case.harmed_by, not case.unknown_by, not case.undecided_by, not case.flipped_by),
+    )
     table(*audit_tables.cases_table(worst_first[:LISTED_CASES]))
     if summary.n > LISTED_CASES:
         say(f"Those are the {LISTED_CASES} worst of {summary.n:,} cases. `kvsplice export` gives them all.", "dim")
@@ -63,9 +66,11 @@ def print_gate(gate: Gate | None) -> None:
 
 
 def _gate_sentence(gate: Gate) -> str:
+    if not gate.decided:
+        return f"FAILED: nothing was {'decided' if gate.tested else 'tested'}."
     if gate.over:
         return f"FAILED: the risk is over {gate.limit:g} under {', '.join(gate.over)}."
-    return f"PASSED: no tested policy's risk is over {gate.limit:g}." if gate.passed else "FAILED: nothing was tested."
+    return f"PASSED: no tested policy's risk is over {gate.limit:g}."
 
 
 def _drawn(stretch: Stretch) -> Text:

@@ -1,6 +1,8 @@
 // An audit's cases, from case_data.py: a table of outcomes by policy, and a page for each case.
 
-const WORST_FIRST = ["harmful flip", "unknown flip", "harmless flip", "no flip", "not tested", "exact", "reference"];
+const WORST_FIRST = [
+  "harmful flip", "unknown flip", "undecided", "harmless flip", "no flip", "not tested", "exact", "reference",
+];
 // How many characters of unchanged text stay in view on each side of a change.
 const DIFF_CONTEXT = 200;
 
