@@ -152,4 +152,10 @@ def _bare(text: str) -> str:
         elif not has_stop and len(text) > 1 and text.endswith((".", "。")):
             text, has_stop = text[:-1].rstrip(), True
         else:
-            return " ".join(text.split())
+            return re.sub(r"\s+", _as_space_or_indent, text)
+
+
+def _as_space_or_indent(space: re.Match[str]) -> str:
+    """In code and in YAML, an indent has meaning."""
+    _, line_break, indent = space[0].rpartition("\n")
+    return line_break + indent if line_break and indent else " "

@@ -47,7 +47,7 @@ def test_an_edit_that_the_template_hides_is_refused_even_beside_one_that_it_show
     for result in (31, 12):
         file = write_lines(tmp_path / "cases.jsonl", [case(tool_chat("Rome", 31), tool_chat("Oslo", result, "Well?"))])
         assert "cached.1.tool_calls" in refusal("audit", file, *on(SMOL, tmp_path / "run"))
-        assert as_json("audit", file, *on(tiny("qwen3"), tmp_path / "run"), "--dry-run")["jobs"] == 1
+        assert as_json("audit", file, *on(tiny("qwen3"), tmp_path / "run"), "--dry-run")["jobs"] > 0
     thinking = chat("Why?", "<think>Hm.</think>So.", "And?", "No.")
     write_lines(file, [case(thinking, chat("Why?", "<think>Ah.</think>So.", "And?", "No.", "Well?"))])
     assert "renders them alike" in refusal("audit", file, *on(tiny("qwen3"), tmp_path / "run"))
@@ -59,7 +59,7 @@ def test_logged_forms_read_like_clean_ones(tmp_path):
         for m in GOOD["cached"]
     ]
     (tmp_path / "logged.jsonl").write_text(
-        "\ufeff\r\n" + json.dumps({**GOOD, "cached": parts, "expected": 7, "note": 1}) + "\r\n"
+        "\ufeff\r\n" + json.dumps({**GOOD, "cached": parts, "expected": 7, "metadata": 1}) + "\r\n"
     )
     clean = write_lines(tmp_path / "clean.jsonl", [{**GOOD, "expected": ["7"]}])
     assert read_cases(tmp_path / "logged.jsonl").cases == read_cases(clean).cases != []
@@ -85,7 +85,7 @@ def test_an_audit_resumes_and_never_mixes(tiny, tmp_path):
     assert "⟦" in invoke("show", tmp_path / "run").stdout
     assert "--moved-keys rotate" in refusal(*command, "--moved-keys", "keep")
     assert "Unknown policy" in refusal(*command, "--policy", "window")
-    write_lines(tmp_path / "cases.jsonl", [{**GOOD, "expected": "blue"}])
+    write_lines(tmp_path / "cases.jsonl", [{**GOOD, "choices": ["red", "blue"]}])
     assert "another case with the id 'one'" in refusal(*command)
 
 

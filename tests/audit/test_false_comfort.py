@@ -1,22 +1,21 @@
 """An audit never reads as safe for what it did not test."""
 
-import json
+import random
 
 import pytest
-from kvsplice.interventions.queries import Divergence, Generate, Generation
+from openpyxl import load_workbook
+from openpyxl.utils.escape import unescape
 
 from kvsplice.audit.export import audit_frame
-from kvsplice.audit.measurement import Lacking, Measurement
-from kvsplice.audit.preparation import PreparedCase
-from kvsplice.audit.records import Records
+from kvsplice.audit.rendering import shared
 from kvsplice.audit.summary import stored_summary
 from kvsplice.render.audit_tables import cautions
 from kvsplice.store.run import Run
 from tests.audit import templates
-from tests.audit.conversations import audit, case, chat, read, tool, tool_chat
-from tests.audit.test_formats import SETTINGS
+from tests.audit.conversations import audit, case, chat, tool, tool_chat
 from tests.audit.test_transcripts import call, result
 from tests.cli import as_json, invoke, lines, on, refusal, write_lines
+from tests.tiny import SMOL
 
 OLD = chat("The boat is red, so mind the paint.", "I will mind it.")
 EDITED = case(OLD, chat("The boat is tan, so mind the paint.", "I will mind it.", "Which colour?"), id="edited")
@@ -69,10 +68,59 @@ def test_fail_over_gives_an_exit_code(tiny, audited):
     def gate(policy, limit, code):
         return as_json(*command(tiny("plain"), folder, "--policy", policy, "--fail-over", limit), code=code)["gate"]
 
-    assert gate("keep-all", 0.5, code=1) == {"limit": 0.5, "passed": False, "over": ["keep-all"]}
+    assert gate("keep-all", 0.5, code=1) == {
+        "limit": 0.5,
+        "passed": False,
+        "over": ["keep-all"],
+        "tested": True,
+        "decided": True,
+    }
     assert gate("keep-all", 1, code=0)["passed"]
-    assert gate("window:99", 1, code=1) == {"limit": 1, "passed": False, "over": []}
+    assert gate("window:99", 1, code=1) == {"limit": 1, "passed": False, "over": [], "tested": False, "decided": False}
     invoke(*command(tiny("plain"), folder, "--fail-over", "nan"), code=2)
+
+
+def test_answers_that_agree_up_to_the_cap_cannot_pass_the_gate(tiny, tmp_path):
+    """A change this far back moves the model little, so that the answers part late."""
+    filler = " ".join(random.Random(0).choices(["the", "of", "a", "in", "capital", "reply", "which", "above"], k=900))
+    late = case(chat(f"Red {filler}", "Yes."), chat(f"Tan {filler}", "Yes.", "Which?"))
+    options = ("--policy", "window:800", "--fail-over", 0.05)
+    whole, rows = audit(tiny("plain"), tmp_path, [late], *options, "--max-tokens", 1024, code=1)
+    alike = shared(*(tuple(row["token_ids"]) for row in rows.values()))
+    assert (alike > 6, whole["policies"]["window:800"]["unknown"]) == (True, 1)
+    (tmp_path / "capped").mkdir()
+    capped, _ = audit(tiny("plain"), tmp_path / "capped", [late], *options, code=1)
+    assert (capped["policies"]["window:800"]["undecided"], capped["gate"]["decided"]) == (1, False)
+
+
+@pytest.mark.slow
+def test_adding_an_answer_to_expected_settles_it_without_the_model(tmp_path, request):
+    model, options = SMOL, ("--policy", "keep-all", "--max-tokens", 1024)
+    old, new = (chat(f"My locker code is {code}.", "Noted.") for code in (3051, 8820))
+    entry = case(old, [*new, *chat("What is my locker code?")])
+    before, rows = audit(model, tmp_path, [entry], *options)
+    request.getfixturevalue("no_weights")
+    after, _ = audit(model, tmp_path, [{**entry, "expected": rows["one", "keep-all"]["text"]}], *options)
+    assert [[one["policies"]["keep-all"][kind] for kind in ("unknown", "harmless")] for one in (before, after)] == [
+        [1, 0],
+        [0, 1],
+    ]
+    assert stored_summary(Run.read(tmp_path / "run")).policies["keep-all"].harmless == 1
+
+
+def test_llama_cpp_moves_nothing_under_a_sliding_window_and_the_result_says_so(tiny, tmp_path):
+    dropped = case([*chat("Hello.", "Yes."), *OLD], [*OLD, *chat("Which colour?")])
+    summary, _ = audit(tiny("gemma3_text"), tmp_path, [dropped], "--policy", "llama.cpp:4,llama.cpp-swa-full:4")
+    assert [result["tested"] for result in summary["policies"].values()] == [0, 0, 1]
+    assert "llama.cpp:4 reuses only the prefix" in " ".join(cautions(stored_summary(Run.read(tmp_path / "run"))))
+
+
+def test_an_export_opens_and_prints_no_control_character(tiny, tmp_path, monkeypatch):
+    audit(tiny("plain"), tmp_path, [{**EDITED, "id": "a\uffff\x1b[2J"}], "--policy", "prefix")
+    invoke("export", tmp_path / "run", "--out", tmp_path / "rows.xlsx")
+    assert unescape(load_workbook(tmp_path / "rows.xlsx").active["A2"].value) == "a\uffff\x1b[2J"
+    monkeypatch.setattr("click.testing._NamedTextIOWrapper.isatty", lambda _: True)
+    assert "\x1b" not in invoke("export", tmp_path / "run").stdout
 
 
 def test_the_summary_counts_cut_answers(tiny, audited):
@@ -113,8 +161,8 @@ def test_a_new_policy_on_some_cases_drops_none_from_the_folders_summary(tiny, tm
 def test_bad_cases_are_all_listed_and_skipped_on_request(tiny, tmp_path):
     model = tiny("plain", template=templates.AGENT)
     parallel = case(OLD, [*chat("Warm?"), call("Oslo", "Rome"), result("Oslo"), result("Rome")], id="parallel")
-    write_lines(tmp_path / "cases.jsonl", [parallel, EDITED, {"id": "empty"}])
-    listed = invoke(*command(model, tmp_path), code=1).stderr
+    write_lines(tmp_path / "cases.jsonl", [parallel, EDITED, {"id": "empty", "messages": []}])
+    listed = invoke(*command(model, tmp_path), code=2).stderr
     assert all(part in listed for part in ("Line 1: case parallel", "Line 3: expected", "2 bad cases", "--skip-bad"))
     summary = as_json(*command(model, tmp_path, "--skip-bad", "--policy", "prefix"))
     assert ([one["case"] for one in summary["cases"]], [bad["line"] for bad in summary["skipped"]]) == (
@@ -138,26 +186,6 @@ def test_a_model_that_always_thinks_is_audited(tiny, tmp_path):
     summary, rows = audit(model, tmp_path, [{**entry, "expected": "tan"}], "--policy", "keep-replies")
     assert (summary["tested"], {"choice", "correct"} & rows["edited", "recompute"].keys()) == (1, set())
     assert "choices are not scored" in summary["cases"][0]["notes"][0]
-
-
-def test_a_tool_call_is_compared_whole_and_prose_only_up_to_the_limit(tiny, tmp_path):
-    model = templates.chat_of(tiny("plain", template=templates.AGENT))
-    (only,) = read(tmp_path, [{**EDITED, "tools": [tool("weather")]}]).cases
-    records, policies = Records(tmp_path), ["recompute", "keep-all", "keep-downstream"]
-    measurement = Measurement(PreparedCase(model, only, SETTINGS), Lacking(policies, {}), records, max_tokens=6)
-    calls = [json.dumps({"name": "weather", "arguments": {"city": city}}) for city in ("Oslo", "Rome")]
-    texts = iter([*calls, "It would be rather warm there."])
-
-    def answer(query):
-        if not isinstance(query, Generate):
-            return 0.0 if isinstance(query, Divergence) else ()
-        ids = model.encode_text(next(texts))
-        return Generation(ids[: query.max_tokens], len(ids) > query.max_tokens)
-
-    measurement.store(list(map(answer, measurement.queries)))
-    _, other_call, prose = records.answers.values()
-    assert (other_call.text, other_call.harm) == (calls[1], "harmful")
-    assert (len(prose.token_ids), prose.truncated) == (6, True)
 
 
 def test_the_terminal_stays_narrow_and_folds_unchanged_text(tiny, tmp_path):

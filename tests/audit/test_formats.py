@@ -122,11 +122,15 @@ def test_a_format_gives_the_tokens_of_its_twin_as_a_case_and_as_a_log(model, tmp
     key, items, rest, messages = FORMATS[name]
     written = [case(items[:-1], items, **rest)]
     logged = [{key: items[: 1 + (name == "chat")], **rest}, {key: items, **rest}]
+    closed = served_ids(model[1], messages[:-1], [tool("weather")], prompt=False)
     for entries in (written, logged):
         (only,) = read(tmp_path, entries).cases
         transcript = Transcript.of(model[0], only)
         assert transcript.visible == served_ids(model[1], messages, [tool("weather")])
-        assert transcript.cached == served_ids(model[1], messages[:-1], [tool("weather")], prompt=False)
+        # A server never encodes the token that ends its own reply, or the line break after it.
+        reply = model[1].decode(transcript.cached).partition(ASK)[2]
+        assert model[1].decode(closed).endswith(reply[reply.index("<tool_call>") :] + "<|im_end|>\n" * only.derived)
+        assert transcript.cached[:20] == closed[:20]
 
 
 def test_tool_tags_inside_text_are_tokens_so_that_an_append_is_no_edit(model, tmp_path):
@@ -161,11 +165,11 @@ def test_tools_system_text_and_template_variables_may_differ_between_the_sides(m
     assert transcript.cached == served_ids(model[1], cached, prompt=False)
 
 
-def test_a_template_with_channels_is_run_on_to_its_answer_and_the_case_says_so(tiny, tmp_path):
+def test_a_template_with_channels_is_run_on_to_its_answer_only_for_the_choices(tiny, tmp_path):
     channels = CHATML.replace("\n{{ m['content']", "\n{{ 'final:' if m.role == 'assistant' }}{{ m['content']")
     model = templates.chat_of(tiny("plain", template=channels))
-    _, row = described((model,), tmp_path, [case(chat(ASK), chat(ASK, SAID, "Well?"))])
-    assert "".join(row.visible_tokens).endswith("Well?<|im_end|>\n<|im_start|>assistant\nfinal:")
+    _, row = described((model,), tmp_path, [case(chat(ASK), chat(ASK, SAID, "Well?"), choices=["a", "b"])])
+    assert "".join(row.visible_tokens).endswith("Well?<|im_end|>\n<|im_start|>assistant\n")
     assert ["'final:'" in note for note in row.notes] == [True]
 
 

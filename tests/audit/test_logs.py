@@ -96,12 +96,16 @@ def test_an_agents_loop_keeps_its_task_and_its_newest_result(tmp_path):
         ({"messages": TALK}, "mask-tool-results", "changes nothing"),
         (case(TALK[:2], TALK[:3]), "drop-oldest", "a case already"),
         ({"input": "And then?", "previous_response_id": "r1"}, None, "previous_response_id"),
-        ({"input": [{"type": "web_search_call"}]}, None, "input.0: an item of type 'web_search_call'"),
-        ({"messages": [{"role": "user", "content": [{"type": "document"}]}]}, None, "type 'document'"),
+        ({"input": [{"type": "item_reference"}]}, None, "input.0: an item of type 'item_reference'"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "document", "source": {"type": "url"}}]}]},
+            None,
+            "type 'document'",
+        ),
         ({"messages": [{"role": "assistant", "content": [{"type": "tool_use"}]}]}, None, "it has no 'name'"),
         ({"messages": ["Hello"]}, None, "messages.0"),
         ({"messages": TALK, "tools": "[{"}, None, "tools is text that is not valid JSON"),
-        ({"text": "Hello"}, None, "expected cached and visible, or messages"),
+        ({"mesages": TALK}, None, "did you mean 'messages'"),
         (case(TALK[:2], TALK[:3], cache_tools=[]), None, "did you mean 'cached_tools'"),
     ],
 )
@@ -120,10 +124,59 @@ def test_a_lone_request_points_to_edit(tmp_path):
         read(tmp_path, [{"messages": tool_chat("Rome", 20, "Well?")}])
 
 
-def test_unrelated_keys_are_ignored(tmp_path):
-    plain = case(TALK[:2], TALK[:3])
-    annotated = {**plain, "rejected": True, "selected": 1, "voices": 2, "cached_tokens": 12}
-    assert read(tmp_path, [annotated]).cases == read(tmp_path, [plain]).cases != []
+def test_a_key_that_is_not_known_to_leave_the_prompt_alone_is_noted(tmp_path):
+    options = {"truncation": "auto", "made_up": 1, "temperature": 0.5, "tool_choice": "auto", "cached_tokens": 12}
+    (plain,), (noted,) = (read(tmp_path, [{**entry, **own} for entry in LOG[:2]]).cases for own in ({}, options))
+    assert (noted.digest, plain.unsimulated, noted.unsimulated) == (plain.digest, [], ["made_up", "truncation"])
+
+
+def test_a_billing_header_is_no_edit(tmp_path):
+    def blocks(stamp):
+        return [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: cch={stamp};", "Be kind.")]
+
+    (only,) = read(tmp_path, [{**entry, "system": blocks(stamp)} for stamp, entry in enumerate(LOG[:2])]).cases
+    assert texts(only, "cached")[0] == texts(only, "visible")[0] == "Be kind."
+
+
+@pytest.mark.parametrize(
+    ("entries", "passed_over"),
+    [
+        ([{"type": "summary"}, *({"sessionId": "s", "message": message} for message in TALK)], 1),
+        ([{"payload": {"id": "s"}}, *({"payload": m} for m in TALK), {"payload": {"message": "I keep bees."}}], 2),
+        (TALK, 0),
+        ([{"status": "done", "samples": [{"id": 1, "input": "I keep bees.", "messages": TALK}]}], 0),
+        ([{"messages": [*TALK[:3], {"role": "session_meta"}, *TALK[3:]]}], 1),
+    ],
+    ids=["in message", "in payload", "bare", "under a key", "among messages"],
+)
+def test_a_conversation_is_found_among_other_records(tmp_path, entries, passed_over):
+    file = read(tmp_path, entries, edit="drop-oldest", turns=1)
+    (only,) = file.cases
+    assert (only.messages("cached"), only.messages("visible")) == (TALK[:6], TALK[2:])
+    assert (file.bad, file.passed_over) == ([], passed_over)
+
+
+def asking(*blocks):
+    return {"role": "user", "content": list(blocks)}
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        [
+            {"type": "custom_tool_call", "call_id": "c", "name": "patch", "input": "HONEY"},
+            {"type": "custom_tool_call_output", "call_id": "c", "output": "ok"},
+        ],
+        [asking({"type": "document", "source": {"type": "text", "data": "HONEY"}})],
+        [{"role": "assistant", "content": [{"type": "compaction", "content": "HONEY"}]}],
+        [{"type": "additional_tools", "role": "developer", "tools": [{"type": "function", "name": "HONEY"}]}],
+        [asking({"type": "tool_result", "content": [{"type": "tool_reference", "tool_name": "HONEY"}]})],
+    ],
+    ids=["custom call", "document", "compaction", "additional_tools", "tool_reference"],
+)
+def test_an_item_that_is_only_text_is_read(tmp_path, items):
+    (only,) = read(tmp_path, [{"input": TALK[:1]}, {"input": [*TALK[:2], *items, TALK[2]]}]).cases
+    assert "HONEY" in repr(only.prompt("visible"))
 
 
 def test_new_from_counts_the_files_own_messages(tmp_path):

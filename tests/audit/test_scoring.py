@@ -1,8 +1,11 @@
 import pytest
+from kvsplice.interventions.models.replies import ReplyFormat, Said
+from trl.chat_template_utils import add_response_schema
 
 from kvsplice.audit.cases import Case
-from kvsplice.audit.scoring import Reply, Rubric
+from kvsplice.audit.scoring import Rubric, Written
 from tests.audit.conversations import case, chat
+from tests.audit.templates import real_chat
 
 RIGHT = [
     ("-8", "We are at −8 now."),
@@ -50,28 +53,51 @@ WRONG = [
 )
 def test_an_expected_answer_counts_only_as_a_whole(expected, text, correct):
     answers = Case.model_validate(case(chat("x"), chat("y"), expected=expected)).expected
-    assert Rubric(answers).correct(Reply(text, cut=False)) is correct
+    assert Rubric(answers).correct(Written(text, Said(text), cut=False)) is correct
 
 
 def call(arguments, name="tide"):
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
-def reply(text):
-    return Reply(text.removesuffix("…"), cut=text.endswith("…"))
+TOOLS = [{"function": {"name": "tide", "parameters": {"properties": {"day": {"type": "integer"}}}}}]
+
+
+def written(reader, text, prompt=""):
+    """A text that ends in an ellipsis was cut."""
+    whole = text.removesuffix("…")
+    return Written(whole, reader.read(whole, prompt, TOOLS), cut=whole != text)
+
+
+def outcome(reader, expected, reference, text, choices=()):
+    answers = Case.model_validate(case(chat("x"), chat("y"), expected=expected)).expected
+    harm, undecided = Rubric(answers, choices).judge(written(reader, text), written(reader, reference))
+    return "undecided" if undecided else harm
+
+
+@pytest.fixture(scope="module")
+def qwen(tmp_path_factory):
+    return ReplyFormat(real_chat("qwen3", tmp_path_factory.mktemp("qwen")))
 
 
 VIGO = call('{"port": "Vigo", "day": 2}')
+TIDE = {"name": "tide", "arguments": {"port": "Vigo", "day": 2}}
 
 
 @pytest.mark.parametrize(
     ("expected", "reference", "text", "harm"),
     [
         (["Vigo"], "Vigo.", "Vigo.", None),
-        (["Vigo"], "Vigo.", "It is Vigo.", "harmless"),
+        (["Vigo"], "Vigo.", " **Vigo** ", "harmless"),
+        ([], "It is Vigo.", '"It  is Vigo"', "harmless"),
+        ([], "x = 1", "```python\nx = 1\n```", "harmless"),
         (["Vigo"], "Cádiz.", "Vigo.", "harmless"),
+        (["Vigo"], "Cádiz.", "It is Vigo.", "harmless"),
+        (["Vigo"], "Vigo.", "It is Vigo.", "unknown"),
+        (["Vigo", "It is Vigo"], "Vigo.", "It is Vigo.", "harmless"),
         (["Vigo"], "Vigo.", "Cádiz.", "harmful"),
         (["Vigo"], "Vigo.", "Not Vigo but Cádiz.", "unknown"),
+        (["Vigo"], "Cádiz.", "Not Vigo but Cádiz.", "unknown"),
         (["Vigo"], "Vigo.", "Let me see, it…", "unknown"),
         (["Vigo"], "Porto.", "Cádiz.", "unknown"),
         ([], "Vigo.", "Cádiz.", "unknown"),
@@ -85,17 +111,69 @@ VIGO = call('{"port": "Vigo", "day": 2}')
         ([], VIGO, VIGO + VIGO, "harmful"),
         ([], VIGO, "I cannot check.", "harmful"),
         ([], VIGO, VIGO[:40] + "…", "unknown"),
-        ([VIGO], call("{}"), VIGO, "harmless"),
+        ([], VIGO, call('{"port": Vigo}'), "unknown"),
+        ([TIDE], call("{}"), VIGO, "harmless"),
+        (["Vigo"], "Vigo is…", "Vigo is…", "undecided"),
+        (["Vigo"], "<think>Vigo, or…", "<think>Cádiz, or…", "undecided"),
+        ([], "", "", "undecided"),
     ],
 )
-def test_a_flip_is_harmful_harmless_or_unknown(expected, reference, text, harm):
-    assert Rubric(expected, ["Vigo", "Cádiz"]).harm(reply(text), reply(reference)) == harm
+def test_a_flip_is_harmful_harmless_or_unknown(qwen, expected, reference, text, harm):
+    assert outcome(qwen, expected, reference, text, ["Vigo", "Cádiz"]) == harm
 
 
-def test_what_a_trace_says_is_no_answer():
-    rubric = Rubric(["Vigo"], opens_trace=True)
-    assert [rubric.correct(reply(text)) for text in ("Maybe Vigo…", "Vigo?</think>No.", "Hm</think>Vigo")] == [
-        None,
-        False,
-        True,
-    ]
+@pytest.mark.parametrize(
+    ("expected", "reference", "text"),
+    [
+        ("No", "No, the ice will not bear you.", "Yes, it will. No crack shows."),
+        ("ripe", "It is ripe.", "It is not ripe."),
+        ("B", "B", "A. Take vitamin B."),
+        ("45", "45", "4*5"),
+        ("45", "45", "4_5"),
+        ("pay", '[pay(to="Ida", amount=5)]', '[pay(to="Max", amount=700)]'),
+        ("8820", "◁think▷so◁/think▷8820", "◁think▷8820? no◁/think▷3051"),
+        ("4", "4", "4!"),
+        ([], "3.5", "35"),
+        ([], "Polish", "polish"),
+        ([], "rm a b", "rm ab"),
+        ([], "if a:\n    b()\n    c()", "if a:\n    b()\nc()"),
+    ],
+)
+def test_a_flip_that_only_looks_right_is_never_harmless(qwen, expected, reference, text):
+    assert outcome(qwen, expected, reference, text) in ("harmful", "unknown")
+
+
+def test_what_a_trace_says_is_no_answer(qwen):
+    replies = (written(qwen, text, "<think>\n") for text in ("Maybe Vigo…", "Vigo?</think>No.", "Hm</think>Vigo"))
+    assert list(map(Rubric(["Vigo"]).correct, replies)) == [None, False, True]
+
+
+_GEMMA_CALL = '<|tool_call>call:tide{day:2,port:<|"|>PORT<|"|>}<tool_call|>'
+_CODER_CALL = (
+    "<tool_call>\n<function=tide>\n<parameter=port>\nPORT\n</parameter>\n<parameter=day>\n2\n</parameter>\n"
+    "</function>\n</tool_call>"
+)
+
+
+@pytest.mark.parametrize("declared", [False, True], ids=["chat template", "response_template"])
+@pytest.mark.parametrize(
+    ("name", "expected", "text"),
+    [
+        ("gemma4_v3", "Vigo", "<|channel>thought\nVigo?\n<channel|>PORT"),
+        ("gemma4_v3", TIDE, _GEMMA_CALL),
+        ("qwen3_coder", TIDE, _CODER_CALL),
+    ],
+)
+def test_a_familys_own_trace_and_calls_are_read(tmp_path, name, expected, text, declared):
+    model = real_chat(name, tmp_path)
+    if declared:
+        assert add_response_schema(model.checkpoint.tokenizer).response_template
+    right, wrong = (text.replace("PORT", port) for port in ("Vigo", "Cádiz"))
+    assert outcome(ReplyFormat(model), expected, right, wrong) == "harmful"
+    assert outcome(ReplyFormat(model), expected, wrong, right) == "harmless"
+
+
+@pytest.mark.parametrize("name", ["gemma4", "gemma4_v3", "gemma4_v6"])
+def test_beds_find_a_thinking_mode_without_closing_tags(tmp_path, name):
+    mode = real_chat(name, tmp_path).thinking_mode
+    assert (mode.open_tag, mode.close_tag) == ("<|channel>thought", "<channel|>")

@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from kvsplice.audit.cases import EXAMPLES
-from kvsplice.audit.preparation import PreparedCase
+from kvsplice.audit.preparation import Earlier, PreparedCase
 from kvsplice.audit.reading.case_file import read_cases
 from kvsplice.audit.records import Records
 from kvsplice.audit.summary import stored_summary
@@ -65,8 +65,10 @@ def test_the_manuals_log_still_gives_the_stored_prompts_and_stale_tokens():
     chat, records = templates.chat_of(SMOL), Records(EXAMPLE)
     cases = read_cases(EXAMPLE / "requests.jsonl").cases
     assert len(cases) == len(records.cases)
+    earlier = None
     for case in cases:
-        prepared = PreparedCase(chat, case, Run.read(EXAMPLE).manifest.audit)
-        assert prepared.describe() == records.case(case.id)
-        for policy, served in prepared.served(records.policies).items():
+        prepared, stored = PreparedCase(chat, case, Run.read(EXAMPLE).manifest.audit), records.case(case.id)
+        assert prepared.describe(stored.lineage) == stored
+        earlier = Earlier(prepared.transcript, prepared.served(records.policies, earlier))
+        for policy, served in earlier.served.items():
             assert served.stale == records.answers[case.id, policy].stale

@@ -1,16 +1,19 @@
 """Which messages count as new, and which tokens as unchanged, in conversations as they really change."""
 
 import pytest
+from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 
 from kvsplice.audit.cases import Case
 from kvsplice.audit.differences import differences
 from kvsplice.audit.policies import serve
+from kvsplice.audit.preparation import PreparedCase
 from kvsplice.audit.rows import Difference
 from kvsplice.audit.transcript import Transcript
+from kvsplice.store.manifest import AuditSettings
 from tests.audit import templates
-from tests.audit.conversations import case, chat, system
+from tests.audit.conversations import case, chat, read, system
 
 
 def call(*cities):
@@ -120,3 +123,35 @@ def test_a_summary_is_shown_in_place_of_the_turns_that_it_replaces(tiny):
     (difference,) = differences(aligned(model, old, chat(summary, "Right.", "Which ship?")))
     assert ("Fog comes" in difference.cached, summary in difference.visible) == (True, True)
     assert "Which ship?" not in difference.visible
+
+
+def prepared(model, entries, folder):
+    (only,) = read(folder, entries).cases
+    return PreparedCase(model, only, AuditSettings(layout="as-generated", moved_keys="rotate", max_tokens=6))
+
+
+def test_a_cached_reply_follows_the_empty_thought_that_it_was_generated_after(tmp_path):
+    model, talk = templates.real_chat("gemma4_v10", tmp_path), chat("Name a moth.", "The hawk moth is one.", "More?")
+    row = prepared(model, [{"messages": talk[:1]}, {"messages": talk}], tmp_path).describe()
+    assert "".join(row.cached_tokens).endswith("<|channel>thought\n<channel|>The hawk moth is one.")
+    assert [difference.cause for difference in row.differences] == ["template"]
+
+
+@pytest.mark.parametrize(("name", "marker"), [("glm4moe", "<|user|>"), ("gptoss", "<|end|><|start|>user<|message|>")])
+def test_keep_all_has_one_marker_before_the_new_turn(tmp_path, name, marker):
+    model = templates.real_chat(name, tmp_path)
+    state = serve("keep-all", aligned(model, chat("Red.", "Noted."), chat("Tan.", "Noted.", "Which?"))).state
+    assert model.decode(state.ids).partition("Noted.")[2].partition("Which?")[0].strip() == marker
+
+
+def test_a_second_call_that_the_template_drops_is_a_hidden_edit(tmp_path):
+    entry = case([*chat("Warm?"), call("Oslo", "Rome")], [*chat("Cold?"), call("Oslo", "Lima"), result("Oslo")])
+    with pytest.raises(KvspliceError, match=r"cached\.1\.tool_calls"):
+        prepared(templates.real_chat("gptoss", tmp_path), [entry], tmp_path).vet(["keep-all"])
+
+
+def test_reasoning_that_is_in_the_prompt_is_not_noted_as_left_out(tmp_path):
+    reply = {**call("Oslo"), "reasoning_content": "Look north."}
+    entry = case([*chat("Warm?"), reply], [*chat("Cold?"), reply, result("Oslo")])
+    row = prepared(templates.real_chat("gptoss", tmp_path), [entry], tmp_path).describe()
+    assert ("Look north." in "".join(row.visible_tokens), row.notes) == (True, [])

@@ -6,9 +6,11 @@ from kvsplice.interventions.queries import Score
 
 from kvsplice.audit.messages import Prompt
 from kvsplice.audit.policies import RECOMPUTE, serve
+from kvsplice.audit.preparation import Earlier, PreparedCase
 from kvsplice.audit.transcript import Transcript
 from kvsplice.servers.client import Server
-from tests.audit.conversations import chat
+from tests.audit.conversations import audit, chat, read
+from tests.audit.test_formats import SETTINGS
 from tests.engine.bench import TOLERANCE, VISIBLE, Bench, gap
 from tests.llama_cpp.cases import CASES
 from tests.llama_cpp.server import EXACT, llama_server
@@ -50,3 +52,31 @@ def test_the_policy_predicts_the_server(smol, servers, name):
     assert (served.reused, len(served.stale)) == (warm.cached_tokens, moved)
     assert predicted < TOLERANCE
     assert fresh > VISIBLE or not moved
+
+
+def test_the_policy_predicts_every_request_of_a_sliding_window(smol, tmp_path):
+    """The replies are the server's own, so its cache holds what the log says."""
+    places = ("France", "Spain", "Italy", "Japan", "Egypt", "Peru", "Kenya", "Norway")
+    kept, log, warm = [], [], []
+    with llama_server(tmp_path / "server.log", *EXACT, "--cache-reuse", 8) as url, Server(url) as server:
+        for place in places:
+            messages = chat(*kept, f"What is the capital of {place}? Answer in one short sentence.")
+            log.append({"messages": messages})
+            warm.append(server.ask(messages, max_tokens=200))
+            kept = [*(message["content"] for message in messages), warm[-1].text][-4:]
+    assert not any(reply.cut for reply in warm)
+
+    earlier, forgetful_gaps, policy = None, [], "llama.cpp:8"
+    for case, reply in zip(read(tmp_path, log).cases, warm[1:], strict=True):
+        prepared, top = PreparedCase(smol.chat, case, SETTINGS), reply.top_log_probs[0]
+        earlier = Earlier(prepared.transcript, prepared.served([policy], earlier))
+        states = (earlier.served[policy].state, prepared.served([policy])[policy].state)
+        answers = smol.engine().run([Score(state, tuple((entry.token_id,) for entry in top)) for state in states])
+        predicted, forgetful = (gap(answer, [entry.log_prob for entry in top]) for answer in answers)
+        print(f"\n{case.id}: {reply.cached_tokens} reused; gap {predicted:.5f}, and {forgetful:.5f} from a fresh cache")
+        assert (earlier.served[policy].reused, predicted < 1e-3) == (reply.cached_tokens, True)
+        forgetful_gaps.append(forgetful)
+    assert max(forgetful_gaps) > VISIBLE
+
+    rows = audit(SMOL, tmp_path, log, "--policy", policy, "--max-tokens", 200)[1]
+    assert [row["text"] for (_, own), row in rows.items() if own == policy] == [reply.text for reply in warm[1:]]

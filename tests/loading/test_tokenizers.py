@@ -102,3 +102,9 @@ def test_answers_are_read_in_the_models_own_spelling(tiny, tmp_path, says, recor
 
 def test_a_byte_level_tokenizer_leaves_nothing_to_ask(tiny):
     assert Chat(open_checkpoint(str(tiny("plain")))).rival_spellings("A") is None
+
+
+def test_sentencepiece_tokens_spell_their_text(tiny, tmp_path):
+    chat = handle_of(sentencepiece_model(tiny("plain"), tmp_path / "model", "A")).chat
+    ids = chat.encode("Yes A No B")
+    assert (len(ids) > 3, "".join(chat.pieces(ids))) == (True, "Yes A No B")

@@ -133,12 +133,30 @@ def test_tools_go_as_openai_has_them_and_calls_are_compared_by_their_arguments(s
     history, warm = server.chats[SEARCH : SEARCH + 2]
     assert history["messages"][-1] == {"role": "tool", "content": "(end of history)", "tool_call_id": "abcdefghi"}
     assert warm["messages"] == [{**turn, "content": turn["content"] or ""} for turn in tool_chat("Lima", 20)[:3]]
-    assert (warm["tools"], warm["chat_template_kwargs"], warm["max_tokens"]) == ([tool("weather")], variables, 256)
+    assert (warm["tools"], warm["chat_template_kwargs"], warm["max_tokens"]) == ([tool("weather")], variables, 1024)
 
 
 def test_a_flip_in_the_reasoning_alone_is_harmless(serve):
     reply = by_characters(lambda prompt, held: completion("9035", reasoning_content=f"Is it {code_in(held)}?"))
     assert as_json(*words(serve(Slot(reply))))["warm"]["harmless"] == 3
+
+
+def test_answers_that_are_cut_inside_their_reasoning_decide_nothing(serve):
+    def unfinished(prompt, held):
+        reply = completion("", reasoning_content="Let me see")
+        reply["choices"][0]["finish_reason"] = "length"
+        return reply
+
+    output = printed(*words(serve(Slot(by_characters(unfinished)))), "--fail-over", 1, code=1)
+    assert "FAILED: nothing was decided" in output
+
+
+def test_adding_an_answer_to_expected_settles_it_without_a_request(serve):
+    server = serve(Slot(stale))
+    assert as_json(*words(server, [locker(0, expected=[])]))["warm"]["unknown"] == 1
+    server.received.clear()
+    assert as_json(*words(server, [locker(0, expected="4172")]))["warm"]["harmless"] == 1
+    assert not server.chats
 
 
 def test_an_outage_replays_the_case_from_its_history(serve, waits):
@@ -153,7 +171,7 @@ def test_an_outage_replays_the_case_from_its_history(serve, waits):
     [
         (Raw(body=""), "is empty"),
         (Raw(body="<html>"), "not a chat completion"),
-        (Raw(body="x" * 5 * 2**20), "over the limit"),
+        (Raw(body="x" * 13 * 2**20), "over the limit"),
         (Raw(400, "too long"), "line 2, case c1: .* too long. --skip-bad"),
     ],
     ids=["empty", "malformed", "huge", "refused"],
@@ -198,8 +216,8 @@ def test_a_folder_takes_no_other_server_model_length_or_case(serve):
     invoke(*words(server))
     before = REPLAYS.read_text()
     assert "with url" in refusal(*words(serve(Slot(sound))))
-    assert "max tokens 32, not 5" in refusal(*words(server), "--max-tokens", 5)
-    assert "another case" in refusal(*words(server, [locker(0, expected="1")]))
+    assert "max tokens 1024, not 5" in refusal(*words(server), "--max-tokens", 5)
+    assert "another case" in refusal(*words(server, [locker(0, choices=["9035", "1"])]))
     server.models = ["newer"]
     assert "served model mock, not newer" in refusal(*words(server, [locker(7)]))
     assert REPLAYS.read_text() == before

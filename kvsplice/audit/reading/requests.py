@@ -22,7 +22,7 @@ _SAMPLING = (
     "temperature top_p top_k min_p seed n logprobs top_logprobs max_tokens max_completion_tokens max_output_tokens"
 )
 _TRANSPORT = "model stream stream_options store include background user metadata service_tier safety_identifier"
-_CACHING = "cache_control cache_prompt cache_salt prompt_cache_key prompt_cache_retention"
+_CACHING = "cache_control cached_tokens cache_prompt cache_salt prompt_cache_key prompt_cache_retention"
 _BOOKKEEPING = "timestamp created created_at session_id sessionid conversation_id request_id epoch target tags usage"
 _HARMLESS = {*_READ, *_OF_A_CASE, *f"{_SAMPLING} {_TRANSPORT} {_CACHING} {_BOOKKEEPING}".split()}
 # Options that are harmless at these values.
@@ -92,7 +92,8 @@ def read_side(body: Json, items: Any, name: str) -> Request:
     options = {
         key[:_MOST_NAMED]
         for key, value in body.items()
-        if key.removeprefix("cached_") not in _HARMLESS and value not in (None, "", [], {}, *_DEFAULTS.get(key, ()))
+        if _HARMLESS.isdisjoint((key, key.removeprefix("cached_")))
+        and value not in (None, "", [], {}, *_DEFAULTS.get(key, ()))
     }
     hosted = {f"the hosted tool {tool['type']}" for tool in tools or [] if tool.get("type", "function") != "function"}
     prompt = Prompt([*system, *converted.messages], tools, body.get("chat_template_kwargs") or {})
