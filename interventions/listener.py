@@ -13,7 +13,7 @@ class Listener:
     on_status: Callable[[str], None] = lambda status: None
     on_progress: Callable[[float], None] = lambda amount: None
 
-    def counting(self, units: int) -> Listener:
+    def counting(self, units: float) -> Listener:
         """The listener for a job of `units` units, which reports the share of itself that is done."""
         return replace(self, on_progress=lambda share: self.on_progress(share * units))
 

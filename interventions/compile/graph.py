@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kvsplice.interventions.errors import KvspliceError
@@ -76,14 +76,22 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: dict[tuple[Node | None, int, int, Changes], Node] = {}
         self._sources: dict[State, list[Node]] = {}
+        self._starts: dict[State, list[Node]] = {}
         self.encoded_tokens = 0
 
     def add(self, state: State) -> list[Node]:
         """The node of each token of `state`."""
-        changes = self._changes(state)
-        nodes: list[Node] = []
-        parent = None
-        for index, token in enumerate(state.ids):
+        # Many queries put other tokens on top of the same spliced start, which is walked only once.
+        end = len(state.ids) if state.held else max((span.start + span.length for span in state.spans), default=0)
+        start = replace(state, ids=state.ids[:end])
+        if start not in self._starts:
+            self._starts[start] = self._extended([], start, self._changes(start))
+        return self._extended(self._starts[start], state, {})
+
+    def _extended(self, start: list[Node], state: State, changes: dict[int, Changes]) -> list[Node]:
+        nodes = list(start)
+        parent = nodes[-1] if nodes else None
+        for index, token in enumerate(state.ids[len(start) :], len(start)):
             parent = self._node(parent, token, state.first_position + index, changes.get(index, _UNCHANGED))
             nodes.append(parent)
         return nodes

@@ -53,6 +53,11 @@ class Measurement:
         """What the next request of its log meets."""
         return Earlier(self._prepared.transcript, self._served)
 
+    @property
+    def carried_tokens(self) -> int:
+        """The length of all its states together."""
+        return sum(len(state.ids) for state in {served.state for served in self._served.values()})
+
     def rounds(self, lacking: Lacking, records: Records, lineage: str | None, *, hold: bool) -> Rounds:
         """Write the reference, check each stale state against it in one pass, and decode from where they part.
 

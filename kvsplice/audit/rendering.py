@@ -196,7 +196,9 @@ class Rendering:
         if message == len(self.messages):
             return Start(self.body)
         ids, (text, ends) = self.to_answer, self.marked
-        last = max((part for part in ends if part.message < message), key=ends.__getitem__, default=None)
+        # Some templates move the opening system text into the last turn.
+        opened = next((index for index in range(message) if self.messages[index]["role"] != "system"), 0)
+        last = max((part for part in ends if opened <= part.message < message), key=ends.__getitem__, default=None)
         if last is None:
             return self._first_start(message)
         following = self.chat.continuation("x", text[ends[last] :])

@@ -21,18 +21,19 @@ from kvsplice.beds.core.probes import Choice
 from kvsplice.beds.core.wordings import CHOICE_PROBES
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.listener import Listener
 from kvsplice.prereg.document import text_hash
 from kvsplice.runner.dry_run import Cost
 from kvsplice.runner.lifecycle import estimate_task, run_task
 from kvsplice.runner.model_handle import ModelHandle
-from kvsplice.runner.progress import step
+from kvsplice.runner.progress import Step, step
 from kvsplice.store.manifest import AuditSettings
 from kvsplice.store.run import Run
 from kvsplice.store.writer import Writer
 
 # Cases that are measured together share passes. Within a batch, each job computes the caches from the batch's start.
 _BATCH_CASES, _BATCH_TOKENS = 32, 8_192
+# About how much of a case's work each of its rounds is.
+_ROUND_SHARES = (0.25, 0.5, 0.25)
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class Audit:
                 measurement = Measurement(
                     prepared, self.policies, earlier if lineage else None, self.settings.max_tokens
                 )
-                tokens += len(prepared.transcript.visible)
+                tokens += measurement.carried_tokens if lineage else len(prepared.transcript.visible)
                 is_last = index == len(needed) or len(batch) + 1 == _BATCH_CASES or tokens >= _BATCH_TOKENS
                 # A server cannot be handed K/V, so there each job goes back to the start of its log.
                 hold = is_last and index < len(needed) and bool(needed[index][1]) and not self.handle.options.remote
@@ -110,8 +111,7 @@ class Audit:
                     measurement.rounds(lacking.get(str(case.id), Lacking([], {})), records, lineage, hold=hold)
                 )
                 if is_last:
-                    _run_rounds(engine, batch, progress.listener.counting(0))
-                    progress.advance(len(batch))
+                    _run_rounds(engine, batch, progress)
                     batch, tokens = [], 0
                 earlier = measurement.left
 
@@ -185,15 +185,17 @@ class Audit:
         return [probe.read_as(self.readout) for probe in CHOICE_PROBES]
 
 
-def _run_rounds(engine: Engine, work: list[Rounds], listener: Listener) -> None:
+def _run_rounds(engine: Engine, work: list[Rounds], progress: Step) -> None:
     """Each round of all the cases together. A query that two policies share is asked once, so their answers agree."""
     asking = {rounds: next(rounds) for rounds in work}
-    while asking:
+    for share in _ROUND_SHARES:
         asked, asking = {rounds: list(dict.fromkeys(queries)) for rounds, queries in asking.items()}, {}
-        for job in engine.stream(asked.items(), listener):
+        for job in engine.stream(asked.items(), progress.listener.counting(share)):
             for rounds, answers in job:
                 with suppress(StopIteration):
                     asking[rounds] = rounds.send(dict(zip(asked[rounds], answers, strict=True)))
+            progress.advance(share * len(job))
+    assert not asking
 
 
 def require_same_settings(run: Run, settings: AuditSettings) -> None:

@@ -75,8 +75,14 @@ class Rubric:
         right, was_right = self.correct(reply), self.correct(reference)
         if (was_right and not right) or (calls_differ and not reference.cut):
             return "harmful"
-        was_wrong = was_right is False and not reference.cut and self._gives_a_wrong_choice(reference)
-        return "harmless" if was_wrong and right and not self._gives_a_wrong_choice(reply) else "unknown"
+        mends = right and was_right is False and not reference.cut and self._is_shown_better(reply, reference)
+        return "harmless" if mends else "unknown"
+
+    def _is_shown_better(self, reply: Written, reference: Written) -> bool:
+        """A reference that lacks the expected words may be right in others, and a reply that has them may deny them."""
+        if _bare(reply.said.answer).casefold() in (_bare(text).casefold() for text in self.expected):
+            return True
+        return self._gives_a_wrong_choice(reference) and not self._gives_a_wrong_choice(reply)
 
     def _is_expected(self, reply: Written) -> bool:
         if reply.cut:

@@ -39,6 +39,7 @@ class Transcript:
     ) -> None:
         self.chat, self._probing = chat, probing
         self._lacks_stop = cache_end == "reply" and chat.layout != "template"
+        self._keeps_the_end = new_from > 0 and visible.messages[new_from - 1] == cached.messages[-1]
         self.cached_side, self.visible_side = Rendering(chat, cached), Rendering(chat, visible)
         self.markup = frozenset(chat.probe_turn(""))
         """The tokens that the template puts around every turn."""
@@ -98,9 +99,9 @@ class Transcript:
         """The visible tokens against some rendering of the cached messages."""
 
         def allowed(pair: Pair) -> bool:
-            """A new turn lends nothing from an old one just because their headers match."""
-            if pair.visible.start < self._new_start:
-                return True
+            """A new turn lends nothing from an old one just because their headers, or the tools in them, match."""
+            if pair.visible.start < self._new_start or self._keeps_the_end:
+                return pair.visible.start < self._new_start
             matched = (token for block in pair.blocks for token in cached[block.cached : block.cached_end])
             kept = sum(token not in self.markup for token in matched)
             own = sum(self.visible[index] not in self.markup for index in pair.visible)

@@ -22,7 +22,7 @@ class Step:
     def __init__(self, bar: Progress, label: str, total: int, log: bool) -> None:
         self._bar = bar
         self._log = log
-        self._finished = 0
+        self._finished = 0.0
         self._id = bar.add_task(label, total=total, left="", status="")
         self._started = self._logged = time.monotonic()
         self._statuses_logged: set[str] = set()
@@ -31,7 +31,7 @@ class Step:
     def listener(self) -> Listener:
         return Listener(self.status, self.under_way)
 
-    def advance(self, count: int) -> None:
+    def advance(self, count: float) -> None:
         self._finished += count
         self.under_way(0)
 

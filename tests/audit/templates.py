@@ -36,16 +36,43 @@ MERGED_SYSTEM = (
     "{{ lead if loop.first }}{{ m.content }}<|im_end|>\n{% endfor %}"
 ) + _PROMPT
 
+# Mistral's older habits: strict turns and call ids, and tools and system text that move to the last question.
+_STRICT = (
+    "{{ bos_token }}{% set turns = messages | rejectattr('role', 'eq', 'system') | list %}"
+    "{% for m in turns if m.role != 'tool' and not m.tool_calls %}{% if (m.role == 'user') != loop.index is odd %}"
+    "{{ raise_exception('Roles must alternate.') }}{% endif %}{% endfor %}"
+    "{% for m in turns %}{% if m.role == 'user' %}"
+    "{% if tools and m == turns | selectattr('role', 'eq', 'user') | list | last %}"
+    "[AVAILABLE_TOOLS]{{ tools | tojson }}[/AVAILABLE_TOOLS]{% endif %}"
+    "[INST]{{ messages[0].content + '\n\n' if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
+    "{% elif m.role == 'tool' %}{{ raise_exception('Bad id.') if m.tool_call_id | length != 9 }}"
+    "[TOOL_RESULTS]{{ m.tool_call_id }}[TOOL_CONTENT]{{ m.content }}[/TOOL_RESULTS]"
+    "{% else %}{{ raise_exception('An empty reply.') if not (m.content or m.tool_calls) }}{{ m.content }}"
+    "{% for call in m.tool_calls or [] %}{{ raise_exception('Bad id.') if call.id | length != 9 }}WRITTEN{% endfor %}"
+    "{{ eos_token }}{% endif %}{% endfor %}"
+)
+STRICT = {
+    "id before arguments": _STRICT.replace(
+        "WRITTEN",
+        "[TOOL_CALLS]{{ call.function.name }}[CALL_ID]{{ call.id }}[ARGS]{{ call.function.arguments|tojson }}",
+    ),
+    "id after arguments": _STRICT.replace(
+        "WRITTEN",
+        "{{ '[TOOL_CALLS][' if loop.first else ', ' }}{{ dict(call.function, id=call.id) | tojson }}"
+        "{{ ']' if loop.last }}",
+    ),
+}
+
 
 def chat_of(folder):
     return Chat(open_checkpoint(str(folder)))
 
 
-def real_chat(name, folder):
-    """Under one of `real_templates`. It has no weights, so it only tokenises."""
+def real_chat(name, folder, template=None):
+    """With the tokens of one of `real_templates`, and under it by default. It has no weights."""
     folder.mkdir(exist_ok=True)
     LlamaConfig(**save_real_tokenizer(name, folder), max_position_embeddings=16384).save_pretrained(folder)
-    (folder / "chat_template.jinja").write_text(real_templates.template(name))
+    (folder / "chat_template.jinja").write_text(template or real_templates.template(name))
     return chat_of(folder)
 
 

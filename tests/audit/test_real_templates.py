@@ -14,11 +14,12 @@ from kvsplice.interventions.models.replies import ReplyFormat, Said
 
 from kvsplice.audit.cases import Case
 from kvsplice.audit.policies import serve
-from kvsplice.audit.preparation import PreparedCase
+from kvsplice.audit.preparation import Earlier, PreparedCase
 from kvsplice.audit.rendering import require_conversations, shared
-from kvsplice.store.manifest import AuditSettings
 from tests import real_templates
-from tests.audit.templates import real_chat
+from tests.audit.conversations import read
+from tests.audit.templates import STRICT, real_chat
+from tests.audit.test_formats import SETTINGS
 
 POLICIES = ("keep-all", "keep-downstream", "keep-replies", "window:4", "llama.cpp:4", "chunks:2")
 # These show only content that is a list of parts, as a vision model's processor gives it.
@@ -40,9 +41,10 @@ def _on_the_pinned_day(monkeypatch):
     monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", day)
 
 
-@pytest.fixture(scope="module", params=SERVED)
+@pytest.fixture(scope="module", params=[*SERVED, *STRICT])
 def chat(request, tmp_path_factory):
-    return real_chat(request.param, tmp_path_factory.mktemp("template"))
+    own = STRICT.get(request.param)
+    return real_chat("mistral_medium_3_5" if own else request.param, tmp_path_factory.mktemp("template"), own)
 
 
 def call(number, **arguments):
@@ -107,7 +109,7 @@ def test_what_a_template_takes_is_audited_in_its_tokens(chat):
             continue
         audited += 1
         case = Case.model_validate({"id": 1, "cached": cached, "visible": held + new, "tools": tools})
-        prepared = PreparedCase(chat, case, AuditSettings(layout="as-generated", max_tokens=8, moved_keys="rotate"))
+        prepared = PreparedCase(chat, case, SETTINGS)
         prepared.vet(POLICIES)
         assert list(prepared.transcript.visible) == chat.checkpoint.tokenizer.encode(text, add_special_tokens=False)
         assert "".join(prepared.describe().visible_tokens) == text
@@ -157,3 +159,19 @@ def test_a_rendered_trace_and_call_are_read_back(chat):
         written = chat.decode(tuple(takewhile(lambda token: token not in reader.stops, ids[start:])))
         calls = tuple(Call(**made["function"]) for made in shown)
         assert reader.read(written, chat.decode(ids[:start]), tools) == Said(reply["content"], calls), written
+
+
+def test_a_tool_loop_is_audited_at_every_request_that_the_template_takes(chat, tmp_path):
+    held = conversation(random.Random(3), with_system=False, with_calls=True)
+    requests = [held[: index + 1] for index, message in enumerate(held) if message["role"] != "assistant"]
+    assert any(request[-1]["role"] == "tool" for request in requests)
+    taken = list(takewhile(lambda request: rendered(chat, request, TOOLS), requests))
+    earlier, log = None, [{"messages": request, "tools": TOOLS} for request in [requests[0], *taken]]
+    for case, request in zip(read(tmp_path, log).cases, taken, strict=True) if taken else ():
+        prepared = PreparedCase(chat, case, SETTINGS)
+        prepared.vet(POLICIES)
+        earlier = Earlier(prepared.transcript, prepared.served(POLICIES, earlier))
+        text = rendered(chat, request, TOOLS)
+        assert "".join(prepared.describe().visible_tokens) == text
+        kept = chat.decode(earlier.served["keep-all"].state.ids)
+        assert words(kept, "USER|TOOL|ASSISTANT") == words(text, "USER|TOOL|ASSISTANT"), kept

@@ -92,6 +92,8 @@ TIDE = {"name": "tide", "arguments": {"port": "Vigo", "day": 2}}
         ([], "It is Vigo.", '"It  is Vigo"', "harmless"),
         ([], "x = 1", "```python\nx = 1\n```", "harmless"),
         (["Vigo"], "Cádiz.", "Vigo.", "harmless"),
+        (["Vigo"], "Porto.", "VIGO", "harmless"),
+        (["Vigo"], "Porto.", "It is not Vigo.", "unknown"),
         (["Vigo"], "Cádiz.", "It is Vigo.", "harmless"),
         (["Vigo"], "Vigo.", "It is Vigo.", "unknown"),
         (["Vigo", "It is Vigo"], "Vigo.", "It is Vigo.", "harmless"),
