@@ -57,7 +57,7 @@ def test_other_causes_give_the_figure_and_the_threshold():
     weak = explained("fit", {"fit": cells(2.5, 2, 2, 2, 2)}, "words", noise=0)
     assert '"the text moves the answer" failed' in weak
     assert "own_full − off_recomputed may be as low as 0.50 nats, and must be at least 1" in weak
-    assert "the two answers got 0.10 of its probability" in explained("fit", {"fit": always("A")}, mass=0.1)
+    assert "the two answers got 0.10 of the model's probability" in explained("fit", {"fit": always("A")}, mass=0.1)
     assert "is 0.000 of items, and must be at least 0.5" in explained("vr", {"vr": cells(*["No."] * 5)}, "text")
 
 

@@ -43,13 +43,15 @@ def readout_tables(bed: BedResult, readout: str) -> list[TextTable]:
     )
     traces = ((probe, cell, *astuple(figures.traces)) for probe, cell, figures in cells if figures.traces)
     contrasts = ((name, *_contrast(c, name == result.primary_contrast)) for name, c in result.contrasts.items())
+    flips = ((name, *flip_counts(c.flips)) for name, c in result.contrasts.items() if c.flips)
     gates = (("pass" if gate.passed else "FAIL", gate.name, conditions(gate.conditions)) for gate in result.gates)
     tables = [
         _choices(cells),
         text_table(("probe", "cell", "traces", "cut", "state an answer", "the first", "are scored alike"), traces),
         _free_text(cells),
         text_table(("vr, in the study's classes", *STUDY_CLASSES), coarse),
-        text_table(("contrast", "", "value", "unit", "95% by item", "95% by cluster", "n", *FLIP_COLUMNS), contrasts),
+        text_table(("contrast", "", "value", "unit", "95% by item", "95% by cluster", "n"), contrasts),
+        text_table(("contrast", *FLIP_COLUMNS), flips),
         text_table(_CUT_HEADER[2:], (row[2:] for row in _cut_rows(bed, readout))),
         text_table(("", "gate", "conditions"), gates),
     ]
@@ -123,4 +125,4 @@ def _contrast(c: ContrastResult, primary: bool) -> list[object]:
     label = c.label + (" (primary)" if primary else " (post hoc)" if c.post_hoc else "")
     value = "withheld" if c.withheld else f"needs {c.needs}" if c.needs else number(c.value, c.unit)
     intervals = (interval(c, c.unit), interval(c, c.unit, "triad_"))
-    return [label, value, c.unit, *intervals, exact_note(c) or c.n, *flip_counts(c.flips)]
+    return [label, value, c.unit, *intervals, exact_note(c) or c.n]
