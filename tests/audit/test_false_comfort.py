@@ -96,7 +96,7 @@ def test_answers_that_agree_up_to_the_cap_cannot_pass_the_gate(tiny, tmp_path):
 @pytest.mark.slow
 def test_adding_an_answer_to_expected_settles_it_without_the_model(tmp_path, request):
     model, options = SMOL, ("--policy", "keep-all", "--max-tokens", 1024)
-    old, new = (chat(f"My locker code is {code}.", "Noted.") for code in (3051, 8820))
+    old, new = (chat(f"My locker code is {code}.", f"Your locker code is {code}.") for code in (3051, 8820))
     entry = case(old, [*new, *chat("What is my locker code?")])
     before, rows = audit(model, tmp_path, [entry], *options)
     request.getfixturevalue("no_weights")

@@ -1,6 +1,7 @@
 """Reading, mixing and steering the cache give in the sandbox what they give locally."""
 
 import torch
+from transformers import Cache
 
 import kvsplice
 from tests.ndif.proxy import Proxy
@@ -14,7 +15,7 @@ def observed(model):
     steered = stale.steer({1: torch.ones(2, 8), 2: (stale.kv(2)[2][0], None)}, 0.5)
     states = [stale.mix(0), stale.mix(0.4, layers=[1, 2], heads=0, keys=False), steered]
     scores = [list(found.values()) for found in model.log_probs_all(states, PROBE, ANSWERS)]
-    cache = steered.model_inputs(PROBE)["past_key_values"].layers[2].keys
+    (cache,) = (given.layers[2].keys for given in steered.model_inputs(PROBE).values() if isinstance(given, Cache))
     numbers = {"scores": scores, "attention": steered.attention(PROBE).to_numpy(copy=True), "cache": cache}
     return {name: torch.as_tensor(value).clone() for name, value in numbers.items()}, steered.ask(PROBE, max_tokens=4)
 
