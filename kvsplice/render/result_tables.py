@@ -50,7 +50,7 @@ def readout_tables(bed: BedResult, readout: str) -> list[TextTable]:
         text_table(("probe", "cell", "traces", "cut", "state an answer", "the first", "are scored alike"), traces),
         _free_text(cells),
         text_table(("vr, in the study's classes", *STUDY_CLASSES), coarse),
-        text_table(("contrast", "", "value", "unit", "95% by item", "95% by cluster", "n"), contrasts),
+        text_table(("contrast", "", "value", "unit", "95% by item", "by cluster", "n"), contrasts),
         text_table(("contrast", *FLIP_COLUMNS), flips),
         text_table(_CUT_HEADER[2:], (row[2:] for row in _cut_rows(bed, readout))),
         text_table(("", "gate", "conditions"), gates),

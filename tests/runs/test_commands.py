@@ -37,7 +37,7 @@ def test_the_printed_result(tiny, everything, tmp_path):
     assert printed.startswith(f"Model: {tiny('plain')} (as asked).")
     for expected in (
         "both A",
-        "95% by cluster",
+        "by cluster",
         "flipped in every order",
         "lo(T) >= 1",
         "(fit, words): INSTRUMENT-FAILED",
