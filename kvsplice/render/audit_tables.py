@@ -141,7 +141,7 @@ def _harm_row(policy: str, result: PolicyResult) -> tuple[object, ...]:
     tested = f"{result.tested}/{result.cases}"
     if not result.tested:
         return policy, tested, 0, "", "", "", "", "exact" if policy in EXACT else NOT_TESTED
-    risk = f"{number(result.risk.value)} {interval(result.risk, kind='exact_')}".strip()
+    risk = risk_text(result.risk)
     return policy, tested, result.saved_tokens, result.harmful, result.harmless, result.unknown, result.undecided, risk
 
 
@@ -176,6 +176,11 @@ def _outcome(row: AnswerRow) -> str:
 
 def _count(estimate: Estimate) -> str:
     return f"{estimate.count}/{estimate.n}" if estimate.n else ""
+
+
+def risk_text(risk: Estimate) -> str:
+    """With its exact interval, where it has one."""
+    return f"{number(risk.value)} {interval(risk, kind='exact_')}".strip()
 
 
 def counted_cases(count: int) -> str:

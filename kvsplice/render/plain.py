@@ -141,10 +141,8 @@ def flips_table(result: ReadoutResult) -> TextTable:
     return text_table(("contrast", "", "value", *FLIP_COLUMNS), rows)
 
 
-def flip_counts(flips: Flips | None) -> tuple[str, str]:
+def flip_counts(flips: Flips) -> tuple[str, str]:
     """Under `FLIP_COLUMNS`. A flip towards the first option is up."""
-    if flips is None:
-        return "", ""
     one_letter = "" if flips.one_letter is None else str(flips.one_letter)
     return f"{flips.to_first} up, {flips.to_second} down, of {flips.n}", one_letter
 

@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from kvsplice.audit.live.results import Comparison, Explanation, Outcome, PolicyFit, ReplayResult, ServerAudit
-from kvsplice.render.audit_tables import NOT_TESTED, counted_cases
-from kvsplice.render.formats import interval, number
+from kvsplice.render.audit_tables import NOT_TESTED, counted_cases, risk_text
 from kvsplice.render.tables import TextTable, text_table
 
 LEGEND = (
@@ -139,7 +138,7 @@ def _comparison_row(name: str, result: Comparison) -> tuple[object, ...]:
         result.harmless,
         result.unknown,
         result.undecided,
-        f"{number(result.risk.value)} {interval(result.risk, kind='exact_')}".strip(),
+        risk_text(result.risk),
         _nats(result.median_gap),
         _nats(result.largest_gap),
     )
