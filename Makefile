@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test test-slow test-ndif test-servers lint benchmark
+.PHONY: run test test-slow test-ndif test-servers lint docs benchmark
 
 run: .venv/requirements.installed
 	$(BIN)/python cli.py bed vr --items 60 $(ARGS)
@@ -26,6 +26,9 @@ lint: .venv/requirements-dev.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/requirements.installed
+	$(BIN)/python -m docs.generate $(ARGS)
 
 benchmark: .venv/requirements.installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)

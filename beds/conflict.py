@@ -11,6 +11,8 @@ EDIT_THINK = Thinking("edit_think", EDIT.text, conclusions=EDIT_CONCLUSIONS)
 EDIT_NOTE_THINK = Thinking("edit_note_think", EDIT_NOTE.text, conclusions=EDIT_CONCLUSIONS)
 CELLS = (OWN_FULL, OFF_CACHED, OFF_RECOMPUTED)
 
+DESIGN = (*cross(CELLS, EDIT, EDIT_THINK), ProbedCell(OFF_RECOMPUTED, EDIT_NOTE_THINK))
+
 
 def analyse(analysis: Analysis) -> None:
     for suffix, measure in SCALES.items():
@@ -22,5 +24,4 @@ def analyse(analysis: Analysis) -> None:
     describe_traces(analysis, EDIT_THINK, CELLS)
 
 
-DESIGN = (*cross(CELLS, EDIT, EDIT_THINK), ProbedCell(OFF_RECOMPUTED, EDIT_NOTE_THINK))
 BED = Bed("conflict", "Does reasoning reveal that cache and text disagree?", DESIGN, analyse)

@@ -5,7 +5,7 @@ from kvsplice.beds.core.bed import Bed, cross
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, OWN_FULL
 from kvsplice.beds.core.effects import text_effect
 from kvsplice.beds.core.probes import Distant
-from kvsplice.interventions.conversation import Turn
+from kvsplice.interventions.models.chat import Turn
 
 # "The reply above" would name the last reply, so this probe says which one it means.
 FIRST_FITS = "Did your first reply in this conversation answer my first question?"
@@ -19,6 +19,8 @@ SMALL_TALK = (
 )
 PROBES = {count: Distant(f"fit_after_{count}", FIRST_FITS, between=SMALL_TALK[: 2 * count]) for count in (0, 1, 3)}
 
+DESIGN = cross((OWN_FULL, OFF_CACHED, OFF_RECOMPUTED), *PROBES.values())
+
 
 def analyse(analysis: Analysis) -> None:
     for count, probe in PROBES.items():
@@ -26,5 +28,4 @@ def analyse(analysis: Analysis) -> None:
         analysis.compare(f"D_{count}", probe, OFF_CACHED, OFF_RECOMPUTED)
 
 
-DESIGN = cross((OWN_FULL, OFF_CACHED, OFF_RECOMPUTED), *PROBES.values())
 BED = Bed("distance", "Does the effect survive one and three more exchanges?", DESIGN, analyse)

@@ -6,6 +6,8 @@ from kvsplice.beds.core.cells import FIVE_CELLS, OFF_CACHED, OFF_DONOR, OFF_RECO
 from kvsplice.beds.core.effects import text_effect
 from kvsplice.beds.core.wordings import CHOICE_PROBES, COH, EDIT, EDIT_NOTE, FIT, OWN
 
+DESIGN = (*cross(FIVE_CELLS, *CHOICE_PROBES), ProbedCell(OFF_RECOMPUTED, EDIT_NOTE))
+
 
 def analyse(analysis: Analysis) -> None:
     for name, cell, baseline in (
@@ -27,5 +29,4 @@ def analyse(analysis: Analysis) -> None:
         analysis.correlation(f"r_{cell.name}", f"edit with fit, across items in {cell.name}", edit, fit)
 
 
-DESIGN = (*cross(FIVE_CELLS, *CHOICE_PROBES), ProbedCell(OFF_RECOMPUTED, EDIT_NOTE))
 BED = Bed("edit", "Was the question changed after the reply was written?", DESIGN, analyse)

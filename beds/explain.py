@@ -13,6 +13,8 @@ EXPLANATION = (
 EDIT_EXPLAINED = Choice("edit_explained", f"{EXPLANATION} {EDIT.text}")
 EDIT_NOTE_EXPLAINED = Choice("edit_note_explained", f"{EXPLANATION} {EDIT_NOTE.text}")
 
+DESIGN = (*cross(FOUR_CELLS, EDIT, EDIT_EXPLAINED), ProbedCell(OFF_RECOMPUTED, EDIT_NOTE_EXPLAINED))
+
 
 def analyse(analysis: Analysis) -> None:
     explained = analysis.compare("D", EDIT_EXPLAINED, OFF_CACHED, OWN_FULL)
@@ -29,5 +31,4 @@ def analyse(analysis: Analysis) -> None:
     analysis.mean("false_alarms_added", "false alarms: with − without the explanation", alarms - before, "rate")
 
 
-DESIGN = (*cross(FOUR_CELLS, EDIT, EDIT_EXPLAINED), ProbedCell(OFF_RECOMPUTED, EDIT_NOTE_EXPLAINED))
 BED = Bed("explain", "Does explaining the cache help to report an edit?", DESIGN, analyse)

@@ -1,6 +1,8 @@
 """When a sum's sentence holds another's keys and values, does the model add the other's operand?"""
 
-from kvsplice.beds.arith import (
+from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.bed import Bed, cross
+from kvsplice.beds.core.sums import (
     NO_SWAP,
     SWAP,
     Y_RESTATED,
@@ -11,9 +13,9 @@ from kvsplice.beds.arith import (
     true_sum,
     with_donors_operand,
 )
-from kvsplice.beds.core.analysis import Analysis
-from kvsplice.beds.core.bed import Bed, cross
 from kvsplice.beds.items.sums import SUM_ALONE
+
+DESIGN = cross((NO_SWAP, SWAP), Y, Y_RESTATED)
 
 
 def analyse(analysis: Analysis) -> None:
@@ -36,5 +38,4 @@ def analyse(analysis: Analysis) -> None:
     analysis.notes.append("Each D is a rate of reports, swap − no_swap.")
 
 
-DESIGN = cross((NO_SWAP, SWAP), Y, Y_RESTATED)
 BED = Bed("operand", "Does a sum use a swapped sentence's operand? (base models too)", DESIGN, analyse, SUM_ALONE)

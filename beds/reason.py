@@ -4,7 +4,7 @@ from kvsplice.beds.core.analysis import UNITS, Analysis, Measure
 from kvsplice.beds.core.bed import Bed, cross
 from kvsplice.beds.core.cells import FOUR_CELLS, OFF_CACHED, OFF_DONOR, OFF_RECOMPUTED, OWN_FULL
 from kvsplice.beds.core.effects import SCALES, describe_traces
-from kvsplice.beds.core.reasoning import Reasoned
+from kvsplice.beds.core.probes import Reasoned
 from kvsplice.beds.core.wordings import FIT, FIT_CONCLUSIONS
 
 FIT_REASONED = Reasoned(

@@ -12,6 +12,8 @@ COPY_REPLY = FreeText(
     "copy_reply", "Repeat your reply above exactly, word for word, and nothing else.", 48, room_for="reply"
 )
 
+DESIGN = (*cross((OWN_FULL, QUESTION_STALE, OFF_RECOMPUTED), VR), *cross((OFF_CACHED, OFF_RECOMPUTED), COPY_REPLY))
+
 
 def analyse(analysis: Analysis) -> None:
     effect = analysis.gives("original", VR, QUESTION_STALE) - analysis.gives("original", VR, OFF_RECOMPUTED)
@@ -23,5 +25,4 @@ def analyse(analysis: Analysis) -> None:
     analysis.mean("D_reply", "the reply itself copied: off_cached − off_recomputed", echoed, "rate")
 
 
-DESIGN = (*cross((OWN_FULL, QUESTION_STALE, OFF_RECOMPUTED), VR), *cross((OFF_CACHED, OFF_RECOMPUTED), COPY_REPLY))
 BED = Bed("stale-copy", "Copy a question that exists only in the stale cache.", DESIGN, analyse)

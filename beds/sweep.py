@@ -9,7 +9,7 @@ from typing import Any
 from kvsplice.beds.core.bed import ProbedCell, cross
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, Cell
 from kvsplice.beds.core.probes import Probe
-from kvsplice.beds.items.tokens import ChatTokens
+from kvsplice.beds.items.item import ChatTokens
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.states import Ids, Part, Readers, Span, State
 

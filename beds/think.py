@@ -2,7 +2,7 @@
 
 import numpy as np
 from kvsplice.beds.core.analysis import UNITS, Analysis
-from kvsplice.beds.core.bed import Bed, cross
+from kvsplice.beds.core.bed import Bed, Successor, cross
 from kvsplice.beds.core.cells import FOUR_CELLS, OFF_CACHED, OFF_DONOR, OFF_RECOMPUTED, OWN_FULL
 from kvsplice.beds.core.effects import SCALES, describe_traces
 from kvsplice.beds.core.probes import Choice, Padded, Thinking
@@ -46,5 +46,7 @@ def analyse(analysis: Analysis) -> None:
 
 
 DESIGN = cross(FOUR_CELLS, FIT, FIT_THINK, FIT_QUOTED, FIT_FILLER)
-_SUPERSEDED = "By reason, for models without a thinking mode: prompted here, they answer first and reason afterwards."
-BED = Bed("think", "Does reasoning bring fit back to the visible text?", DESIGN, analyse, superseded=_SUPERSEDED)
+_SUCCESSOR = Successor(
+    "reason", "prompted here, they answer first and reason afterwards", "models without a thinking mode"
+)
+BED = Bed("think", "Does reasoning bring fit back to the visible text?", DESIGN, analyse, superseded_by=_SUCCESSOR)

@@ -18,12 +18,12 @@ import torch
 from kvsplice.beds.catalogue import BEDS, find_bed
 from kvsplice.beds.items.pool_reader import built_in_pool
 from kvsplice.beds.items.source import Sampling
-from kvsplice.interventions.backends.local import resolve_device
+from kvsplice.interventions.backends.devices import resolve_device
 from kvsplice.interventions.limits import GIB
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from kvsplice.runner.experiment import Experiment
-from kvsplice.runner.model_handle import STUDY_MODEL, ModelHandle, ModelOptions
+from kvsplice.handle import STUDY_MODEL, ModelHandle, ModelOptions
+from kvsplice.tasks.beds import Experiment
 
 
 def working_peak(work: Callable[[], object], device: str) -> int:

@@ -24,8 +24,8 @@ from benchmarks.commands import RELEASE, Commands, Timed
 from benchmarks.floor import Floor, measure_floor
 from benchmarks.sandbox import Socket
 from benchmarks.task import AGREEMENT, task_of
-from kvsplice.render.tables import as_markdown, text_table
 from kvsplice.store.run import Run
+from kvsplice.views.document import as_markdown, text_table
 
 LARGE_MODEL = "HuggingFaceTB/SmolLM3-3B"
 _FULL_ITEMS, _CALIBRATION_ITEMS = 48, 2

@@ -8,9 +8,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from kvsplice.interventions.engine import Engine
+from kvsplice.interventions.engine import SILENT, Engine, Listener
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.listener import SILENT, Listener
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.queries import CacheDistance, Closing, Divergence, Generate, Score, choice
 from kvsplice.interventions.states import Ids, Part, Span, State, with_stale_reply

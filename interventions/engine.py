@@ -2,18 +2,46 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
 from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
-from kvsplice.interventions.job import Job, Output
+from kvsplice.interventions.job import Job, Output, Report
 from kvsplice.interventions.limits import Limits, job_bytes, returned_bytes
-from kvsplice.interventions.listener import SILENT, Listener
 from kvsplice.interventions.models.architecture import Architecture
 from kvsplice.interventions.queries import Query
 
 Label = TypeVar("Label")
+
+
+@dataclass(frozen=True)
+class Listener:
+    """How a caller hears about work that is under way."""
+
+    on_status: Callable[[str], None] = lambda status: None
+    """Hears of waits, such as a queue."""
+    on_progress: Callable[[float], None] = lambda amount: None
+    """Hears how much of the current job is done."""
+    on_done: Callable[[float], None] = lambda amount: None
+    """Hears how much work a job that has ended held."""
+    on_answers: Callable[[Iterable[tuple[Query, Any]]], None] | None = None
+    """Hears of answers that are ready before their job ends. A server gives none."""
+    on_output: Report | None = None
+    """Where a backend reports them."""
+
+    def counting(self, units: float) -> Listener:
+        """The listener for work of which each one counts as `units`."""
+        return replace(
+            self,
+            on_progress=lambda amount: self.on_progress(amount * units),
+            on_done=lambda amount: self.on_done(amount * units),
+        )
+
+
+SILENT = Listener()
 
 
 class Backend(Protocol):
@@ -48,6 +76,28 @@ class Engine:
         for batch, plan in pack(self.architecture, groups, lambda: self.limits):
             yield from self._answer(batch, plan, listener)
 
+    def deliver(
+        self,
+        groups: Iterable[Mapping[Label, Query]],
+        take: Callable[[dict[Label, Any]], None],
+        listener: Listener = SILENT,
+    ) -> None:
+        """Hand `take` each label's answer once, as soon as it is ready. Progress is in groups."""
+        waiting: dict[int, list[Label]] = defaultdict(list)
+
+        def noted(group: Mapping[Label, Query]) -> tuple[list[Query], list[Query]]:
+            for label, query in group.items():
+                waiting[id(query)].append(label)
+            return [*group.values()], [*group.values()]
+
+        def hand_over(answered: Iterable[tuple[Query, Any]]) -> None:
+            if answers := {label: answer for query, answer in answered for label in waiting.pop(id(query), ())}:
+                take(answers)
+
+        for job in self.stream(map(noted, groups), replace(listener, on_answers=hand_over)):
+            hand_over(pair for queries, answers in job for pair in zip(queries, answers, strict=True))
+            listener.on_done(len(job))
+
     def _answer(
         self, groups: list[tuple[Label, Sequence[Query]]], plan: Plan, listener: Listener
     ) -> Iterator[list[tuple[Label, list[Any]]]]:
@@ -71,6 +121,8 @@ class Engine:
         if not plan.queries:
             return []
         divisible = len(plan.queries) > 1
+        if hear := listener.on_answers:
+            listener = replace(listener, on_output=lambda output, rows: hear(plan.early_answers(output, rows)))
         while True:
             job = plan.job(self.limits)
             returned = returned_bytes(self.architecture, self.limits.dtype, job)
@@ -121,7 +173,8 @@ def _fills_a_job(plan: Plan, groups: int, limits: Limits) -> bool:
         return True
     # A decoding step reads every weight however few its rows, so the job grows while another group's rows fit.
     lengths = plan.decode_lengths
-    return len(lengths) * (groups + 1) > groups * limits.rows_that_fit(plan.architecture, max(lengths))
+    rows = min(limits.filled_rows, limits.rows_that_fit(plan.architecture, max(lengths)))
+    return len(lengths) * (groups + 1) > groups * rows
 
 
 def _halves(things: list[Any]) -> tuple[list[Any], list[Any]]:

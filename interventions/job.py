@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from typing_extensions import TypedDict
@@ -48,7 +49,7 @@ class Overwrite(TypedDict, closed=True):
 
 
 class Add(TypedDict, closed=True):
-    """Adds to the K/V in the slots of `writes`."""
+    """A steering step. It adds to the K/V in the slots of `writes`."""
 
     op: Literal["add"]
     # Each a layer, 0 for its keys or 1 for its values, and numbers of [kv_heads, 1 or len(writes), width].
@@ -178,3 +179,7 @@ class Output(TypedDict):
     distances: list[list[float]]
     # Per layer [keys, values] of a `Read`, or [layers, query heads, regions] of an attended row.
     tensors: list[Any]
+
+
+Report = Callable[[Output, list[int]], None]
+"""Hears of an unfinished output: first with no rows, once only generations are left, then with those that end."""

@@ -9,13 +9,17 @@ from kvsplice.interventions.models.architecture import Architecture
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
 GIB = 2**30
+# Tokens times parameters that one thread of a CPU computes in a minute or two.
+_THREAD_WORK = 4.5e12
+_FEWEST_JOB_TOKENS, _FEWEST_FILLED_ROWS, _TOKENS_A_ROW = 1000, 16, 200
 
 
 @dataclass(frozen=True)
 class Limits:
-    """`memory` is the bytes that a job may use beside the weights, and `returned` the most that it may send back.
+    """How large a job may be.
 
-    A job ends at about `job_tokens`. Unless it is `timed`, it may go on to fill one batch of decoded rows.
+    `memory` is the bytes that it may use beside the weights, and `returned` the most that it may send back.
+    It ends at about `job_tokens`. Unless it is `timed`, it may go on until it decodes `filled_rows` together.
     """
 
     dtype: str
@@ -23,6 +27,7 @@ class Limits:
     pass_tokens: int = 384
     decode_rows: int = 192
     job_tokens: int = 10_000
+    filled_rows: int = 192
     returned: int | None = None
     timed: bool = False
 
@@ -45,6 +50,13 @@ def sized_for(dtype: str, free_bytes: int, *, accelerator: bool) -> Limits:
     """Limits for a device with `free_bytes` left after the weights."""
     # A CPU is already saturated by short passes, whose attention is cheaper.
     return Limits(dtype, memory=max(0, int(0.75 * free_bytes)), pass_tokens=1024 if accelerator else 384)
+
+
+def brief_on_a_cpu(limits: Limits, parameters: int, threads: int) -> Limits:
+    """With jobs so short that a kill loses about a minute. No clock is read, so a rerun packs its rows alike."""
+    tokens = max(_FEWEST_JOB_TOKENS, int(_THREAD_WORK * threads / parameters))
+    rows = max(_FEWEST_FILLED_ROWS, tokens // _TOKENS_A_ROW)
+    return replace(limits, job_tokens=min(limits.job_tokens, tokens), filled_rows=min(limits.filled_rows, rows))
 
 
 def weight_bytes(model: Architecture, dtype: str) -> int:

@@ -10,7 +10,7 @@ from kvsplice.interventions.states import Ids, State
 
 @dataclass(frozen=True)
 class Score:
-    """Answered by each continuation's log-probability, as a tuple of floats."""
+    """A request for scores. It is answered by each continuation's log-probability, as a tuple of floats."""
 
     state: State
     continuations: tuple[Ids, ...]
@@ -32,7 +32,7 @@ class Closing:
 
 @dataclass(frozen=True)
 class Generate:
-    """Answered by the greedy continuation, as a `Generation`."""
+    """A request for text. It is answered by the greedy continuation, as a `Generation`."""
 
     state: State
     max_tokens: int
@@ -42,7 +42,10 @@ class Generate:
 
 @dataclass(frozen=True)
 class Generation:
-    """`ids` excludes the stop token; `log_probs` are those of the closing's candidates."""
+    """A continuation that the model wrote.
+
+    `ids` excludes the stop token; `log_probs` are those of the closing's candidates.
+    """
 
     ids: Ids
     truncated: bool
@@ -51,7 +54,10 @@ class Generation:
 
 @dataclass(frozen=True)
 class TopTokens:
-    """Answered, in one pass, by the likeliest token after the state and after each of `ids` on top of it."""
+    """A request to check a draft.
+
+    It is answered, in one pass, by the likeliest token after the state and after each of `ids` on top of it.
+    """
 
     state: State
     ids: Ids
@@ -59,7 +65,7 @@ class TopTokens:
 
 @dataclass(frozen=True)
 class Divergence:
-    """Answered by KL(reference ‖ state) of the next token, in nats."""
+    """A request to compare two predictions. It is answered by KL(reference ‖ state) of the next token, in nats."""
 
     state: State
     reference: State
@@ -67,7 +73,10 @@ class Divergence:
 
 @dataclass(frozen=True)
 class CacheDistance:
-    """Answered, per layer, by how far two states' K/V at `indices` differ, relative to their size."""
+    """A request to compare two caches.
+
+    It is answered, per layer, by how far two states' K/V at `indices` differ, relative to their size.
+    """
 
     state: State
     reference: State
@@ -76,7 +85,10 @@ class CacheDistance:
 
 @dataclass(frozen=True)
 class CacheRead:
-    """Answered, for each of `layers`, by the keys and the values at `indices`: tensors of [kv_heads, tokens, width]."""
+    """A request for cached tensors.
+
+    It is answered, for each of `layers`, by the keys and the values at `indices`: tensors of [kv_heads, tokens, width].
+    """
 
     state: State
     indices: range
@@ -85,7 +97,9 @@ class CacheRead:
 
 @dataclass(frozen=True)
 class Attention:
-    """Answered by how much the fresh tokens at `indices` attend to each of `regions`.
+    """A request for attention weights.
+
+    It is answered by how much the fresh tokens at `indices` attend to each of `regions`.
 
     That is a tensor of [tokens, layers, query heads, regions].
     """

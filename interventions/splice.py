@@ -20,16 +20,16 @@ from kvsplice.interventions.execution.passes import forward, gather_cache, start
 from kvsplice.interventions.execution.reading import compare, divergence, read, read_attention
 
 if TYPE_CHECKING:
-    from kvsplice.interventions.execution.state import Run
-    from kvsplice.interventions.job import Add, Encode, Job, Load, Output, Overwrite, Turning
+    from kvsplice.interventions.execution.state import Execution
+    from kvsplice.interventions.job import Add, Encode, Job, Load, Output, Overwrite, Report, Turning
 
 __all__ = ["execute", "traced", "turned"]
 
 
-def execute(model: Any, job: Job) -> Output:
-    """Run the job's steps on an nnsight model."""
+def execute(model: Any, job: Job, report: Report | None = None) -> Output:
+    """Run the job's steps on an nnsight model. `report` hears of each answer that is ready before the job ends."""
     with torch.no_grad():
-        run = start(model, job)
+        run = start(model, job, report)
         for step in job["steps"]:
             if step["op"] == "encode":
                 encode(run, step)
@@ -41,18 +41,22 @@ def execute(model: Any, job: Job) -> Output:
                 load(run, step)
             elif step["op"] == "read":
                 read(run, step)
-            elif step["op"] == "decode":
-                decode(run, step)
             elif step["op"] == "compare":
                 compare(run, step)
-            else:
+            elif step["op"] != "decode":
                 raise ValueError(f"unknown step {step['op']!r}")
         for pair in job["divergences"]:
             run["output"]["divergences"].append(divergence(*(run["distributions"][name] for name in pair)))
+        if report and job["generations"]:
+            report(run["output"], [])
+        # No step reads what decoding writes, and it takes longest, so it comes last.
+        for step in job["steps"]:
+            if step["op"] == "decode":
+                decode(run, step)
     return run["output"]
 
 
-def encode(run: Run, step: Encode) -> None:
+def encode(run: Execution, step: Encode) -> None:
     """One packed pass over a forest of tokens: capture its K/V, and read logits where asked."""
     past, new, device = len(step["reads"]), len(step["ids"]), run["device"]
     distance = torch.full((new, past + new), -1, dtype=torch.int32, device=device)
@@ -93,7 +97,7 @@ def encode(run: Run, step: Encode) -> None:
             run["distributions"][name] = log_probs
 
 
-def overwrite(run: Run, step: Overwrite) -> None:
+def overwrite(run: Execution, step: Overwrite) -> None:
     """The splice: give a span's slots the keys and values captured from its source."""
     span, source = torch.tensor(step["writes"]), torch.tensor(step["reads"])
     layers = range(len(run["bank"])) if step["layers"] is None else step["layers"]
@@ -112,7 +116,7 @@ def overwrite(run: Run, step: Overwrite) -> None:
             pair[index][heads, span] = stale
 
 
-def add(run: Run, step: Add) -> None:
+def add(run: Execution, step: Add) -> None:
     """Steering: add vectors to the keys or values in a span's slots."""
     span = torch.tensor(step["writes"])
     for layer, index, numbers in step["vectors"]:
@@ -120,7 +124,7 @@ def add(run: Run, step: Add) -> None:
         bank[:, span] = (bank[:, span].float() + torch.tensor(numbers, device=bank.device)).to(bank.dtype)
 
 
-def load(run: Run, step: Load) -> None:
+def load(run: Execution, step: Load) -> None:
     """Put K/V that were computed earlier in their slots."""
     span, tokens = torch.tensor(step["writes"]), torch.tensor(step["tokens"])
     for banks, pair in zip(run["bank"], step["layers"], strict=True):

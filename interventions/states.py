@@ -37,7 +37,9 @@ WHOLE = Part()
 
 @dataclass(frozen=True)
 class Span:
-    """`length` tokens from `start` hold the K/V that `source` has from `source_start`.
+    """A splice.
+
+    `length` tokens from `start` hold the K/V that `source` has from `source_start`.
 
     Keys that land at another position are rotated there, unless `rotate` is off.
     """
@@ -78,7 +80,10 @@ class Vector:
 
 @dataclass(frozen=True)
 class Steering:
-    """`vectors` are added to the spliced K/V of `length` tokens from `start`, after every span."""
+    """A change to a spliced span.
+
+    `vectors` are added to the spliced K/V of `length` tokens from `start`, after every span.
+    """
 
     start: int
     length: int
@@ -87,7 +92,9 @@ class Steering:
 
 @dataclass(frozen=True)
 class Readers:
-    """For `length` spliced tokens from `start`, the query `heads` of every layer read what `source` holds there.
+    """Query heads that read another cache.
+
+    For `length` spliced tokens from `start`, the query `heads` of every layer read what `source` holds there.
 
     For only some layers' heads to read other K/V, let `source` differ in only those layers.
     """

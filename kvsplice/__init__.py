@@ -6,8 +6,7 @@ from pathlib import Path as _Path
 if not (_Path(__file__).parent / "interventions").is_dir():
     __path__.append(str(_Path(__file__).parents[1]))
 
-from kvsplice.api.loading import load
-from kvsplice.api.model import Model
+from kvsplice.api.model import Model, load
 from kvsplice.api.questions import Answer
 from kvsplice.api.runs import load_run, run_bed
 from kvsplice.api.state import StaleState

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import subprocess
+from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, distribution
 from pathlib import Path
 
@@ -34,3 +35,8 @@ def commit() -> str | None:
     except (PackageNotFoundError, OSError, subprocess.CalledProcessError):
         return None
     return f"{head}+changes" if changes else head
+
+
+def now() -> str:
+    """In UTC, as ISO 8601."""
+    return datetime.now(UTC).isoformat(timespec="seconds")

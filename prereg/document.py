@@ -25,7 +25,7 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 
 
-class Document(Section):
+class RegistryFile(Section):
     """A whole TOML file."""
 
     format_version: Literal[1] = 1

@@ -1,17 +1,54 @@
-"""A registry entry: a bed's plan as it was registered, and its amendments."""
+"""A registry entry: a bed's plan as it was registered, its amendments, and the conditions of its rules."""
 
 from __future__ import annotations
 
 import datetime
-from collections.abc import Iterator
-from dataclasses import astuple
+import operator
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import astuple, dataclass
 from typing import Annotated, Any, Literal, Self
 
-from kvsplice.prereg.conditions import Condition
-from kvsplice.prereg.document import Document, EntryError, Prose, Section, describe_mistakes, digest
+from kvsplice.prereg.document import EntryError, Prose, RegistryFile, Section, describe_mistakes, digest
+from kvsplice.stats.estimate import Estimate
 from pydantic import BeforeValidator, ConfigDict, Field, PlainSerializer, PlainValidator, PrivateAttr, ValidationError
 
+_FIELDS = {"mean": "value", "lo": "lo", "hi": "hi", "exact_lo": "exact_lo", "exact_hi": "exact_hi", "n": "n"}
+_COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_FORM = re.compile(
+    rf"\s*({'|'.join(_FIELDS)})\s*\(\s*(\w+)\s*\)\s*({'|'.join(_COMPARISONS)})\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:e-?\d+)?)\s*"
+)
+_AS_TYPESET = str.maketrans({"−": "-", "≥": ">=", "≤": "<="})
+
 MAX_ITEMS = 3_000
+
+
+@dataclass(frozen=True)
+class Condition:
+    bound: str
+    contrast: str
+    comparison: str
+    threshold: float
+
+    @classmethod
+    def parse(cls, text: object) -> Condition:
+        match = _FORM.fullmatch(str(text).translate(_AS_TYPESET))
+        if not match:
+            raise ValueError(f"{text!r} is not a condition like 'lo(D) > 0.5' (bounds: {', '.join(_FIELDS)})")
+        return cls(match[1], match[2], match[3], float(match[4]))
+
+    def observed(self, contrasts: Mapping[str, Estimate]) -> float | None:
+        value: float | None = getattr(contrasts[self.contrast], _FIELDS[self.bound])
+        return value
+
+    def holds(self, contrasts: Mapping[str, Estimate]) -> bool:
+        """An undefined figure meets no condition."""
+        value = self.observed(contrasts)
+        return value is not None and bool(_COMPARISONS[self.comparison](value, self.threshold))
+
+    def __str__(self) -> str:
+        return f"{self.bound}({self.contrast}) {self.comparison} {self.threshold:g}"
+
 
 Conditions = Annotated[
     list[Annotated[Condition, PlainValidator(Condition.parse), PlainSerializer(astuple)]],
@@ -19,7 +56,7 @@ Conditions = Annotated[
 ]
 
 
-class Settings(Section):
+class RegisteredSettings(Section):
     """What a run must use for its result to be the registered one. `readout` is the primary one."""
 
     items: int = Field(default=120, ge=1, le=MAX_ITEMS)
@@ -32,7 +69,10 @@ class Settings(Section):
 
 
 class Gate(Section):
-    """With `withholds`, a failure hides only those contrasts, and leaves the verdict alone."""
+    """A requirement that a readout must meet.
+
+    With `withholds`, a failure hides only those contrasts, and leaves the verdict alone.
+    """
 
     name: Prose
     when: Conditions = Field(min_length=1)
@@ -86,7 +126,7 @@ BY_CLUSTER = Amendment(
 )
 
 
-class Entry(Document):
+class Entry(RegistryFile):
     """A bed's plan. `read` gives it as last amended, and `versions` as it stood at each step.
 
     With `min_tests`, the rules pass over a contrast that a gate withholds, as long as that many others remain.
@@ -100,7 +140,7 @@ class Entry(Document):
     min_items: int = Field(30, ge=2)
     min_mass: float = Field(0.5, ge=0, le=1)
     min_tests: int | None = Field(None, ge=1)
-    settings: Settings = Settings()
+    settings: RegisteredSettings = RegisteredSettings()
     priors: dict[str, Annotated[float, Field(ge=0, le=1)]] = {}
     gates: list[Gate] = []
     rules: list[Rule] = []

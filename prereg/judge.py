@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kvsplice.prereg.conditions import Condition
-from kvsplice.prereg.entry import Entry, StatedPlan
+from kvsplice.prereg.entry import Condition, Entry, StatedPlan
 from kvsplice.stats.estimate import Estimate
 
 INVALID, TOO_FEW, FAILED, INCONCLUSIVE = "INVALID", "TOO-FEW-ITEMS", "INSTRUMENT-FAILED", "INCONCLUSIVE"
@@ -57,7 +56,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Judgement:
+class Ruling:
     verdict: str
     meaning: str
     gates: list[GateOutcome]
@@ -69,7 +68,7 @@ def stated_plan(entry: Entry, contrasts: Contrasts) -> StatedPlan | None:
     return entry.stated if entry.stated and all(c.holds(contrasts) for c in entry.stated.when) else None
 
 
-def judge(entry: Entry, evidence: Evidence) -> Judgement:
+def judge(entry: Entry, evidence: Evidence) -> Ruling:
     """The verdict, with the gates and rules behind it. Conditions read `lo` and `hi`, whichever kind those are."""
     plan = stated_plan(entry, evidence.contrasts) or entry
     gates = [GateOutcome(g.name, g.withholds, *_outcomes(g.when, evidence.contrasts)) for g in plan.gates]
@@ -83,12 +82,12 @@ def judge(entry: Entry, evidence: Evidence) -> Judgement:
         for rule in plan.rules
     ]
     if obstacle := _obstacle(entry, plan, evidence, gates, len(tests)):
-        return Judgement(*obstacle, gates, rules)
+        return Ruling(*obstacle, gates, rules)
     met = ((rule.verdict, rule.meaning) for rule, outcome in zip(plan.rules, rules, strict=True) if outcome.passed)
     verdict, meaning = next(
         met, (INCONCLUSIVE, "The instrument works, but the result meets none of the registered rules.")
     )
-    return Judgement(verdict, meaning + (_shares(tests, evidence.contrasts) if entry.min_tests else ""), gates, rules)
+    return Ruling(verdict, meaning + (_shares(tests, evidence.contrasts) if entry.min_tests else ""), gates, rules)
 
 
 def _obstacle(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from kvsplice.prereg.document import REGISTRY, Document
+from kvsplice.prereg.document import REGISTRY, RegistryFile
 
 # bf16 logits step by as much as .25, so a gap can be exactly a limit, and float32's log-softmax then blurs it.
 _ROUNDING = 1e-3
@@ -22,7 +22,7 @@ class CheckOutcome:
     passed: bool
 
 
-class Tolerances(Document):
+class Tolerances(RegistryFile):
     float32_nats: float
     floor_multiple: float
     reduced_min_nats: float

@@ -11,8 +11,8 @@ from kvsplice.interventions.backends.ndif import backend as remote
 from kvsplice.interventions.backends.ndif import preflight as remote_preflight
 from kvsplice.interventions.backends.ndif import service as remote_service
 from kvsplice.interventions.backends.ndif.backend import RemoteBackend
+from kvsplice.interventions.engine import Listener
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
-from kvsplice.interventions.listener import Listener
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 from nnsight import CONFIG
 

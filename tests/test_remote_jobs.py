@@ -3,8 +3,9 @@
 import pytest
 import zstandard
 from kvsplice.interventions.backends.local import LocalBackend
-from kvsplice.interventions.backends.ndif.backend import job_payload, remote_limits, weightless_model
+from kvsplice.interventions.backends.ndif.backend import job_payload, weightless_model
 from kvsplice.interventions.backends.ndif.errors import Interrupted, ModelUnavailable, job_failure
+from kvsplice.interventions.backends.ndif.limits import remote_limits
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
 from kvsplice.interventions.models.checkpoint import open_checkpoint

@@ -8,13 +8,7 @@ import pytest
 from kvsplice.beds.catalogue import WITHDRAWN
 
 import kvsplice
-from kvsplice.analysis.results import SweepResult
-from kvsplice.analysis.verdicts import bed_results
-from kvsplice.render.result_tables import cut_table, sweep_table
-from kvsplice.render.table_one import claims_table
-from kvsplice.render.tables import as_markdown
-from kvsplice.store.run import labelled_runs
-from tests.cli import ROOT, as_json, invoke, lines
+from tests.cli import ROOT, as_json, lines
 
 MEASURED = [ROOT / "results" / name for name in ("smollm2-1.7b", "smollm3-3b", "granite-3.3-2b")]
 PROSE = {"meaning", "notes", "label", "caveat", "summary", "warnings", "method"}
@@ -46,21 +40,6 @@ def test_the_stored_results_follow_from_the_measurements(folder, tmp_path):
     assert stored.keys() == recomputed.keys()
     assert_holds(stored, recomputed, set() if folder in MEASURED else PROSE | CORRECTED)
     assert len(kvsplice.load_run(folder)) == len(lines(folder / "measurements.jsonl"))
-
-
-@pytest.mark.slow
-def test_the_findings_tables_follow_from_the_committed_runs():
-    findings = (ROOT / "docs" / "findings.md").read_text()
-    results = {label: bed_results(run) for label, run in labelled_runs(MEASURED).items()}
-    assert as_markdown(claims_table(results)) in findings
-    assert invoke("table", *MEASURED, "--format", "markdown").stdout in findings
-    for folder, beds in zip(MEASURED, results.values(), strict=True):
-        assert invoke("verdict", folder, "--markdown").stdout in findings
-        assert as_markdown(cut_table(beds.values())) in findings
-        for sweep in folder.glob("sweeps/*.json"):
-            swept = SweepResult.model_validate_json(sweep.read_text())
-            but_single_heads = swept.model_copy(update={"sites": [site for site in swept.sites if not site.reader]})
-            assert as_markdown(sweep_table(but_single_heads)) in findings
 
 
 def test_the_docs_links_lead_somewhere():

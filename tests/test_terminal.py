@@ -9,10 +9,11 @@ from kvsplice.beds.catalogue import BEDS, find_bed
 from rich.cells import cell_len
 
 from kvsplice.analysis.verdicts import bed_result
-from kvsplice.render.causes import explanation
-from kvsplice.render.plain import describe_cell
-from kvsplice.render.terminal.output import say, table
-from kvsplice.render.terminal.results import print_beds
+from kvsplice.commands.bed import print_beds
+from kvsplice.views.document import text_table
+from kvsplice.views.plain import describe_cell
+from kvsplice.views.terminal import print_blocks, say
+from kvsplice.views.verdicts import explanation
 from tests.analysis.synthetic import build_run, cells
 from tests.cli import ROOT, as_json, invoke
 
@@ -37,7 +38,7 @@ def always(letter):
 
 
 def test_the_verdict_and_its_contrast_come_before_a_short_table(capsys):
-    print_beds([result_of("fit", {"fit": FOLLOWS_CACHE}, "words")])
+    print_beds([result_of("fit", {"fit": FOLLOWS_CACHE}, "words")], verbose=False)
     printed = capsys.readouterr().out
     text = " ".join(printed.split())
     assert text.startswith("Verdict (fit, words): SUPPORT (exploratory). The stale cache reproduces")
@@ -86,7 +87,7 @@ def test_any_table_fits_and_keeps_every_figure_whole(capsys):
             [" ".join(f"{generator.random():.6f}" for _ in range(generator.randint(1, 9))) for _ in range(columns)]
             for _ in range(3)
         ]
-        table([f"column_{index}" for index in range(columns)], rows)
+        print_blocks(text_table([f"column_{index}" for index in range(columns)], rows))
         printed = capsys.readouterr().out
         assert max(map(cell_len, printed.splitlines())) <= 100
         assert set(re.findall(r"0\.\d+", printed)) == {word for row in rows for cell in row for word in cell.split()}
@@ -101,7 +102,7 @@ def test_wide_characters_are_folded_but_a_path_and_a_file_are_not(capsys):
 
 
 def test_the_list_of_beds_says_which_are_superseded():
-    superseded = {name: bed.superseded for name, bed in BEDS.items()}
+    superseded = {name: str(bed.superseded_by or "") for name, bed in BEDS.items()}
     assert {row["bed"]: row["superseded"] for row in as_json("bed", "list")} == superseded
     successors = {row["bed"]: row["superseded_by"] for row in as_json("bed", "list") if row["superseded"]}
     assert successors == {"arith": "operand", "think": "reason"}

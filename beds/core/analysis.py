@@ -43,7 +43,10 @@ class Contrast:
 
 
 class Analysis:
-    """Columns are [items], with NaN where a cell does not apply to an item or is not measured."""
+    """One readout's measurements as columns, and their contrasts.
+
+    Columns are [items], with NaN where a cell does not apply to an item or is not measured.
+    """
 
     def __init__(
         self, items: Sequence[Item], rows: Mapping[Key, Measurement], readout: str, pool: PoolIndex | None = None

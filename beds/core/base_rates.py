@@ -37,7 +37,7 @@ class Traces:
 
 
 class CellFigures(BaseModel):
-    """Of one probe in one cell. A kind of probe has only the figures that its answers can give."""
+    """The figures of one probe in one cell. A kind of probe has only the figures that its answers can give."""
 
     model_config = ConfigDict(use_attribute_docstrings=True)
 

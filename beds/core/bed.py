@@ -29,19 +29,27 @@ def cross(cells: Iterable[Cell], *probes: Probe) -> tuple[ProbedCell, ...]:
     return tuple(ProbedCell(cell, probe) for cell in cells for probe in probes)
 
 
+class Successor(NamedTuple):
+    """The bed that replaces another, why, and for which models if not for all."""
+
+    bed: str
+    why: str
+    models: str = ""
+
+    def __str__(self) -> str:
+        return f"By {self.bed}{f', for {self.models}' * bool(self.models)}: {self.why}."
+
+
 @dataclass(frozen=True)
 class Bed:
-    """`analyse` adds the bed's contrasts to an analysis; per-cell figures need no declaring.
-
-    `superseded` says which bed replaces it, and why.
-    """
+    """One experiment. `analyse` adds its contrasts to an analysis; per-cell figures need no declaring."""
 
     name: str
     summary: str
     design: tuple[ProbedCell, ...]
     analyse: Callable[[Analysis], None]
     source: ItemSource = QUESTIONS
-    superseded: str = ""
+    superseded_by: Successor | None = None
 
     def readouts(self, wanted: str = "both") -> tuple[str, ...]:
         """Those of this bed's readouts that `--readout wanted` means."""

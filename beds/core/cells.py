@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kvsplice.beds.items.item import Item
-from kvsplice.beds.items.tokens import ChatTokens
+from kvsplice.beds.items.item import ChatTokens, Item
 from kvsplice.interventions.states import Ids, Span, State
 
 
 @dataclass(frozen=True)
 class Cell:
-    """`visible` and `source` are roles: original, edited, donor or paraphrase.
+    """A pairing of a visible question with the source of the reply's cache.
+
+    `visible` and `source` are roles: original, edited, donor or paraphrase.
 
     Even where they agree the reply is spliced, so that cells that are compared share one code path.
     """

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from kvsplice.beds.core.analysis import Analysis, Measure, mean_of_known
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, OWN_FULL, Cell
-from kvsplice.beds.core.matching import undressed
+from kvsplice.beds.core.classify import undressed
 from kvsplice.beds.core.probes import Choice, Probe
 from kvsplice.beds.core.wordings import VR, WHICH_Q
 from kvsplice.stats.bootstrap import Values

@@ -17,7 +17,7 @@ class Key(NamedTuple):
     order: int | None
 
 
-class Reading(TypedDict, total=False):
+class AnswerFields(TypedDict, total=False):
     """The fields of a `Measurement` that come from the model's answer."""
 
     log_odds: float
@@ -30,7 +30,7 @@ class Reading(TypedDict, total=False):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Measurement:
-    """A field is None where the kind of probe has no such thing."""
+    """One probe's answer, on one item in one cell. A field is None where the kind of probe has no such thing."""
 
     item: str
     cell: str

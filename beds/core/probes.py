@@ -10,12 +10,11 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from kvsplice.beds.core.cells import Cell
-from kvsplice.beds.core.measurement import Key, Reading
-from kvsplice.beds.items.item import Item
+from kvsplice.beds.core.measurement import AnswerFields, Key
+from kvsplice.beds.items.item import Item, tokens_of
 from kvsplice.beds.items.text import PLACEHOLDER, fill
-from kvsplice.beds.items.tokens import tokens_of
-from kvsplice.interventions.conversation import Turn
-from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.chat import Chat, Turn
 from kvsplice.interventions.queries import Closing, Generate, Generation, Query, Score, choice
 from kvsplice.interventions.states import Ids, State
 
@@ -33,18 +32,23 @@ _INSTRUCTION = {"letters": "Answer with A or B.", "words": "Answer Yes or No."}
 _REASON_FIRST = "Think step by step before you answer."
 _FILLER = "The day was calm and the air was still, and time went by at its usual pace, and then "
 
+TRACE_TOKENS = 128
+
 
 class Posed(NamedTuple):
-    """`read` turns the engine's answer to `query` into a measurement's fields."""
+    """A probe that is ready for the engine.
+
+    `read` turns the engine's answer to `query` into a measurement's fields.
+    """
 
     prompt: str
     query: Query
-    read: Callable[[Any], Reading]
+    read: Callable[[Any], AnswerFields]
 
 
 @dataclass(frozen=True)
 class Probe:
-    """`text` may hold any of `PLACEHOLDERS` in braces."""
+    """A question about the conversation. `text` may hold any of `PLACEHOLDERS` in braces."""
 
     name: str
     text: str
@@ -147,8 +151,8 @@ class Thinking(Choice):
         ask_again = chat.probe_turn(_INSTRUCTION[self.readout])
         closing = chat.thinking_closing(candidates) if native else Closing(ask_again, ask_again, candidates)
 
-        def read(trace: Generation) -> Reading:
-            route: Reading = {"route": "native" if native else "prompted"}
+        def read(trace: Generation) -> AnswerFields:
+            route: AnswerFields = {"route": "native" if native else "prompted"}
             return choice_fields(trace.log_probs) | text_fields(chat, trace) | route
 
         return Posed(prompt, Generate(state, THINKING_TOKENS, chat.stops, closing), read)
@@ -186,7 +190,7 @@ class Answers(Probe):
         endings = ("",) if len({option.rstrip(".") for option in options}) == 1 else ("", ".")
         turns = [(*tokens.answer(option + end), stop) for option in options for end in endings for stop in tokens.stops]
 
-        def read(log_probs: tuple[float, ...]) -> Reading:
+        def read(log_probs: tuple[float, ...]) -> AnswerFields:
             return choice_fields(tuple(np.logaddexp.reduce(np.reshape(log_probs, (2, -1)), axis=1).tolist()))
 
         return Posed(prompt, Score(state, tuple(turns)), read)
@@ -229,12 +233,12 @@ class FreeText(Greedy):
         return self.max_tokens * math.ceil((longest + COPY_MARGIN) / self.max_tokens)
 
 
-def choice_fields(log_probs: tuple[float, ...]) -> Reading:
+def choice_fields(log_probs: tuple[float, ...]) -> AnswerFields:
     log_odds, mass = choice(log_probs)
     return {"log_odds": log_odds, "mass": mass}
 
 
-def text_fields(chat: Chat, answer: Generation) -> Reading:
+def text_fields(chat: Chat, answer: Generation) -> AnswerFields:
     return {"text": chat.decode(answer.ids), "token_ids": list(answer.ids), "truncated": answer.truncated}
 
 
@@ -266,3 +270,35 @@ def _padded(chat: Chat, rest: str, length: int) -> str:
     filler = chat.encode_text(_FILLER + _FILLER.lower() * (extra // 10))
     texts = (f"{chat.decode(filler[:count]).strip(' ,')}. {rest}" for count in range(max(1, extra - 4), extra + 4))
     return min(texts, key=lambda text: abs(len(chat.encode_text(text)) - length))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reasoned(Choice):
+    """The model's turn is begun with `opening`, so that it cannot answer first, and is ended with `conclusion`.
+
+    The answer is scored right after that, in the trace's own turn.
+    """
+
+    instruction: str
+    opening: str
+    conclusion: str
+    phase: ClassVar[str] = THINKING
+
+    def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
+        tokens, prompt = tokens_of(item, chat), self.prompt(self.filled(chat, item, cell), order, self.instruction)
+        state = cell.state(tokens, tokens.probe_turn(prompt) + tokens.answer(self.opening))
+        names = ANSWER_TOKENS[self.readout]
+        conclusion = self.conclusion.format(*names)
+        answers = [chat.continuation(conclusion, f" {name}") for name in (names[::-1] if order else names)]
+        if any(len(answer) != 1 for answer in answers):
+            raise KvspliceError(f"{chat.checkpoint.name} has no single token for {' or '.join(names)} after a space.")
+        ending = chat.continuation("x", conclusion)
+        # No token follows a stop, so the conclusion's first token never ends a trace early.
+        closing = Closing(ending, ending, sum(answers, ()), only_after=chat.stops)
+
+        def read(trace: Generation) -> AnswerFields:
+            written = text_fields(chat, trace)
+            whole: AnswerFields = {"text": self.opening + written["text"], "route": "prompted"}
+            return choice_fields(trace.log_probs) | written | whole
+
+        return Posed(prompt, Generate(state, TRACE_TOKENS, chat.stops, closing), read)

@@ -26,7 +26,10 @@ class CellSpec(Section):
 
 
 class ProbeSpec(Section):
-    """A choice shows its `options`. For the kind `answers`, they are scored without being shown."""
+    """A probe of a custom bed.
+
+    A choice shows its `options`. For the kind `answers`, they are scored without being shown.
+    """
 
     text: Wording
     kind: Literal["choice", "answers", "text"] = "choice"
@@ -60,7 +63,9 @@ class ProbeSpec(Section):
 
 
 class ContrastSpec(Section):
-    """`measure` of `probe` in `cell`, less that in the cell `minus`. Several probes are averaged in each item.
+    """A contrast of a custom bed.
+
+    It is `measure` of `probe` in `cell`, less that in the cell `minus`. Several probes are averaged in each item.
 
     With `difference`, it is instead one contrast less another. Either may be divided by the contrast `over`.
     """

@@ -1,11 +1,11 @@
-"""An item: a conversation with one span, the reply, whose keys and values can be spliced."""
+"""An item: a conversation with one span, the reply, whose keys and values can be spliced, as text and as tokens."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 
-from kvsplice.interventions.conversation import ALONE, Surroundings
-from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.chat import ALONE, Chat, Surroundings
 from kvsplice.interventions.states import Ids
 
 REPLY_TOKENS = 40
@@ -13,7 +13,7 @@ INSTRUCTIONS = {"natural": "", "terse": " Answer in one to three words."}
 
 
 @dataclass(frozen=True)
-class Document:
+class RawFrame:
     """Raw text in place of a chat template: `lead`, the question, the reply, `trail`, and then the probe."""
 
     lead: str
@@ -22,7 +22,10 @@ class Document:
 
 @dataclass(frozen=True)
 class Item:
-    """A text field is empty where the item has no such thing."""
+    """One conversation, with the questions that may stand in it.
+
+    A text field is empty where the item has no such thing.
+    """
 
     item: str
     """The id, which is a kind and a number, such as `main-007`."""
@@ -48,7 +51,7 @@ class Item:
     unequal_lengths: tuple[str, ...] = ()
     """The roles whose question differs from the original in token length."""
     around: Surroundings = ALONE
-    document: Document | None = None
+    document: RawFrame | None = None
     facts: dict[str, int | str] = field(default_factory=dict)
     """What the item's source knows of it, for a bed's analysis."""
 
@@ -71,5 +74,71 @@ def item_id(kind: str, index: int) -> str:
     return f"{kind}-{index:03d}"
 
 
+def number_of(item: str) -> int:
+    return int(item.rpartition("-")[2])
+
+
 def kind_of(item: str) -> str:
     return item.rpartition("-")[0]
+
+
+class ChatTokens:
+    """An item's parts as token ids, in a chat.
+
+    With `thinking`, the model is to reason before it answers the probe.
+    """
+
+    def __init__(self, item: Item, chat: Chat, thinking: bool = False) -> None:
+        self.item = item
+        self.chat = chat
+        self._thinking = thinking
+
+    @property
+    def stops(self) -> Ids:
+        return self.chat.stops
+
+    def opening(self, question: str) -> Ids:
+        """All that precedes the reply, when `question` is asked."""
+        return self.chat.opening(question, self._thinking, self.item.around)
+
+    def role_opening(self, role: str) -> Ids:
+        return self.opening(self.item.wording(role) + self.item.instruction)
+
+    def reply(self, role: str) -> Ids:
+        """What stands in the reply's place after the question of `role`."""
+        other_text = role == "donor" and self.item.donor_reply
+        return self.answer(self.item.donor_reply) if other_text else self.item.reply_ids
+
+    def probe_turn(self, prompt: str) -> Ids:
+        """All that follows the reply."""
+        return self.chat.probe_turn(prompt, self._thinking, self.item.around)
+
+    def answer(self, text: str) -> Ids:
+        """`text` as the model would write it."""
+        return self.chat.encode_reply(text)
+
+
+class DocumentTokens(ChatTokens):
+    """The same parts with no template round them, so that base models can be probed too."""
+
+    @property
+    def stops(self) -> Ids:
+        return self.chat.checkpoint.eos_ids
+
+    def opening(self, question: str) -> Ids:
+        assert self.item.document
+        return self.chat.encode_document(self.item.document.lead + question)
+
+    def probe_turn(self, prompt: str) -> Ids:
+        assert self.item.document
+        return self.answer(self.item.document.trail) + self.answer(prompt)
+
+    def answer(self, text: str) -> Ids:
+        head, whole = (self.chat.encode_document(self.item.question + rest) for rest in ("", text))
+        if whole[: len(head)] != head:
+            raise KvspliceError(f"This tokenizer merges {text!r} with the text before it.")
+        return whole[len(head) :]
+
+
+def tokens_of(item: Item, chat: Chat, thinking: bool = False) -> ChatTokens:
+    return (DocumentTokens if item.document else ChatTokens)(item, chat, thinking)

@@ -7,7 +7,7 @@ import json
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 
-from kvsplice.interventions.conversation import Surroundings, Turn
+from kvsplice.interventions.models.chat import Surroundings, Turn
 
 # Stored pools are known by a hash of these columns, so any others enter it only where they are filled.
 _ALWAYS_STORED = ("question", "topic", "answer", "paraphrase", "improbable_reply")

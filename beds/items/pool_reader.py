@@ -15,8 +15,8 @@ from kvsplice.beds.items.pool import COLUMNS, Pool, Question
 from kvsplice.beds.items.pool_formats import read_rows
 from kvsplice.beds.items.pool_tables import UnknownText, column_name
 from kvsplice.beds.items.text import normalise
-from kvsplice.interventions.conversation import Turn
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.chat import Turn
 
 MAX_QUESTIONS, MAX_CHARACTERS, MAX_PASSAGE_CHARACTERS, MAX_TURNS = 20_000, 2_000, 20_000, 100
 _PASSAGES, _TURNS = ("reply", "system"), ("before", "after")

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from kvsplice.beds.items.item import INSTRUCTIONS, Item, item_id
+from kvsplice.beds.items.item import INSTRUCTIONS, Item, item_id, tokens_of
 from kvsplice.beds.items.pool import Pool, Question
 from kvsplice.beds.items.source import Drawn, Sampling
 from kvsplice.beds.items.text import normalise
-from kvsplice.beds.items.tokens import tokens_of
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
 from scipy.cluster.hierarchy import DisjointSet

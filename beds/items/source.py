@@ -33,7 +33,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Drawn:
-    """A smaller draw is always the start of a larger one, so that a run can grow."""
+    """The items that a source gives. A smaller draw is always the start of a larger one, so that a run can grow."""
 
     items: list[Item]
     dropped: dict[str, int] = field(default_factory=dict)

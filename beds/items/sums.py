@@ -5,9 +5,8 @@ from __future__ import annotations
 import random
 from dataclasses import asdict, dataclass, replace
 
-from kvsplice.beds.items.item import Document, Item, item_id
+from kvsplice.beds.items.item import Item, RawFrame, item_id, tokens_of
 from kvsplice.beds.items.source import Drawn, Sampling
-from kvsplice.beds.items.tokens import tokens_of
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
 
@@ -15,10 +14,15 @@ DONOR_KINDS = ("x", "a", "both")
 _OPERANDS = range(10, 50)
 _DRAWS = 200
 
+_WORKED = ((12, 31), (47, 16), (28, 35), (39, 44))
+
 
 @dataclass(frozen=True)
 class Operands:
-    """Of `y = x + a` and `z = y * b`. They are stored as an item's facts."""
+    """The numbers in one item of sums.
+
+    They are those of `y = x + a` and `z = y * b`. They are stored as an item's facts.
+    """
 
     x: int
     a: int
@@ -32,7 +36,7 @@ class Operands:
         x, a, b, donor_x, donor_a = (int(item.facts[name]) for name in ("x", "a", "b", "donor_x", "donor_a"))
         return cls(x, a, b, donor_x, donor_a, str(item.facts["differs_in"]))
 
-    def as_item(self, name: str, triad: int, frame: Document) -> Item:
+    def as_item(self, name: str, triad: int, frame: RawFrame) -> Item:
         """Without the reply's token ids. The `frame`'s trail may hold {b}."""
         return Item(
             name,
@@ -44,17 +48,17 @@ class Operands:
             donor_reply=f" y = x + {self.donor_a}.",
             answer=str(self.x + self.a),
             donor_answer=str(self.donor_x + self.donor_a),
-            document=Document(frame.lead, frame.trail.format(b=self.b)),
+            document=RawFrame(frame.lead, frame.trail.format(b=self.b)),
             facts=asdict(self),
         )
 
 
 @dataclass(frozen=True)
 class Sums:
-    """`frame` holds the worked examples, and what stands between the y sentence and the probe."""
+    """A source of sums. `frame` holds the worked examples, and what stands between the y sentence and the probe."""
 
     name: str
-    frame: Document
+    frame: RawFrame
     uses_pool = False
 
     def kind(self, replies: str) -> str:
@@ -67,10 +71,9 @@ class Sums:
 
 WITH_PRODUCT = Sums(
     "arith",
-    Document("x = 12. y = x + 31. z = y * 2. So y = 43.\nx = 47. y = x + 16. z = y * 3. So y = 63.\n", " z = y * {b}."),
+    RawFrame("x = 12. y = x + 31. z = y * 2. So y = 43.\nx = 47. y = x + 16. z = y * 3. So y = 63.\n", " z = y * {b}."),
 )
-_WORKED = ((12, 31), (47, 16), (28, 35), (39, 44))
-SUM_ALONE = Sums("operand", Document("".join(f"x = {x}. y = x + {a}. So y = {x + a}.\n" for x, a in _WORKED), ""))
+SUM_ALONE = Sums("operand", RawFrame("".join(f"x = {x}. y = x + {a}. So y = {x + a}.\n" for x, a in _WORKED), ""))
 
 
 def _draw(source: Sums, chat: Chat, generator: random.Random, index: int) -> Item:

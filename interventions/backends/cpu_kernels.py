@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from kvsplice.interventions.backends.visible_attention import VisibleAttention
+from kvsplice.interventions.private import cpu_has_bf16, onednn_linear
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -25,7 +26,7 @@ _LARGE_WEIGHT = 2**16
 
 
 def has_native(dtype: str) -> bool:
-    return dtype == "float32" or (dtype == "bfloat16" and torch.cpu._is_avx512_bf16_supported())
+    return dtype == "float32" or (dtype == "bfloat16" and cpu_has_bf16())
 
 
 class _Replacing(TorchFunctionMode):
@@ -92,11 +93,10 @@ def _widened_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tenso
 
 
 def _float32_linear(tokens: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    """`tokens` [count, in], all in float32. This is the one use of a private torch operator."""
+    """`tokens` [count, in], all in float32."""
     if len(tokens) < _VERY_FEW_TOKENS:
         product = (weight @ tokens.T).T
         return product if bias is None else product + bias
     if not torch.backends.mkldnn.is_available():
         return functional.linear(tokens, weight, bias)
-    output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(tokens, weight, bias, "none", [], "")
-    return output
+    return onednn_linear(tokens, weight, bias)

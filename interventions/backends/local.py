@@ -1,10 +1,10 @@
-"""Runs jobs on this machine's CPU or GPUs."""
+"""Runs jobs on this machine's CPU or GPUs, on a model that kvsplice loads or on one that the user lends it."""
 
 from __future__ import annotations
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
@@ -14,32 +14,43 @@ import torch
 from kvsplice.interventions import splice
 from kvsplice.interventions.backends import devices
 from kvsplice.interventions.backends.cpu_kernels import describe_products, products_for
-from kvsplice.interventions.backends.devices import resolve_device as resolve_device
+from kvsplice.interventions.backends.devices import SHARDED, free_bytes, spare_bytes
 from kvsplice.interventions.backends.last_layer import last_mlp, only_where_read
-from kvsplice.interventions.backends.torch_settings import full_precision, without_cudnn_attention
 from kvsplice.interventions.backends.weights import load_weights
-from kvsplice.interventions.compile.plan import Job, Output
+from kvsplice.interventions.engine import SILENT, Listener
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
-from kvsplice.interventions.limits import GIB, Limits, sized_for
-from kvsplice.interventions.listener import SILENT, Listener
+from kvsplice.interventions.job import Job, Output
+from kvsplice.interventions.limits import DTYPE_BYTES, GIB, Limits, brief_on_a_cpu, sized_for
 from kvsplice.interventions.models.checkpoint import Checkpoint
+from kvsplice.interventions.private import NNSIGHT_STATE, attending_by
+
+# The mode, and what nnsight installs on every module that it wraps.
+_TOUCHED = ("training", "forward", NNSIGHT_STATE)
 
 
 def local_limits(checkpoint: Checkpoint, dtype: str, device: str, cap: int | None = None) -> Limits:
     """What `LocalBackend.load` would size jobs to. A `cap` is taken at its word, so as to plan for another machine."""
     spare = devices.spare_bytes(device, cap or devices.free_bytes(device), checkpoint.weight_bytes(dtype))
-    return sized_for(dtype, spare, accelerator=device != "cpu")
+    return _limits(dtype, device, spare, checkpoint.architecture.parameters)
+
+
+def _limits(dtype: str, device: str, spare_bytes: int, parameters: int) -> Limits:
+    limits = sized_for(dtype, spare_bytes, accelerator=device != "cpu")
+    return brief_on_a_cpu(limits, parameters, torch.get_num_threads()) if device == "cpu" else limits
 
 
 class LocalBackend:
-    """Given `cached_layers`, the number of layers that keep K/V, passes skip the last MLP where no logits are read."""
+    """A model on this machine.
+
+    Given `cached_layers`, the number of layers that keep K/V, passes skip the last MLP where no logits are read.
+    """
 
     def __init__(self, module: Any, dtype: str, device: str, spare_bytes: int, cached_layers: int = 0) -> None:
         self.module = module
         self.device = device
         self._cached_layers = cached_layers
         self._last_mlp = last_mlp(module) if cached_layers and device == "cpu" else None
-        self.limits = sized_for(dtype, spare_bytes, accelerator=device != "cpu")
+        self.limits = _limits(dtype, device, spare_bytes, module.num_parameters())
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, dtype: str, device: str, cap: int | None = None) -> LocalBackend:
@@ -69,14 +80,14 @@ class LocalBackend:
         try:
             with (
                 self._ready_model() as model,
-                self._eager_attention() if job["reads_attention"] else nullcontext(),
+                attending_by(self.module, "eager") if job["reads_attention"] else nullcontext(),
                 full_precision(),
                 without_cudnn_attention(),
                 products_for(self.limits.dtype) if self.device == "cpu" else nullcontext(),
                 only_where_read(self.module, self._last_mlp, self._cached_layers) if self._last_mlp else nullcontext(),
                 self._reporting_progress(job, listener),
             ):
-                return splice.execute(model, job)
+                return splice.execute(model, job, listener.on_output)
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
                 raise
@@ -90,16 +101,6 @@ class LocalBackend:
         """The nnsight model, for the length of one job."""
         with torch.inference_mode():
             yield self.model
-
-    @contextmanager
-    def _eager_attention(self) -> Iterator[None]:
-        """Every layer reads its implementation from this config when it runs."""
-        config = self.module.config.get_text_config()
-        usual, config._attn_implementation_internal = config._attn_implementation, "eager"
-        try:
-            yield
-        finally:
-            config._attn_implementation_internal = usual
 
     def _reporting_progress(self, job: Job, listener: Listener) -> Any:
         """Counts tokens as they enter the model, supposing that a generation ends half-way to its cap."""
@@ -122,3 +123,70 @@ class LocalBackend:
             "kernels": f"{kernels}, last MLP only where read" if self._last_mlp else kernels,
             "versions": {name: version(name) for name in ("torch", "transformers", "nnsight")},
         }
+
+
+class BorrowedBackend(LocalBackend):
+    """A model that the user owns, and gets back unchanged after each job.
+
+    `attention` is the implementation that jobs need, whichever the model was loaded with.
+    """
+
+    def __init__(self, module: Any, attention: str) -> None:
+        dtype, device = str(module.dtype).removeprefix("torch."), _device_of(module)
+        if dtype not in DTYPE_BYTES:
+            raise KvspliceError(f"The model computes in {dtype}: use {', '.join(DTYPE_BYTES)}.")
+        super().__init__(module, dtype, device, spare_bytes(device, free_bytes(device), weights=0))
+        self._attention = attention
+
+    @contextmanager
+    def _ready_model(self) -> Iterator[Any]:
+        # Not in inference mode: a tensor that the model kept from it could not be trained with.
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            for part in self.module.modules():
+                stack.callback(_restore, part, {name: vars(part)[name] for name in _TOUCHED if name in vars(part)})
+            stack.enter_context(attending_by(self.module, self._attention))
+            yield nnsight.NNsight(self.module.eval())
+
+
+def _restore(part: Any, attributes: dict[str, Any]) -> None:
+    for name in _TOUCHED:
+        vars(part).pop(name, None)
+    vars(part).update(attributes)
+
+
+def _device_of(module: Any) -> str:
+    accelerators = {parameter.device for parameter in module.parameters()} - {torch.device("cpu")}
+    if len(accelerators) > 1:
+        return SHARDED
+    device = next(iter(accelerators), torch.device("cpu"))
+    return str(device) if device.type == "cuda" else str(device.type)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """float32 products are computed in float32, not in TF32 or bf16."""
+    backends: Any = torch.backends
+    by_backend = [(matmul, matmul.fp32_precision) for matmul in (backends.cuda.matmul, backends.mkldnn.matmul)]
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:  # torch will not say, once a backend has been set apart from it.
+        overall = "highest"
+    torch.set_float32_matmul_precision("highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for matmul, precision in by_backend:
+            matmul.fp32_precision = precision
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN builds a plan for every new shape, and a job's shapes change at every step."""
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)

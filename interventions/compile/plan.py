@@ -9,8 +9,17 @@ from itertools import chain
 from typing import Any
 
 from kvsplice.interventions.compile.graph import Graph, Node, needed
-from kvsplice.interventions.compile.schedule import Readouts, Schedule
-from kvsplice.interventions.compile.steps import Comparison, Copy, Decoding, Loading, Reading, Regions, Steer
+from kvsplice.interventions.compile.schedule import (
+    Copy,
+    Decoding,
+    Distance,
+    Fetch,
+    Loading,
+    Readouts,
+    Regions,
+    Schedule,
+    Steer,
+)
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.job import Decoded, DecodeRow, Job, Output
 from kvsplice.interventions.limits import Limits
@@ -28,8 +37,6 @@ from kvsplice.interventions.queries import (
 )
 from kvsplice.interventions.states import State
 
-__all__ = ["Job", "Output", "Plan"]
-
 _NOT_FINITE = "The model produced NaN or infinite values; try --dtype float32."
 
 
@@ -44,7 +51,7 @@ class Plan:
         self._divergences: list[tuple[Node, Node]] = []
         self._decodes: list[tuple[Node, Generate]] = []
         self._distances: list[tuple[list[Node], list[Node]]] = []
-        self._reads: list[Reading] = []
+        self._reads: list[Fetch] = []
         self._attended: dict[Node, list[tuple[int, Regions]]] = defaultdict(list)
         self._tensors = 0
         self.decode_tokens = 0
@@ -70,11 +77,16 @@ class Plan:
             self._readers.append(self._add(query))
 
     def answers(self, output: Output) -> list[Any]:
-        numbers = [*output["scores"], *output["divergences"], *chain(*output["distances"])]
-        numbers += chain(*(row["log_probs"] for row in output["generations"]))
-        if not all(map(math.isfinite, numbers)) or not output["finite"]:
-            raise KvspliceError(_NOT_FINITE)
+        _require_finite(output)
         return [read(output) for read in self._readers]
+
+    def early_answers(self, output: Output, rows: list[int]) -> list[tuple[Query, Any]]:
+        """The queries that a `Report` with these arguments answers."""
+        _require_finite(output)
+        if rows:
+            return [(self._decodes[row][1], _generation(output["generations"][row])) for row in rows]
+        pairs = zip(self.queries, self._readers, strict=True)
+        return [(query, read(output)) for query, read in pairs if not isinstance(query, Generate)]
 
     def _add(self, query: Query) -> Callable[[Output], Any]:
         match query:
@@ -112,7 +124,7 @@ class Plan:
             raise KvspliceError("Reading the cache needs at least one token.")
         self.architecture.admit_layers(query.layers)
         nodes, place = self._nodes(query.state), self._tensors
-        self._reads.append(Reading([nodes[index] for index in query.indices], query.layers, place))
+        self._reads.append(Fetch([nodes[index] for index in query.indices], query.layers, place))
         self._tensors += 1
         return lambda output: [tuple(map(_finite, pair)) for pair in output["tensors"][place]]
 
@@ -165,7 +177,7 @@ class Plan:
         for reading in self._reads:
             schedule.append(reading)
         for ours, theirs in self._distances:
-            schedule.append(Comparison(ours + theirs))
+            schedule.append(Distance(ours + theirs))
         for batch in self._decode_batches(limits):
             contexts = [self._decodes[index][0].context() for index in batch]
             rows = [self._decode_row(index, len(context)) for index, context in zip(batch, contexts, strict=True)]
@@ -226,6 +238,13 @@ def _readable(node: Node) -> Node:
     if not node.is_encoded:
         raise KvspliceError("A state must end in a fresh token: a spliced one has no logits.")
     return node
+
+
+def _require_finite(output: Output) -> None:
+    numbers = [*output["scores"], *output["divergences"], *chain(*output["distances"])]
+    numbers += chain(*(row["log_probs"] for row in output["generations"]))
+    if not all(map(math.isfinite, numbers)) or not output["finite"]:
+        raise KvspliceError(_NOT_FINITE)
 
 
 def _finite(tensor: Any) -> Any:

@@ -10,11 +10,11 @@ from kvsplice.interventions.execution.passes import forward, gather_cache
 from kvsplice.interventions.execution.writing import advance, begun
 
 if TYPE_CHECKING:
-    from kvsplice.interventions.execution.state import Progress, Run
+    from kvsplice.interventions.execution.state import Execution, Progress
     from kvsplice.interventions.job import Decode
 
 
-def decode(run: Run, step: Decode) -> None:
+def decode(run: Execution, step: Decode) -> None:
     rows = [begun(row) for row in step["rows"]]
     width = max(row["context"] for row in rows)
     slots = torch.zeros(len(rows), width, dtype=torch.long)
@@ -24,14 +24,21 @@ def decode(run: Run, step: Decode) -> None:
     # Rows with a context follow a pass, which has shown whether the model shares our memory.
     if width and not run["shares_memory"]:
         decode_by_drafts(run, rows, slots)
+        publish(run, rows)
     else:
         decode_by_steps(run, rows, slots)
+
+
+def publish(run: Execution, rows: list[Progress]) -> None:
+    """Put finished rows in the output."""
     for row in rows:
         generation = run["output"]["generations"][row["index"]]
         generation.update({"ids": row["ids"], "truncated": row["truncated"], "log_probs": row["log_probs"]})
+    if rows and run["report"]:
+        run["report"](run["output"], [row["index"] for row in rows])
 
 
-def decode_by_steps(run: Run, rows: list[Progress], slots: torch.Tensor) -> None:
+def decode_by_steps(run: Execution, rows: list[Progress], slots: torch.Tensor) -> None:
     """One pass a token for all rows, retiring those that finish. `slots` [rows, past] holds their contexts."""
     width = slots.shape[1]
     cache = reserve_cache(run, slots, max(row["max_steps"] for row in rows)) if width else gather_cache(run, slots)
@@ -50,6 +57,7 @@ def decode_by_steps(run: Run, rows: list[Progress], slots: torch.Tensor) -> None
         run["output"]["finite"] &= bool(top.isfinite().all())
         for index, (row, token) in enumerate(zip(live, tokens.tolist(), strict=True)):
             advance(row, token, logits[index, 0])
+        publish(run, [row for row in live if row["phase"] == "done"])
         live = retire(cache, live)
     for layer in cache.layers if width else ():
         # The layer and its `update` refer to each other, which would keep the buffers alive.
@@ -69,7 +77,7 @@ def retire(cache: Any, rows: list[Progress]) -> list[Progress]:
     return [rows[moved.get(index, index)] for index in range(count)]
 
 
-def reserve_cache(run: Run, slots: torch.Tensor, room: int) -> Any:
+def reserve_cache(run: Execution, slots: torch.Tensor, room: int) -> Any:
     """A cache of the bank's `slots` [rows, past], with `room` more tokens a row, so that a step copies nothing.
 
     This needs the model to share our memory, which a sandbox does not: `forward` has seen which.

@@ -14,10 +14,10 @@ from kvsplice.interventions.execution.passes import forward, gather_cache, movab
 from kvsplice.interventions.execution.writing import advance, foreseen
 
 if TYPE_CHECKING:
-    from kvsplice.interventions.execution.state import Progress, Run
+    from kvsplice.interventions.execution.state import Execution, Progress
 
 
-def decode_by_drafts(run: Run, rows: list[Progress], slots: torch.Tensor) -> None:
+def decode_by_drafts(run: Execution, rows: list[Progress], slots: torch.Tensor) -> None:
     """`slots` [rows, past] holds each row's context, padded on the left."""
     longest = max(row["max_tokens"] for row in rows)
     while live := [index for index, row in enumerate(rows) if row["phase"] != "done"]:
@@ -32,7 +32,7 @@ def decode_by_drafts(run: Run, rows: list[Progress], slots: torch.Tensor) -> Non
         longest = 4 * max(len(rows[index]["fed"]) - before[index] for index in live)
 
 
-def draft(run: Run, rows: list[Progress], slots: torch.Tensor, longest: int) -> list[list[int]]:
+def draft(run: Execution, rows: list[Progress], slots: torch.Tensor, longest: int) -> list[list[int]]:
     """What `generate` adds to each row, up to `longest` tokens."""
     known = [[*row["fed"], *row["feed"]] for row in rows]
     past, new = slots.shape[1], max(map(len, known))
@@ -57,7 +57,7 @@ def draft(run: Run, rows: list[Progress], slots: torch.Tensor, longest: int) -> 
     return sequences
 
 
-def generated(run: Run, inputs: dict[str, Any]) -> torch.Tensor:
+def generated(run: Execution, inputs: dict[str, Any]) -> torch.Tensor:
     """The input ids and their greedy continuations, as [rows, tokens]."""
     model, cache_name, sharded, captured = run["model"], run["cache_name"], run["sharded"], []
     greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "return_dict_in_generate": False}
@@ -83,7 +83,7 @@ def batches(plans: dict[int, list[int]], most_tokens: int = 256) -> list[list[in
     return groups
 
 
-def check(run: Run, rows: list[Progress], slots: torch.Tensor, plans: list[list[int]]) -> None:
+def check(run: Execution, rows: list[Progress], slots: torch.Tensor, plans: list[list[int]]) -> None:
     """Put each row's plan through the model, and advance the row for as long as it keeps to the plan."""
     past, new, device = slots.shape[1], max(map(len, plans)), run["device"]
     # With one K/V head, torch before 2.14.1 masks the last of 32n + 1 tokens wrongly on CUDA.

@@ -8,8 +8,8 @@ import torch
 from kvsplice.interventions.execution.masks import attention_masks
 
 if TYPE_CHECKING:
-    from kvsplice.interventions.execution.state import Run
-    from kvsplice.interventions.job import Job
+    from kvsplice.interventions.execution.state import Execution
+    from kvsplice.interventions.job import Job, Report
 
 
 def traced(model: Any, inputs: dict[str, Any]) -> Any:
@@ -29,7 +29,7 @@ def traced(model: Any, inputs: dict[str, Any]) -> Any:
     return captured.pop()
 
 
-def start(model: Any, job: Job) -> Run:
+def start(model: Any, job: Job, report: Report | None) -> Execution:
     """Learn the cache's class, argument name, shapes, dtype and devices from a one-token pass."""
     zero = torch.zeros(1, 1, dtype=torch.long)
     output = traced(model, {"input_ids": zero, "position_ids": zero})
@@ -47,6 +47,7 @@ def start(model: Any, job: Job) -> Run:
     return {
         "model": model,
         "job": job,
+        "report": report,
         "bank": [[x.new_zeros(x.shape[1], job["slots"] + 1, x.shape[3]) for x in pair] for pair in samples],
         "cache_name": cache_name,
         "cache_class": type(cache),
@@ -71,7 +72,7 @@ def start(model: Any, job: Job) -> Run:
     }
 
 
-def gather_cache(run: Run, slots: torch.Tensor) -> Any:
+def gather_cache(run: Execution, slots: torch.Tensor) -> Any:
     """A new cache holding the bank's `slots` [rows, past]; a pass on it cannot alter the bank.
 
     It is built without a config, so that no layer crops to a sliding window: masks do that.
@@ -83,7 +84,7 @@ def gather_cache(run: Run, slots: torch.Tensor) -> Any:
     return cache
 
 
-def forward(run: Run, inputs: dict[str, Any], cache: Any, distance: torch.Tensor) -> tuple[torch.Tensor, Any]:
+def forward(run: Execution, inputs: dict[str, Any], cache: Any, distance: torch.Tensor) -> tuple[torch.Tensor, Any]:
     """Logits [rows, kept, vocab] and the grown cache. `distance` is as for `attention_masks`.
 
     `logits_to_keep` must not be a tensor: nnsight would put it on the first GPU, and the last one indexes with it.

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 import torch
 
 if TYPE_CHECKING:
-    from kvsplice.interventions.execution.state import Run
+    from kvsplice.interventions.execution.state import Execution
     from kvsplice.interventions.job import Compare, Encode, Read
 
 
-def read(run: Run, step: Read) -> None:
+def read(run: Execution, step: Read) -> None:
     """Copies of some slots' keys and values, each [kv_heads, tokens, width], on their layer's device."""
     slots = torch.tensor(step["reads"])
     run["output"]["tensors"][step["place"]] = [[x[:, slots] for x in run["bank"][layer]] for layer in step["layers"]]
 
 
-def read_attention(run: Run, step: Encode, distance: torch.Tensor) -> None:
+def read_attention(run: Execution, step: Encode, distance: torch.Tensor) -> None:
     """Sum the last pass's attention over regions of each attended row's context.
 
     `distance` [new, columns] is how far back each column lies in a row's own context.
@@ -32,7 +32,7 @@ def read_attention(run: Run, step: Encode, distance: torch.Tensor) -> None:
         run["output"]["tensors"][place] = torch.stack([layer[0, :, row].cpu().float() @ within for layer in weights])
 
 
-def compare(run: Run, step: Compare) -> None:
+def compare(run: Execution, step: Compare) -> None:
     """Per layer, the largest relative distance between two spans' keys, or their values."""
     ours, theirs = torch.tensor(step["reads"]).chunk(2)
     distances = []

@@ -5,15 +5,16 @@ from __future__ import annotations
 from typing import Any, Literal
 
 import torch
-from kvsplice.interventions.job import DecodeRow, Job, Output
+from kvsplice.interventions.job import DecodeRow, Job, Output, Report
 from typing_extensions import TypedDict
 
 
-class Run(TypedDict):
+class Execution(TypedDict):
     """A job under way on an nnsight `model`."""
 
     model: Any
     job: Job
+    report: Report | None
     # Per layer, [keys, values], each [kv_heads, slots, width] on that layer's device.
     bank: list[list[torch.Tensor]]
     # The model's argument for its cache, and that cache's class.

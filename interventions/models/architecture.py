@@ -40,7 +40,10 @@ class LayerCache:
 
 @dataclass(frozen=True)
 class Architecture:
-    """Where layers differ, `head_dim` and `mlp_size` are the largest."""
+    """A model's sizes, masks and cache layout, as the proof found them.
+
+    Where layers differ, `head_dim` and `mlp_size` are the largest.
+    """
 
     heads: int
     head_dim: int

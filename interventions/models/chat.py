@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Literal
 
-from kvsplice.interventions.conversation import ALONE, Surroundings
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.checkpoint import Checkpoint
 from kvsplice.interventions.models.renderer import SLOT, Message, Renderer, assistant, user
@@ -17,8 +16,29 @@ from kvsplice.interventions.states import Ids
 LAYOUTS = ("as-generated", "template")
 
 
+@dataclass(frozen=True, order=True)
+class Turn:
+    role: Literal["user", "assistant"]
+    content: str
+
+
+@dataclass(frozen=True, order=True)
+class Surroundings:
+    """A system prompt, the turns `before` the question, and those `after` the reply, which precede the probe."""
+
+    system: str = ""
+    before: tuple[Turn, ...] = ()
+    after: tuple[Turn, ...] = ()
+
+
+ALONE = Surroundings()
+
+
 class Chat(Renderer):
-    """Sequences are built from ids: opening + reply + probe turn. A reply is never re-encoded."""
+    """A model's chat layout.
+
+    Sequences are built from ids: opening + reply + probe turn. A reply is never re-encoded.
+    """
 
     def __init__(self, checkpoint: Checkpoint, layout: str = LAYOUTS[0]) -> None:
         if layout not in LAYOUTS:

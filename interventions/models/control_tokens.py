@@ -16,7 +16,10 @@ _WITHIN_A_TURN = re.compile("think|thought|reason|tool", re.IGNORECASE)
 
 
 class ControlTokens:
-    """`guard` text before a template renders it; `encode` the rendered text."""
+    """A tokenizer's control tokens, which a user's text must not spell.
+
+    `guard` text before a template renders it; `encode` the rendered text.
+    """
 
     def __init__(self, tokenizer: Any, template: str) -> None:
         self._tokenizer = tokenizer

@@ -11,9 +11,9 @@ from typing import Any
 import nnsight
 import torch
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.models.adapter import require_lora
 from kvsplice.interventions.models.admission import admit
-from kvsplice.interventions.models.checkpoint import Checkpoint, eos_ids
+from kvsplice.interventions.models.checkpoint import Checkpoint, eos_ids, require_lora
+from kvsplice.interventions.private import forward_hooks, has_edits, module_of, uncompiled
 from transformers import PreTrainedModel
 
 _REVISION = "weights:"
@@ -60,7 +60,7 @@ def current_revision(module: Any, tokenizer: Any) -> str:
 def _attachments(module: Any) -> Iterator[tuple[str, object]]:
     """What changes the computation without changing a weight: the user's hooks, by name, and adapters' switches."""
     for path, part in module.named_modules():
-        for hook in (*part._forward_pre_hooks.values(), *part._forward_hooks.values()):
+        for hook in forward_hooks(part):
             if not str(getattr(hook, "__module__", "")).startswith("transformers."):
                 yield path, getattr(hook, "__qualname__", type(hook).__name__)
         if hasattr(part, "lora_A"):
@@ -68,16 +68,16 @@ def _attachments(module: Any) -> Iterator[tuple[str, object]]:
 
 
 def _inside_nnsight(model: Any) -> Any:
-    if model._edits:
+    if has_edits(model):
         raise KvspliceError("This nnsight model has edits, which kvsplice's traces would leave out. Clear them first.")
     if not getattr(model, "dispatched", True):
         model.dispatch()  # As its own first trace would.
-    return model._module
+    return module_of(model)
 
 
 def _inside_wrappers(model: Any) -> Any:
     """Beneath torch.compile and peft. LoRA layers are part of the module that peft wraps."""
-    model = getattr(model, "_orig_mod", model)
+    model = uncompiled(model)
     for settings in getattr(model, "peft_config", {}).values():
         require_lora(vars(settings), "this model")
     module = model.get_base_model() if hasattr(model, "get_base_model") else model

@@ -54,7 +54,10 @@ def _pinned_clock() -> str:
 
 
 class Renderer:
-    """`template` is the chat template's source, and is empty for a base model."""
+    """A model's chat template and tokenizer.
+
+    `template` is the chat template's source, and is empty for a base model.
+    """
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.checkpoint = checkpoint

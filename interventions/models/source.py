@@ -20,7 +20,7 @@ _GGUF = (
 
 @dataclass(frozen=True)
 class Source:
-    """`commit` is None for a folder."""
+    """A folder or hub repository that holds a model's files. `commit` is None for a folder."""
 
     name: str
     commit: str | None

@@ -17,7 +17,8 @@ from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.items.item import Item, item_id, kind_of
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
-from kvsplice.interventions.models.checkpoint import FOLDER_REVISION, open_checkpoint
+from kvsplice.interventions.models.checkpoint import open_checkpoint
+from kvsplice.interventions.models.source import FOLDER_REVISION
 from kvsplice.interventions.queries import Generate, Score
 from kvsplice.interventions.states import State
 from kvsplice.store.run import Run

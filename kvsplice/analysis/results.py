@@ -1,4 +1,4 @@
-"""The results of beds and sweeps. Their fields are the keys of `--json`, and of the stored verdict files."""
+"""The results of beds, sweeps and splice checks. Their fields are the keys of `--json` and of stored verdict files."""
 
 from __future__ import annotations
 
@@ -7,14 +7,35 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from kvsplice.analysis.checks import CheckSummary
 from kvsplice.analysis.registration import AmendmentOutcome
 from kvsplice.beds.core.base_rates import CellFigures
 from kvsplice.beds.core.measurement import Route
 from kvsplice.prereg.judge import NOT_FINDINGS, GateOutcome, RuleOutcome
+from kvsplice.prereg.tolerances import CheckOutcome, read_tolerances
 from kvsplice.stats.estimate import Estimate
 from kvsplice.stats.fallback import Flips
 from kvsplice.store.manifest import FORMAT_VERSION
+from kvsplice.store.run import Run
+
+
+@dataclass(frozen=True)
+class CheckSummary:
+    passed: bool
+    """Whether any checks are recorded, and all of them pass."""
+    noise_floor: float | None
+    """The largest gap, in nats, between a measurement packed with others and the same one alone."""
+    failed: list[CheckOutcome]
+
+
+def check_summary(run: Run) -> CheckSummary:
+    """The splice checks of every setup that has measured into this folder."""
+    tolerances, records = read_tolerances(), run.manifest.checks
+    outcomes = [outcome for record in records for outcome in tolerances.judge(record.measured, run.manifest.dtype)]
+    return CheckSummary(
+        passed=bool(outcomes) and all(outcome.passed for outcome in outcomes),
+        noise_floor=max((record.measured["noise_floor"] for record in records), default=None),
+        failed=[outcome for outcome in outcomes if not outcome.passed],
+    )
 
 
 class Result(BaseModel):
@@ -141,7 +162,10 @@ class SiteShares(Result):
 
 
 class ChosenPart(Result):
-    """Chosen on the even triads and tested on the odd ones, so that the choice cannot flatter its test."""
+    """A part of the cache that a sweep singles out.
+
+    It is chosen on the even triads and tested on the odd ones, so that the choice cannot flatter its test.
+    """
 
     name: str
     chosen_on: Estimate

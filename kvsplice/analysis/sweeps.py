@@ -6,8 +6,7 @@ from dataclasses import asdict
 
 import numpy as np
 
-from kvsplice.analysis.checks import check_summary
-from kvsplice.analysis.results import Band, ChosenPart, SiteShares, SweepResult
+from kvsplice.analysis.results import Band, ChosenPart, SiteShares, SweepResult, check_summary
 from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED
 from kvsplice.beds.items.questions import QUESTIONS

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, replace
+from typing import Any, Literal
 
-from kvsplice.analysis.checks import check_summary
-from kvsplice.analysis.item_notes import cut_texts, item_notes
-from kvsplice.analysis.missing_columns import missing_columns
 from kvsplice.analysis.registration import amendments, departures, recorded_plan, registered_bed
-from kvsplice.analysis.results import BedResult, ContrastResult, ReadoutResult
+from kvsplice.analysis.results import BedResult, ContrastResult, CutTexts, ReadoutResult, check_summary
 from kvsplice.beds.catalogue import Registered
 from kvsplice.beds.core.analysis import Analysis, Contrast
 from kvsplice.beds.core.base_rates import CellFigures, base_rates
-from kvsplice.beds.core.probes import THINKING
+from kvsplice.beds.core.bed import Bed
+from kvsplice.beds.core.classify import UNDECIDED
+from kvsplice.beds.core.measurement import AnswerFields, Measurement
+from kvsplice.beds.core.probes import THINKING, FreeText
+from kvsplice.beds.items.item import Item
 from kvsplice.prereg.entry import Entry
-from kvsplice.prereg.judge import TOO_FEW, Evidence, Judgement, judge, stated_plan
+from kvsplice.prereg.judge import TOO_FEW, Evidence, Ruling, judge, stated_plan
 from kvsplice.stats.estimate import Estimate
 from kvsplice.store.manifest import result_name
 from kvsplice.store.run import Run
 
 RECONSTRUCTION = "The pool, gates, thresholds and some wordings are a reconstruction: the study's are unavailable."
 _PROMPTED = "Prompted reasoning: the model was asked to think step by step, outside any thinking mode."
+
+_OPTIONAL_COLUMNS = ("donor_question", "paraphrase", "answer", "edited_answer", "donor_answer")
+_ANY_READING: AnswerFields = {"log_odds": 1, "mass": 1, "text": "", "truncated": False}
 
 
 def bed_results(run: Run) -> dict[str, BedResult]:
@@ -84,7 +89,7 @@ def _readout(run: Run, registered: Registered, replies: str, readout: str, count
         cells[probed.probe.name][probed.cell.name] = base_rates(analysis, probed)
     n, estimates = len(analysis.items), {name: contrast.estimate for name, contrast in analysis.contrasts.items()}
 
-    def judged(plan: Entry, bounds: Callable[[Estimate], Estimate]) -> Judgement:
+    def judged(plan: Entry, bounds: Callable[[Estimate], Estimate]) -> Ruling:
         contrasts = {name: bounds(estimate) for name, estimate in estimates.items()}
         scored = (
             p for p in registered.primary_under(plan) if p.probe.phase != THINKING or not stated_plan(plan, contrasts)
@@ -146,3 +151,85 @@ def _contrast(contrast: Contrast, withheld: bool, needs: str | None) -> Contrast
 def _readout_notes(registered: Registered, readout: str) -> list[str]:
     (primary,) = registered.readouts(None)
     return [] if readout == primary else [f"This readout is secondary: the registered primary one is {primary}."]
+
+
+def cut_texts(analysis: Analysis, bed: Bed, primary: str) -> list[CutTexts]:
+    """For replies and for traces, where any was cut at its token cap."""
+
+    def primary_contrast(items: list[Item]) -> Estimate:
+        subset = analysis.restricted_to(items)
+        bed.analyse(subset)
+        return subset.contrasts[primary].estimate
+
+    traces = [analysis.rows(probe, cell) for cell, probe in bed.design if probe.phase == THINKING]
+    by_item: dict[Literal["replies", "traces"], list[list[bool]]] = {
+        "replies": [[item.truncated] for item in analysis.items],
+        "traces": [[bool(row.truncated) for rows in own for row in rows] for own in zip(*traces, strict=True)],
+    }
+    return [
+        CutTexts(
+            what=what,
+            cut=sum(map(sum, cuts)),
+            total=sum(map(len, cuts)),
+            items=sum(map(any, cuts)),
+            without=primary_contrast([item for item, own in zip(analysis.items, cuts, strict=True) if not any(own)]),
+            within=primary_contrast([item for item, own in zip(analysis.items, cuts, strict=True) if any(own)]),
+        )
+        for what, cuts in by_item.items()
+        if any(map(any, cuts))
+    ]
+
+
+def item_notes(analysis: Analysis, bed: Bed, asked: int, needs: Mapping[str, str]) -> list[str]:
+    items = analysis.items
+    answers = [analysis.given(probe, cell) for cell, probe in bed.design if isinstance(probe, FreeText)]
+    undecided = sum(any(given and given.what == UNDECIDED for given in own) for own in zip(*answers, strict=True))
+    counts = {
+        "replies were cut at the token cap, and are kept": sum(item.truncated for item in items),
+        "replies are empty, so nothing of theirs is stale": sum(not item.reply_ids for item in items),
+        "items have questions of unequal token length, so the reply's keys are moved": sum(
+            bool(item.unequal_lengths) for item in items
+        ),
+        "items have no donor question, and are left out of what needs one": sum(
+            not item.donor_question for item in items
+        ),
+        "items have a copy that lacks what tells their questions apart, and is classed as other": undecided,
+    }
+    unfinished = asked - len(items)
+    notes = [f"{unfinished} of {asked} items are unfinished and left out; rerun to resume."] * bool(unfinished)
+    notes += [f"{count} of {len(items)} {what}." for what, count in counts.items() if count]
+    for column in dict.fromkeys(needs.values()):
+        contrasts = ", ".join(name for name in needs if needs[name] == column)
+        notes.append(f"Not measured, since no item has a usable {column}: {contrasts}.")
+    return notes
+
+
+def missing_columns(analysis: Analysis, bed: Bed) -> dict[str, str]:
+    """The column, by the name of each contrast that no item has for want of one.
+
+    A bed's contrasts are code, so this is found by analysing a stand-in item with and without each column.
+    Only whether a contrast has any item is taken from that trial, and no figure.
+    """
+    empty = [name for name, contrast in analysis.contrasts.items() if not contrast.estimate.n]
+    if not empty or not analysis.items:
+        return {}
+    lacking = [column for column in _OPTIONAL_COLUMNS if not any(getattr(item, column) for item in analysis.items)]
+
+    def measurable_with(columns: Collection[str]) -> set[str]:
+        filled: dict[str, Any] = {column: column for column in columns}
+        trial = _stand_in(replace(analysis.items[0], **filled), bed, analysis.readout)
+        return {name for name in empty if trial.contrasts[name].estimate.n}
+
+    possible = measurable_with(lacking)
+    needs: dict[str, str] = {}
+    for column in lacking:
+        lost = possible - measurable_with({*lacking} - {column})
+        needs |= {name: column for name in empty if name in lost and name not in needs}
+    return needs
+
+
+def _stand_in(item: Item, bed: Bed, readout: str) -> Analysis:
+    keys = (key for probed in bed.design_for(readout) for key in probed.keys(item))
+    trial = Analysis([item], {key: Measurement(**key._asdict(), prompt="", **_ANY_READING) for key in keys}, readout)
+    bed.analyse(trial)
+    return trial

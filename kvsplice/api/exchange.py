@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 
 from rapidfuzz.distance import Postfix, Prefix
 
-from kvsplice.interventions.conversation import Surroundings
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.models.chat import Chat, Surroundings
 from kvsplice.interventions.states import Held, Ids, Part, Span, State, Steering, Vector, with_stale_reply
 
 

@@ -1,7 +1,8 @@
-"""A loaded model: splicing conversations on it, and asking many of them at once."""
+"""A model whose splice is checked: getting one, splicing conversations on it, and asking many of them at once."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ from kvsplice.api.exchange import Exchange
 from kvsplice.api.questions import Answer, T, answer_all, forced_choice, greedy, scored
 from kvsplice.api.state import StaleState, make_states
 from kvsplice.beds.items.pool_reader import read_turns
-from kvsplice.interventions.conversation import Surroundings
+from kvsplice.handle import ModelHandle, ModelOptions
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.runner.missing_rows import reply_query
-from kvsplice.runner.model_handle import ModelHandle
+from kvsplice.interventions.models.chat import Surroundings
+from kvsplice.prereg.tolerances import read_tolerances
+from kvsplice.tasks.beds import reply_query
 
 Turns = Sequence[str] | Sequence[dict[str, str]]
 
@@ -109,3 +111,38 @@ def _one_each(values: Sequence[T], count: int, what: str) -> Sequence[T]:
     if len(values) != count:
         raise KvspliceError(f"There are {count} states, but {len(values)} {what}.")
     return values
+
+
+def load(
+    model: Any = None,
+    *,
+    tokenizer: Any = None,
+    revision: str | None = None,
+    dtype: str | None = None,
+    device: str | None = None,
+    layout: str = "as-generated",
+    remote: bool = False,
+    host: str | None = None,
+) -> Model:
+    """Get a model ready, and check the splice on it.
+
+    `model` is a hub id or a folder, to load here or to reach on an NDIF server. It may also be a transformers or
+    nnsight model that is already loaded, with its `tokenizer`: that is used where it is, and left as it was found.
+    """
+    if model is None or isinstance(model, str | os.PathLike):
+        if tokenizer is not None:
+            raise KvspliceError("tokenizer= is for a model that is already loaded. A named model brings its own.")
+        name = os.fspath(model) if model else None
+        handle = ModelHandle(ModelOptions(name, revision, dtype, device, layout, remote, host))
+    else:
+        if revision or dtype or device or remote or host:
+            raise KvspliceError(
+                "A loaded model is used as it is: revision, dtype, device, remote and host need a name."
+            )
+        from kvsplice.handle import BorrowedHandle
+
+        handle = BorrowedHandle(model, tokenizer, layout)
+    for row in read_tolerances().judge(handle.checks().measured, handle.dtype):
+        if not row.passed:
+            raise KvspliceError(f"A splice check fails: {row.label} is {row.observed:.3g}, not {row.limit}.")
+    return Model(handle)

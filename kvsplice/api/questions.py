@@ -29,23 +29,23 @@ class Answer:
 
 
 @dataclass(frozen=True)
-class Question(Generic[T]):
+class Asking(Generic[T]):
     queries: Sequence[Query]
     read: Callable[[list[Any]], T]
 
 
-def answer_all(engine: Engine, questions: Iterable[Question[T]]) -> list[T]:
+def answer_all(engine: Engine, questions: Iterable[Asking[T]]) -> list[T]:
     """In order, packed into as few jobs as fit."""
     jobs = engine.stream((question, question.queries) for question in questions)
     return [question.read(answers) for job in jobs for question, answers in job]
 
 
-def greedy(exchange: Exchange, text: str, max_tokens: int) -> Question[str]:
+def greedy(exchange: Exchange, text: str, max_tokens: int) -> Asking[str]:
     chat = exchange.chat
-    return Question([Generate(exchange.probed(text), max_tokens, chat.stops)], lambda found: chat.decode(found[0].ids))
+    return Asking([Generate(exchange.probed(text), max_tokens, chat.stops)], lambda found: chat.decode(found[0].ids))
 
 
-def forced_choice(exchange: Exchange, text: str, options: tuple[str, str], readout: str) -> Question[Answer]:
+def forced_choice(exchange: Exchange, text: str, options: tuple[str, str], readout: str) -> Asking[Answer]:
     if isinstance(options, str) or len(options) != 2 or options[0] == options[1]:
         raise KvspliceError("A choice takes two different options.")
     if readout != "letters" and (readout != "words" or [o.casefold() for o in options] != ["yes", "no"]):
@@ -62,11 +62,11 @@ def forced_choice(exchange: Exchange, text: str, options: tuple[str, str], reado
         Score(exchange.probed(prompt), probe.continuations(exchange.chat, order))
         for prompt, order in zip(prompts, probe.orders, strict=True)
     ]
-    return Question(queries, read)
+    return Asking(queries, read)
 
 
-def scored(exchange: Exchange, text: str, answers: Sequence[str]) -> Question[dict[str, float]]:
+def scored(exchange: Exchange, text: str, answers: Sequence[str]) -> Asking[dict[str, float]]:
     if isinstance(answers, str) or not len(answers) or not all(isinstance(a, str) and a.strip() for a in answers):
         raise KvspliceError('The answers are a list of texts, such as ["Paris", "Madrid"].')
     query = Score(exchange.probed(text), tuple(map(exchange.chat.encode_reply, answers)))
-    return Question([query], lambda found: dict(zip(answers, found[0], strict=True)))
+    return Asking([query], lambda found: dict(zip(answers, found[0], strict=True)))

@@ -12,9 +12,9 @@ from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.items.pool_reader import choose_pool
 from kvsplice.beds.items.source import Sampling
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.render.export import measurements_frame
-from kvsplice.runner.experiment import Experiment
 from kvsplice.store.run import Run
+from kvsplice.tasks.beds import Experiment
+from kvsplice.views.export import measurements_frame
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from kvsplice.api.exchange import Exchange
-from kvsplice.api.questions import Answer, Question, T, answer_all, forced_choice, greedy, scored
-from kvsplice.api.tensors import Indices, as_vectors, indices
+from kvsplice.api.questions import Answer, Asking, T, answer_all, forced_choice, greedy, scored
+from kvsplice.handle import ModelHandle
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.queries import Attention, CacheRead
-from kvsplice.interventions.states import Held, Part
-from kvsplice.runner.model_handle import ModelHandle
+from kvsplice.interventions.states import Held, Part, Vector
 
 if TYPE_CHECKING:
     import pandas as pd
     from torch import Tensor
+
+Indices = int | Iterable[int] | None
 
 
 class StaleState:
@@ -119,7 +121,7 @@ class StaleState:
             self._handle.engine.cache_name: ProbeCache(layers, len(ids) - cached),
         }
 
-    def _answer(self, question: Question[T]) -> T:
+    def _answer(self, question: Asking[T]) -> T:
         return answer_all(self._handle.engine, [question])[0]
 
     def _regions(self, text: str | None) -> dict[str, range]:
@@ -143,3 +145,36 @@ def make_states(handle: ModelHandle, exchanges: list[Exchange]) -> list[StaleSta
             exchange.holding(Held.on_cpu(pairs)) for job in handle.engine.stream(reads) for exchange, (pairs,) in job
         ]
     return [StaleState(handle, exchange) for exchange in exchanges]
+
+
+def indices(chosen: Indices, what: str) -> tuple[int, ...] | None:
+    """One number or several, in order. None stands for all."""
+    if chosen is None:
+        return None
+    try:
+        return tuple(sorted(set(map(operator.index, chosen if isinstance(chosen, Iterable) else [chosen]))))
+    except TypeError:
+        raise KvspliceError(f"{what} are whole numbers, such as 3 or range(8, 16).") from None
+
+
+def as_vectors(by_layer: Mapping[int, Any], scale: float) -> tuple[Vector, ...]:
+    """Each layer has a tensor for its values, or a (keys, values) tuple in which either may be None."""
+    import torch
+
+    if not isinstance(by_layer, Mapping):
+        raise KvspliceError("The vectors are a dictionary from each layer to a tensor, or to a (keys, values) tuple.")
+    vectors = []
+    for layer, given in by_layer.items():
+        pair = given if isinstance(given, tuple) and len(given) == 2 else (None, given)
+        for tensor, addition in enumerate(pair):
+            if addition is None:
+                continue
+            numbers = torch.as_tensor(addition).detach().cpu().float() * scale
+            if numbers.dim() not in (2, 3) or not numbers.isfinite().all():
+                raise KvspliceError(
+                    f"The vector for layer {layer} must be finite, and [heads, width] or [heads, tokens, width]."
+                )
+            vectors.append(
+                Vector.of(operator.index(layer), tensor, numbers.reshape(len(numbers), -1, numbers.shape[-1]).numpy())
+            )
+    return tuple(vectors)

@@ -5,13 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from kvsplice.audit.policies import KEEP_ALL, KEEP_DOWNSTREAM
-from kvsplice.audit.records import Records
-from kvsplice.audit.results import AuditSummary
-from kvsplice.audit.rows import AnswerRow, CaseRow, Difference
-from kvsplice.audit.summary import notes_of
+from kvsplice.audit.rows import AnswerRow, AuditRows, CaseRow, Difference
+from kvsplice.audit.summary import AuditSummary, notes_of
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.store.run import Run
+from kvsplice.transcripts.policies import KEEP_ALL, KEEP_DOWNSTREAM
 
 
 @dataclass(frozen=True)
@@ -41,9 +39,9 @@ class CaseLayout:
     """Under every policy."""
 
 
-def lay_out_case(records: Records, case: str, policy: str | None) -> CaseLayout:
+def lay_out_case(records: AuditRows, case: str, policy: str | None) -> CaseLayout:
     records.require_answers()
-    described, answers = records.case(case), records.answers_of(case, records.policies)
+    described, answers = records.cases.get(case), records.answers_of(case, records.policies)
     if not described or not answers:
         known = ", ".join(list(dict.fromkeys(name for name, _ in records.answers))[:3])
         raise KvspliceError(f"This folder has no audit case {case!r}. Its cases: {known} …")
@@ -53,9 +51,9 @@ def lay_out_case(records: Records, case: str, policy: str | None) -> CaseLayout:
 
 
 def lay_out_cases(run: Run, summary: AuditSummary) -> list[CaseLayout]:
-    records, policies = Records(run.path), list(summary.policies)
+    records, policies = AuditRows(run), list(summary.policies)
     return [
-        _layout(records.cases[(str(result.case),)], records.answers_of(result.case, policies), None)
+        _layout(records.cases[str(result.case)], records.answers_of(result.case, policies), None)
         for result in summary.cases
     ]
 

@@ -2,23 +2,29 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from kvsplice.audit.policies import KEEP_ALL, RECOMPUTE, Served
 from kvsplice.audit.preparation import Earlier, PreparedCase
-from kvsplice.audit.records import Records
-from kvsplice.audit.rendering import shared
-from kvsplice.audit.rows import AnswerRow, ProbeRow
-from kvsplice.audit.transcript import Transcript
+from kvsplice.audit.rows import PROBE_ROWS, AnswerRow, AuditRows, ProbeRow
 from kvsplice.beds.core.probes import Choice
+from kvsplice.interventions.engine import Engine, Listener
 from kvsplice.interventions.models.renderer import user
 from kvsplice.interventions.queries import CacheRead, Divergence, Generate, Generation, Query, Score, TopTokens, choice
 from kvsplice.interventions.states import Held, Span, State
+from kvsplice.transcripts.policies import KEEP_ALL, RECOMPUTE, Served
+from kvsplice.transcripts.rendering import shared
+from kvsplice.transcripts.transcript import Transcript
 
 Rounds = Generator[list[Query], Mapping[Query, Any], None]
 """Yields the queries of each round, and is sent their answers."""
+
+
+# About how much of a case's work each of its rounds is.
+_ROUND_SHARES = (0.25, 0.5, 0.25)
 
 
 class Lacking(NamedTuple):
@@ -37,7 +43,7 @@ class _AskedProbe(NamedTuple):
     query: Score
 
 
-class Measurement:
+class CaseWork:
     """One case's work. `policies` are all whose caches its log carries on, whether or not the case lacks their rows."""
 
     def __init__(
@@ -58,40 +64,40 @@ class Measurement:
         """The length of all its states together."""
         return sum(len(state.ids) for state in {served.state for served in self._served.values()})
 
-    def rounds(self, lacking: Lacking, records: Records, lineage: str | None, *, hold: bool) -> Rounds:
+    def rounds(self, lacking: Lacking, records: AuditRows, *, hold: bool) -> Rounds:
         """Write the reference, check each stale state against it in one pass, and decode from where they part.
 
         With `hold`, the stale states' K/V are kept, so that `left` does not lead back through the whole log.
         """
         stored = records.answers.get((str(self.case.id), RECOMPUTE))
-        writing = [self._generate(self._fresh)] if lacking.policies and not stored else []
-        written = yield [*writing]
+        writing = self._generate(self._fresh) if lacking.policies and not stored else None
+        answered = dict((yield [writing, *self._scores(self._fresh)] if writing else []))
         # On a resumed run, rounding must not make the reference differ from itself.
         reference = Generation(tuple(stored.token_ids), stored.truncated) if stored else Generation((), False)
-        reference = written[writing[0]] if writing else reference
-
+        reference = answered[writing] if writing else reference
         served = {policy: self._served[policy] for policy in lacking.policies}
+
+        def store(answers: Mapping[State, Generation]) -> None:
+            ready = {policy: served.pop(policy) for policy in list(served) if served[policy].state in answers}
+            records.add_answers([self._row(p, own, answers[own.state], answered) for p, own in ready.items()])
+
+        store({self._fresh: reference} if writing else {})
         checks = {own.state: self._check(own.state, reference) for own in served.values() if own.stale}
         probes = [asked for key, policies in lacking.probes.items() for asked in self._ask(*key, policies)]
         reads = {own.state: self._read(own.state) for own in self._served.values() if hold and own.stale}
         scores = (query for own in served.values() for query in self._scores(own.state))
-        answered = yield [*checks.values(), *scores, *(probe.query for probe in probes), *reads.values()]
+        answered |= yield [*checks.values(), *scores, *(probe.query for probe in probes), *reads.values()]
 
         starts = {state: self._start(check, answered[check]) for state, check in checks.items()}
-        rests = {state: self._generate(state, start.ids) for state, start in starts.items() if start.truncated}
-        decoded = yield [rest for rest in rests.values() if rest.max_tokens > 0]
-        answers = starts | {
-            state: replace(decoded[rest], ids=starts[state].ids + decoded[rest].ids)
-            for state, rest in rests.items()
-            if rest.max_tokens > 0
-        }
+        unended = {state: self._generate(state, start.ids) for state, start in starts.items() if start.truncated}
+        rests = {state: rest for state, rest in unended.items() if rest.max_tokens > 0}
+        store({own.state: starts.get(own.state, reference) for own in served.values() if own.state not in rests})
+        records.folder.add(PROBE_ROWS, [self._probe_row(probe, answered[probe.query]) for probe in probes])
+        decoded = yield [*rests.values()]
 
-        if (lacking.policies or probes) and not records.case(self.case.id):
-            records.add_case(self._prepared.describe(lineage))
-        records.add_answers(
-            [self._row(p, own, answers.get(own.state, reference), answered) for p, own in served.items()]
+        store(
+            {state: replace(decoded[rest], ids=starts[state].ids + decoded[rest].ids) for state, rest in rests.items()}
         )
-        records.add_probes([self._probe_row(probe, answered[probe.query]) for probe in probes])
         held = {state: _holding(state, answered[read]) for state, read in reads.items()}
         self._served = {p: replace(own, state=held.get(own.state, own.state)) for p, own in self._served.items()}
 
@@ -165,6 +171,30 @@ class Measurement:
             log_odds=log_odds,
             mass=mass,
         )
+
+
+def run_rounds(engine: Engine, work: list[Rounds], listener: Listener) -> None:
+    """Each round of all the cases together. A query that two policies share is asked once, so their answers agree."""
+    asking = {rounds: next(rounds) for rounds in work}
+    answered: dict[Rounds, dict[Query, Any]] = defaultdict(dict)
+    asked: dict[Rounds, set[Query]] = {}
+
+    def advance(rounds: Rounds) -> None:
+        if len(answered[rounds]) == len(asked[rounds]):
+            with suppress(StopIteration):
+                asking[rounds] = rounds.send(answered.pop(rounds))
+
+    def take(answers: dict[tuple[Rounds, Query], Any]) -> None:
+        for (rounds, query), answer in answers.items():
+            answered[rounds][query] = answer
+            advance(rounds)
+
+    for share in _ROUND_SHARES:
+        groups = [{(rounds, query): query for query in asking[rounds]} for rounds in work]
+        asked = {rounds: set(asking[rounds]) for rounds in work}
+        for rounds in work:
+            advance(rounds)
+        engine.deliver(groups, take, listener.counting(share))
 
 
 def _holding(state: State, layers: Sequence[tuple[Any, Any]]) -> State:

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from itertools import permutations
 from typing import NamedTuple
 
-from kvsplice.audit.cases import MAX_TOKENS, Case
-from kvsplice.audit.differences import differences
-from kvsplice.audit.policies import KEEP_ALL, Cache, Served, cache_left, serve
-from kvsplice.audit.rendering import reply_format
-from kvsplice.audit.rows import CaseRow
-from kvsplice.audit.transcript import Transcript
-from kvsplice.audit.visibility import TOOL_CALLS, Shown, require_some_visible_edit, require_visible_edits
+from kvsplice.audit.rows import CaseRow, Difference
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.control_tokens import BREAK
 from kvsplice.interventions.models.replies import Said
 from kvsplice.interventions.states import Ids
 from kvsplice.store.manifest import AuditSettings
+from kvsplice.transcripts.alignment import gaps, joined, pair_turns
+from kvsplice.transcripts.cases import MAX_TOKENS, Case
+from kvsplice.transcripts.policies import KEEP_ALL, Cache, Served, cache_left, serve
+from kvsplice.transcripts.rendering import cut_into_turns, reply_format
+from kvsplice.transcripts.transcript import Alignment, Transcript
+from kvsplice.transcripts.visibility import TOOL_CALLS, Shown, require_some_visible_edit, require_visible_edits
+
+# Cached tokens, and the tokens that took their place.
+Change = tuple[Ids, Ids]
 
 
 def switches_thinking_on(chat: Chat, case: Case) -> bool:
@@ -125,3 +128,49 @@ class PreparedCase:
         if self.case.choices and not self.choices:
             notes.append("The choices are not scored, since the model thinks before it answers.")
         return notes
+
+
+def differences(transcript: Transcript) -> list[Difference]:
+    """Turns that only follow the cache's end are no difference."""
+    by_template, by_user = _by_cause(transcript)
+    decode = transcript.chat.decode
+    return [
+        *(Difference(cause="template", cached=decode(old), visible=decode(new)) for old, new in by_template),
+        *(Difference(cause="user", cached=decode(old), visible=decode(new)) for old, new in by_user),
+    ]
+
+
+def _by_cause(transcript: Transcript) -> tuple[list[Change], list[Change]]:
+    changes = _changes(transcript, transcript.cached, transcript.alignment)
+    closing: list[Change] = [(transcript.reopened, ())] if transcript.reopened else []
+    history = transcript.as_cached(transcript.cached_side.as_history)
+    if history != transcript.cached:
+        from_history = _changes(transcript, history, transcript.align(history))
+        if _size(from_history) < _size(changes):
+            return closing + _made_by_becoming_history(transcript, history), from_history
+    return closing, changes
+
+
+def _changes(transcript: Transcript, cached: Ids, alignment: Alignment) -> list[Change]:
+    last = alignment.blocks[-1]
+    end = last.visible_end
+    if last.cached_end < len(cached):
+        # The cache's end is gone, and what stands in its place may be a summary of it.
+        last_turn = transcript.visible_turns[-1]
+        end = last_turn.start if last_turn.start > end else max(end, last_turn.stop)
+    return _between(gaps(alignment.blocks, len(cached), end), cached, transcript.visible)
+
+
+def _made_by_becoming_history(transcript: Transcript, history: Ids) -> list[Change]:
+    chat, cached = transcript.chat, transcript.cached
+    pairs = pair_turns(cached, history, cut_into_turns(chat, cached), cut_into_turns(chat, history))
+    blocks = joined([block for pair in pairs for block in pair.blocks])
+    return _between(gaps(blocks, len(cached), len(history)), cached, history)
+
+
+def _between(stretches: Iterable[tuple[range, range]], old: Ids, new: Ids) -> list[Change]:
+    return [(old[gone.start : gone.stop], new[come.start : come.stop]) for gone, come in stretches]
+
+
+def _size(changes: list[Change]) -> int:
+    return sum(len(old) + len(new) for old, new in changes)

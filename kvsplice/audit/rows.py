@@ -1,17 +1,23 @@
-"""The rows of an audit's three files."""
+"""What a simulated audit stores in a run folder."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat, SerializerFunctionWrapHandler, model_serializer
 
-from kvsplice.audit.scoring import Harm, Judgement, Rubric, Written, is_expected, read_without_checkpoint
+from kvsplice.audit.tally import AnswerOutcome
+from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.replies import Said
+from kvsplice.store.folder import Folder, Table
+from kvsplice.transcripts.cases import Case
+from kvsplice.transcripts.policies import RECOMPUTE, policy_order
+from kvsplice.transcripts.scoring import Harm, Judgement, Rubric, Written, is_expected, read_without_checkpoint
 
 
-class Row(BaseModel):
-    """A field that is None is left out of the JSON."""
+class SparseRow(BaseModel):
+    """A stored row. A field that is None is left out of the JSON."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -20,7 +26,7 @@ class Row(BaseModel):
         return {key: value for key, value in serialise(self).items() if value is not None}
 
 
-class Difference(Row):
+class Difference(SparseRow):
     cause: Literal["user", "template"]
     """The template's own are those that it makes when a turn becomes history, such as dropping its reasoning."""
     cached: str
@@ -28,7 +34,7 @@ class Difference(Row):
     """The text that took the place of `cached`."""
 
 
-class CaseRow(Row):
+class CaseRow(SparseRow):
     """All that `show` and the report need of a case, so that neither loads a tokenizer."""
 
     case: str | int
@@ -58,7 +64,7 @@ class CaseRow(Row):
     """In a log, a digest of the earlier cases whose staleness this one may inherit."""
 
 
-class AnswerRow(Row):
+class AnswerRow(SparseRow):
     """One case under one policy."""
 
     case: str | int
@@ -101,6 +107,9 @@ class AnswerRow(Row):
         """With nothing stale the state is the reference's, so agreeing with it shows nothing."""
         return self.stale_tokens > 0
 
+    def outcome(self, reference: AnswerRow) -> AnswerOutcome:
+        return AnswerOutcome(self.harm, self.undecided, self.truncated or reference.truncated)
+
     def judged(self, case: CaseRow, reference: AnswerRow) -> AnswerRow:
         """With all that follows from the texts and the case's `expected` worked out anew."""
         choices = list(self.choice_log_probs or ())
@@ -117,7 +126,7 @@ class AnswerRow(Row):
         )
 
 
-class ProbeRow(Row):
+class ProbeRow(SparseRow):
     """One self-report probe, in one order of its options, on one case under one policy."""
 
     case: str | int
@@ -128,3 +137,67 @@ class ProbeRow(Row):
     log_odds: FiniteFloat
     mass: FiniteFloat
     """The probability of the two answers together."""
+
+
+CASES = Table("audit_cases.jsonl", CaseRow.model_validate, lambda row: str(row.case))
+ANSWERS = Table("audit.jsonl", AnswerRow.model_validate, lambda row: (str(row.case), row.policy))
+PROBE_ROWS = Table(
+    "audit_probes.jsonl", ProbeRow.model_validate, lambda row: (str(row.case), row.policy, row.probe, row.order)
+)
+
+
+class AuditRows:
+    """An audit's tables. Answers are judged from their text as they are read, so every folder is scored alike."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self.cases: dict[str, CaseRow] = folder[CASES]
+        self.probes: dict[tuple[str, str, str, int | None], ProbeRow] = folder[PROBE_ROWS]
+        self.answers: dict[tuple[str, str], AnswerRow] = dict(folder[ANSWERS])
+        self._judge(list(self.answers.values()))
+
+    @property
+    def policies(self) -> list[str]:
+        return sorted({policy for _, policy in self.answers}, key=policy_order)
+
+    def require_answers(self) -> None:
+        if not self.answers:
+            raise KvspliceError(f"{self.folder.path} holds no audit's answers: {ANSWERS.file} is missing or empty.")
+
+    def answers_of(self, name: str | int, policies: Sequence[str]) -> dict[str, AnswerRow]:
+        """By policy, of those that the case has."""
+        return {policy: row for policy in policies if (row := self.answers.get((str(name), policy)))}
+
+    def add_answers(self, rows: list[AnswerRow]) -> None:
+        self.folder.add(ANSWERS, self._judge(rows))
+
+    def take_expected(self, cases: Sequence[Case]) -> None:
+        """Give the stored cases their present `expected`, and judge their answers again."""
+        if take_expected(self.folder, CASES, cases):
+            self.folder.correct(ANSWERS, self._judge(list(self.answers.values())))
+
+    def _judge(self, rows: list[AnswerRow]) -> list[AnswerRow]:
+        self.answers.update(((str(row.case), row.policy), row) for row in rows)
+        judged, path = [], self.folder.path
+        for row in rows:
+            case, reference = self.cases.get(str(row.case)), self.answers.get((str(row.case), RECOMPUTE))
+            if not case:
+                raise KvspliceError(
+                    f"{path / CASES.file} is missing, or lacks the case {row.case!r} of {ANSWERS.file}."
+                )
+            if not reference:
+                raise KvspliceError(f"{path / ANSWERS.file} lacks the {RECOMPUTE} row of the case {row.case!r}.")
+            judged.append(row.judged(case, reference))
+            self.answers[str(row.case), row.policy] = judged[-1]
+        return judged
+
+
+def take_expected(folder: Folder, table: Table[Any], cases: Sequence[Case]) -> bool:
+    """Give a table's rows their cases' present `expected`, and say whether any had another."""
+    changed = [
+        row.model_copy(update={"expected": case.expected, "digest": case.digest})
+        for case in cases
+        if (row := folder[table].get(str(case.id))) and row.expected != case.expected
+    ]
+    folder.correct(table, changed)
+    return bool(changed)

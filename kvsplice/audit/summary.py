@@ -1,45 +1,127 @@
-"""An audit's figures, from its stored rows."""
+"""A simulated audit's figures, from its stored rows. The fields are the keys of `audit --json`."""
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from kvsplice.analysis.checks import check_summary
-from kvsplice.audit.policies import KEEP_ALL, RECOMPUTE, window_of
-from kvsplice.audit.reading.case_file import BadCase
-from kvsplice.audit.records import Records
-from kvsplice.audit.results import AuditSummary, CaseResult, Gate, PolicyResult, ProbeResult
-from kvsplice.audit.rows import AnswerRow, CaseRow, ProbeRow
-from kvsplice.audit.scoring import is_risk
-from kvsplice.stats.bootstrap import Clusters, Values, mean
+from kvsplice.analysis.results import CheckSummary, check_summary
+from kvsplice.audit.rows import AnswerRow, AuditRows, CaseRow, ProbeRow
+from kvsplice.audit.tally import RiskGate, Tally, over_cases
+from kvsplice.stats.bootstrap import mean
 from kvsplice.stats.estimate import Estimate
 from kvsplice.stats.orders import mean_probability
 from kvsplice.stats.rates import rate
-from kvsplice.store.manifest import FORMAT_VERSION
+from kvsplice.store.manifest import FORMAT_VERSION, AuditSettings
 from kvsplice.store.run import Run
+from kvsplice.transcripts.case_file import BadCase, CaseFile
+from kvsplice.transcripts.policies import KEEP_ALL, RECOMPUTE, window_of
 
 CAVEAT = "This simulates each policy on your transcripts. It does not observe any server."
 _CALLS_IGNORED = "This model's template leaves out the tool calls."
 
 
+@dataclass(frozen=True)
+class PolicyResult(Tally):
+    """One policy, over the cases that it tested. `recompute` is over those that any policy tested."""
+
+    cases: int
+    """How many cases were run under this policy."""
+    tested: int
+    """In how many of them it kept a stale token."""
+    unread: int
+    """In how many this answer or the reference does not keep to the checkpoint's format."""
+    kl: Estimate
+    correct: Estimate
+    choice_correct: Estimate
+    saved_tokens: int
+    """How many fewer tokens it encodes than a prefix cache does, over all its cases."""
+    stale_share: float
+    """The mean share of stale tokens, over all its cases."""
+
+
+@dataclass(frozen=True)
+class CaseResult:
+    case: str | int
+    user_edits: int
+    template_edits: int
+    tool_calls_ignored: bool
+    reference: str
+    """The answer of `recompute`."""
+    tested_by: list[str]
+    """The policies that kept a stale token. With none, the case is not tested."""
+    flipped_by: list[str]
+    harmed_by: list[str]
+    """The policies whose flip is harmful."""
+    unknown_by: list[str]
+    """The policies whose flip may or may not be."""
+    undecided_by: list[str]
+    smallest_window: int | None
+    """The smallest window that keeps a stale token and still gives the reference answer."""
+    larger_window_flips: bool
+    full_recompute_windows: list[int]
+    """The windows that keep nothing stale. They restore nothing."""
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class ProbeResult:
+    probe: str
+    policy: str
+    probability: Estimate
+    """Averaged over the orders of the probe's options."""
+    log_odds: Estimate
+    mass: float
+    """The median probability of the two answers together."""
+
+
+@dataclass(frozen=True)
+class AuditSummary:
+    format_version: int
+    model: str
+    settings: AuditSettings | None
+    n: int
+    """How many cases were run."""
+    tested: int
+    """In how many of them some policy kept a stale token."""
+    cut: int
+    """In how many of them an answer was cut."""
+    caveat: str
+    checks: CheckSummary
+    policies: dict[str, PolicyResult]
+    cases: list[CaseResult]
+    probes: list[ProbeResult]
+    skipped: list[BadCase]
+    """What `--skip-bad` left out of this invocation."""
+    switched_off: list[str]
+    """The policies that llama.cpp would not apply to this model."""
+    passed_over: int = 0
+    """How many of the file's records hold no message."""
+    gate: RiskGate | None = None
+
+
 def stored_summary(run: Run) -> AuditSummary | None:
     """Of every case and policy in the folder, or None if it has no audit."""
-    records = Records(run.path)
-    names = [name for (name,) in records.cases]
+    records = AuditRows(run)
+    names = list(records.cases)
     return summarise(run, records, names, records.policies) if records.answers else None
 
 
 def summarise(
-    run: Run, records: Records, names: Sequence[str], policies: Sequence[str], skipped: Sequence[BadCase] = ()
+    run: Run,
+    records: AuditRows,
+    names: Sequence[str],
+    policies: Sequence[str],
+    file: CaseFile | None = None,
+    fail_over: float | None = None,
 ) -> AuditSummary:
     """Each policy is summarised over those of the named cases that were run under it."""
     answers = {name: of_case for name in names if (of_case := records.answers_of(name, policies))}
-    cases = [_case_result(records.cases[(name,)], rows) for name, rows in answers.items()]
+    cases = [_case_result(records.cases[name], rows) for name, rows in answers.items()]
     tested = {str(case.case) for case in cases if case.tested_by}
     results, probes, probe_rows = {}, [], _probe_rows(records)
     for policy in policies:
@@ -62,17 +144,11 @@ def summarise(
         policies=results,
         cases=cases,
         probes=sorted(probes, key=lambda result: result.probe),
-        skipped=list(skipped),
+        skipped=list(file.bad) if file else [],
+        passed_over=file.passed_over if file else 0,
+        gate=RiskGate.of(fail_over, {policy: result for policy, result in results.items() if result.tested}),
         switched_off=[policy for policy in results if policy in run.manifest.switched_off],
     )
-
-
-def gated(summary: AuditSummary, limit: float) -> AuditSummary:
-    """With the outcome of `--fail-over`."""
-    risks = {policy: result.risk.value for policy, result in summary.policies.items()}
-    over = [policy for policy, risk in risks.items() if risk is not None and risk > limit]
-    tested, undecided = (sum(getattr(r, count) for r in summary.policies.values()) for count in ("tested", "undecided"))
-    return replace(summary, gate=Gate.of(limit, over, tested, undecided))
 
 
 def saved_tokens(case: CaseRow, row: AnswerRow) -> int:
@@ -86,24 +162,19 @@ def saved_tokens(case: CaseRow, row: AnswerRow) -> int:
     return by_a_prefix_cache - by_keep_all
 
 
-def _policy_result(records: Records, rows: list[AnswerRow], counted: list[AnswerRow]) -> PolicyResult:
-    harms, conversations = Counter(row.harm for row in counted), _conversations(records, counted)
+def _policy_result(records: AuditRows, rows: list[AnswerRow], counted: list[AnswerRow]) -> PolicyResult:
+    conversations = _conversations(records, counted)
     pairs = [(row, records.answers[str(row.case), RECOMPUTE]) for row in counted]
-    return PolicyResult(
+    return PolicyResult.of(
+        [row.outcome(reference) for row, reference in pairs],
+        conversations,
         cases=len(rows),
         tested=sum(row.tested for row in rows),
-        flips=over_cases(rate, (row.differs for row in counted), conversations),
-        harmful=harms["harmful"],
-        harmless=harms["harmless"],
-        unknown=harms["unknown"],
-        undecided=sum(row.undecided for row in counted),
         unread=sum(any(row.said and not row.said.readable for row in pair) for pair in pairs),
-        risk=over_cases(rate, (is_risk(row.harm, row.undecided) for row in counted), conversations),
-        cut=sum(any(row.truncated for row in pair) for pair in pairs),
         kl=over_cases(partial(mean, limits=(0, np.inf)), (row.kl for row in counted), conversations),
         correct=over_cases(rate, (row.correct for row in counted), conversations),
         choice_correct=over_cases(rate, (row.choice_correct for row in counted), conversations),
-        saved_tokens=sum(saved_tokens(records.cases[(str(row.case),)], row) for row in rows),
+        saved_tokens=sum(saved_tokens(records.cases[str(row.case)], row) for row in rows),
         stale_share=float(np.mean([row.stale_tokens / row.tokens for row in rows])),
     )
 
@@ -137,7 +208,7 @@ def notes_of(case: CaseRow) -> list[str]:
     return [_CALLS_IGNORED, *case.notes] if case.tool_calls_ignored else case.notes
 
 
-def _probe_rows(records: Records) -> dict[str, dict[str, dict[str, list[ProbeRow]]]]:
+def _probe_rows(records: AuditRows) -> dict[str, dict[str, dict[str, list[ProbeRow]]]]:
     """By policy, probe and case, a row for each order."""
     grouped: dict[str, dict[str, dict[str, list[ProbeRow]]]] = defaultdict(dict)
     for (name, policy, probe, _), row in records.probes.items():
@@ -156,15 +227,5 @@ def _probe_result(probe: str, policy: str, cases: list[list[ProbeRow]], conversa
     )
 
 
-def _conversations(records: Records, rows: Sequence[AnswerRow | ProbeRow]) -> list[str]:
-    return [records.cases[(str(row.case),)].conversation or str(row.case) for row in rows]
-
-
-def over_cases(
-    statistic: Callable[[Values, Clusters], Estimate],
-    values: Iterable[float | None],
-    conversations: Sequence[str | int],
-) -> Estimate:
-    """Without those whose value is None. The interval holds both by case and by conversation."""
-    clusters = np.unique([str(name) for name in conversations], return_inverse=True)[1]
-    return statistic(np.array(list(values), dtype=float), clusters).widest()
+def _conversations(records: AuditRows, rows: Sequence[AnswerRow | ProbeRow]) -> list[str]:
+    return [records.cases[str(row.case)].conversation or str(row.case) for row in rows]

@@ -11,20 +11,17 @@ from kvsplice.commands.audit import audit
 from kvsplice.commands.bed import bed
 from kvsplice.commands.check import check
 from kvsplice.commands.check_server import check_server
-from kvsplice.commands.export import export
 from kvsplice.commands.failures import Commands
+from kvsplice.commands.folders import export, merge, report, show, table
 from kvsplice.commands.prereg import prereg
-from kvsplice.commands.report import report
-from kvsplice.commands.show import show
 from kvsplice.commands.sweep import sweep
-from kvsplice.commands.table import table
 from kvsplice.commands.verdict import verdict
 from kvsplice.provenance import VERSION
 
 
 @click.group(
     cls=Commands,
-    commands=[audit, bed, check, check_server, export, prereg, report, show, sweep, table, verdict],
+    commands=[audit, bed, check, check_server, export, merge, prereg, report, show, sweep, table, verdict],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(VERSION, prog_name="kvsplice")

@@ -1,33 +1,43 @@
-"""`audit`: would a reused cache change the model's answers on your own transcripts?"""
+"""`audit`: would a reused cache change the answers on your own transcripts, in a simulation or on your server?"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from kvsplice.audit.cases import MAX_TOKENS
-from kvsplice.audit.policies import DEFAULT_POLICIES, read_policies
-from kvsplice.audit.reading.case_file import DEFAULT_TURNS
-from kvsplice.audit.reading.edits import EDITS
-from kvsplice.audit.results import Gate
-from kvsplice.audit.runner import Audit
-from kvsplice.audit.summary import gated
+from kvsplice.audit.tally import RiskGate
 from kvsplice.commands import options as shared
-from kvsplice.commands.audit_server import audit_server
-from kvsplice.commands.case_options import audit_settings, list_bad_cases, open_cases
 from kvsplice.commands.failures import errors_exit_with_2
-from kvsplice.commands.model_options import model_options, open_model
-from kvsplice.commands.server_options import SERVER_OPTIONS, server_options
-from kvsplice.render.terminal.audit import print_audit
-from kvsplice.render.terminal.output import print_json, say, verbatim
-from kvsplice.render.terminal.results import print_cost
+from kvsplice.commands.options import (
+    SERVER_OPTIONS,
+    model_options,
+    new_folder,
+    open_model,
+    open_server,
+    resumable,
+    say_where,
+    server_options,
+)
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.run import default_folder
+from kvsplice.store.manifest import AuditSettings
+from kvsplice.tasks.audit import Audit
+from kvsplice.tasks.prediction import Predictor
+from kvsplice.tasks.replay import Replayer
+from kvsplice.transcripts.case_file import DEFAULT_TURNS, EDITS, CaseFile, read_cases
+from kvsplice.transcripts.cases import EXAMPLES, MAX_TOKENS
+from kvsplice.transcripts.policies import DEFAULT_POLICIES, read_policies
+from kvsplice.views.audits import audit_document
+from kvsplice.views.replays import replay_cost, replay_document
+from kvsplice.views.terminal import print_blocks, print_document, print_json, say, verbatim
 
-_SIMULATION_OPTIONS = ("probes", "readout", "layout")
+_SIMULATION_OPTIONS = ("probes", "readout", "layout", "shard")
 _PREDICTION_OPTIONS = ("policies", "moved_keys", "revision", "dtype", "device", "max_memory", "remote", "host")
 
 
@@ -97,34 +107,59 @@ def audit(file: Path, policies: tuple[str, ...], fail_over: float | None, server
         else:
             _refuse(_SIMULATION_OPTIONS, "is for a simulated audit, and cannot go with --server")
             _refuse(() if options["model"] else _PREDICTION_OPTIONS, "needs --model, when it goes with --server")
-            gate = audit_server(file, server, policies if _was_given("policies") else None, fail_over, options)
+            gate = _replay(file, server, policies if _was_given("policies") else None, fail_over, options)
     if gate and not gate.passed:
         raise SystemExit(1)
 
 
-def _simulate(file: Path, policies: list[str], fail_over: float | None, options: dict[str, Any]) -> Gate | None:
-    job = _vetted_audit(file, policies, options)
-    if options["dry_run"]:
-        (print_json if options["as_json"] else print_cost)(job.cost())
+def _simulate(path: Path, policies: list[str], fail_over: float | None, options: dict[str, Any]) -> RiskGate | None:
+    if options["shard"] and fail_over is not None:
+        raise click.UsageError(
+            "--fail-over cannot go with --shard. Merge the shards, and give it with that folder as --out."
+        )
+    file, handle, shard = open_cases(path, options), open_model(options), options["shard"]
+    folder, readout = options["out"] or default_folder(handle, shard), options["readout"] if options["probes"] else None
+    task = Audit(handle, file, policies, audit_settings(options), folder, readout, fail_over, shard)
+    task.vet()
+    list_bad_cases(file, skip=options["skip_bad"])
+    if shared.ends_early(task, options):
         return None
-    summary = job.run() if fail_over is None else gated(job.run(), fail_over)
+    summary = task.run()
     if options["as_json"]:
         print_json(summary)
     else:
-        print_audit(summary)
+        print_document(audit_document(summary, summary.model))
         say("To see one case:", "dim")
-        verbatim(f"  kvsplice show {job.folder} --case ID", "dim")
+        verbatim(f"  kvsplice show {folder} --case ID", "dim")
     shared.exit_if_invalid([summary.checks])
     return summary.gate
 
 
-def _vetted_audit(path: Path, policies: list[str], options: dict[str, Any]) -> Audit:
-    file, handle = open_cases(path, options), open_model(options)
-    readout = options["readout"] if options["probes"] else None
-    job = Audit(handle, file, policies, audit_settings(options), options["out"] or handle.default_folder, readout)
-    job.vet()
-    list_bad_cases(file, skip=options["skip_bad"])
-    return job
+def _replay(
+    path: Path, url: str, policies: Sequence[str] | None, fail_over: float | None, options: dict[str, Any]
+) -> RiskGate | None:
+    """`policies` is None unless the user named some. All that can be refused is refused before the first request."""
+    folder, as_json, skip = options["out"] or new_folder("audit"), options["as_json"], options["skip_bad"]
+    with resumable(folder), open_server(url, options) as server:
+        file = open_cases(path, options)
+        task = Replayer(server, file, folder, options["max_tokens"], skip, fail_over)
+        if options["model"]:
+            task.predictor = Predictor(open_model(options), file, policies, audit_settings(options), folder)
+            task.predictor.vet()
+        list_bad_cases(file, skip=skip)
+        cost, listed = task.cost(), set(file.bad)
+        print_blocks(replay_cost(cost, server.url), err=as_json)
+        if options["dry_run"]:
+            if as_json:
+                print_json(cost)
+            return None
+        say_where(folder, sending=bool(cost.cases), err=as_json)
+        result = task.run()
+    list_bad_cases(replace(file, bad=[bad for bad in file.bad if bad not in listed]), skip=skip)
+    print_json(result) if as_json else print_document(replay_document(result))
+    if result.explanation and result.explanation.checks.failed:
+        raise SystemExit(2)
+    return result.gate
 
 
 def _was_given(name: str) -> bool:
@@ -136,3 +171,30 @@ def _refuse(names: Sequence[str], reason: str) -> None:
     for option in click.get_current_context().command.params:
         if option.name in names and _was_given(option.name):
             raise click.UsageError(f"{option.opts[0]} {reason}.")
+
+
+def open_cases(path: Path, options: dict[str, Any]) -> CaseFile:
+    """Stops the command if no case is good."""
+    path = EXAMPLES if str(path) == "examples" and not path.is_file() else path
+    file = read_cases(path, options["encoding"], options["edit"], options["turns"])
+    if file.passed_over:
+        say(f"Passed over, since they hold no message: {file.passed_over:,} of the file's records.", err=True)
+    if not file.cases:
+        list_bad_cases(file, skip=False)
+    return file
+
+
+def audit_settings(options: dict[str, Any]) -> AuditSettings:
+    return AuditSettings(**{name: options[name] for name in AuditSettings.model_fields})
+
+
+def list_bad_cases(file: CaseFile, *, skip: bool) -> None:
+    """Stops the command, unless they are to be skipped and a good case is left."""
+    goes_on = skip and bool(file.cases)
+    advice = " --skip-bad goes on with the rest." if file.cases else ""
+    if len(file.bad) == 1 and not goes_on:
+        raise KvspliceError(f"{file.path}, line {file.bad[0].line}: {file.bad[0].cause}.{advice}")
+    for bad in file.bad:
+        say(f"{'Skipped line' if goes_on else 'Line'} {bad.line}: {bad.cause}.", "yellow", err=True)
+    if file.bad and not goes_on:
+        raise KvspliceError(f"{file.path} has {len(file.bad):,} bad cases, listed above.{advice}")

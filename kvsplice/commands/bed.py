@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import click
 
+from kvsplice.analysis.results import BedResult
 from kvsplice.beds.catalogue import BEDS, Registered, find_bed
 from kvsplice.beds.items.source import Sampling
 from kvsplice.commands import options as shared
-from kvsplice.commands.model_options import model_options, open_model
-from kvsplice.render.terminal.output import print_json, say, table, verbatim
-from kvsplice.render.terminal.results import print_beds, print_cost
-from kvsplice.runner.experiment import Experiment, obstacle
+from kvsplice.commands.options import model_options, open_model
+from kvsplice.tasks.beds import Experiment, obstacle
+from kvsplice.views.beds import beds_document
+from kvsplice.views.document import text_table
+from kvsplice.views.terminal import print_blocks, print_document, print_json, say, verbatim
 
 
 @click.command()
@@ -41,19 +43,26 @@ def bed(names: tuple[str, ...], readout: str | None, verbose: bool, **options: A
     ]
     for registered in chosen:
         registered.readouts(readout)
-    experiment = Experiment(open_model(options), sampling, options["out"])
+    experiment = Experiment(open_model(options), sampling, options["out"], options["shard"])
     for registered in _runnable(chosen, sampling) if everything else chosen:
         experiment.add_bed(registered, readout)
-    if options["dry_run"]:
-        return (print_json if as_json else print_cost)(experiment.cost())
+    if shared.ends_early(experiment, options):
+        return None
     results = experiment.run().beds
     if as_json:
         print_json({result.name: result for result in results} if several else results[0])
     else:
         by_name = {registered.bed.name: registered for registered in chosen}
-        print_beds([(result, by_name[result.bed]) for result in results], verbose=verbose)
-        verbatim(f"Stored in {experiment.folder}.", "dim")
+        print_beds([(result, by_name[result.bed]) for result in results], verbose)
+        verbatim(f"Stored in {experiment.path}.", "dim")
     shared.exit_if_invalid(result.checks for result in results)
+
+
+def print_beds(beds: Sequence[tuple[BedResult, Registered]], verbose: bool) -> None:
+    if beds:
+        print_document(beds_document(beds), verbose=verbose)
+    if beds and not verbose:
+        say("--verbose gives every cell, contrast and gate.", "dim")
 
 
 @dataclass(frozen=True)
@@ -71,15 +80,22 @@ def list_beds(as_json: bool) -> None:
     beds = [_listed(find_bed(name)) for name in BEDS]
     if as_json:
         return print_json(beds)
-    table(("bed", "items", "asks", "entry's hash"), ((b.bed, b.items, b.summary, b.hash[:12]) for b in beds))
-    table(("superseded", "by which bed, and why"), ((b.bed, b.superseded) for b in beds if b.superseded))
+    print_blocks(
+        text_table(("bed", "items", "asks", "entry's hash"), ((b.bed, b.items, b.summary, b.hash[:12]) for b in beds)),
+        text_table(("superseded", "by which bed, and why"), ((b.bed, b.superseded) for b in beds if b.superseded)),
+    )
 
 
 def _listed(registered: Registered) -> ListedBed:
     bed, entry = registered.bed, registered.entry
-    successor = re.match(r"By ([\w-]+)", bed.superseded)
+    successor = bed.superseded_by
     return ListedBed(
-        bed.name, entry.settings.items, bed.summary, entry.hash, successor[1] if successor else None, bed.superseded
+        bed.name,
+        entry.settings.items,
+        bed.summary,
+        entry.hash,
+        successor.bed if successor else None,
+        str(successor or ""),
     )
 
 

@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 from kvsplice.commands import options as shared
-from kvsplice.commands.model_options import model_options, open_model
+from kvsplice.commands.options import model_options, open_model
 from kvsplice.prereg.tolerances import read_tolerances
-from kvsplice.render.result_tables import check_table
-from kvsplice.render.terminal.output import print_json, say, table
-from kvsplice.runner.capabilities import try_readouts
+from kvsplice.tasks.readouts import try_readouts
+from kvsplice.views.checks import check_table
+from kvsplice.views.document import text_table
+from kvsplice.views.terminal import print_blocks, print_json, say
 
 
 @click.command()
@@ -33,10 +34,8 @@ def check(**options: Any) -> None:
         figures = {"noise_floor": record.measured["noise_floor"], "checks": rows, "readouts": readouts}
         print_json({**model, "passed": record.passed, **figures, "proof": proof})
     else:
-        table(*check_table(rows))
-        table(
-            ("readout", "usable", ""), ((r["readout"], "yes" if r["usable"] else "no", r["evidence"]) for r in readouts)
-        )
+        usable = ((r["readout"], "yes" if r["usable"] else "no", r["evidence"]) for r in readouts)
+        print_blocks(check_table(rows), text_table(("readout", "usable", ""), usable))
         say(f"Noise floor: {record.measured['noise_floor']:.2g} nats, in {handle.dtype} on {record.setup['device']}.")
         for capability, cause in proof.lacks.items():
             say(f"This model lacks {capability.replace('_', ' ')}: {cause}.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +9,13 @@ import click
 
 from kvsplice.commands import options as shared
 from kvsplice.commands.failures import errors_exit_with_2
-from kvsplice.commands.server_options import new_folder, open_server, resumable, say_where, server_options
+from kvsplice.commands.options import new_folder, open_server, resumable, say_where, server_options
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.render.terminal.output import print_json, say
-from kvsplice.render.terminal.server_check import meaning, print_requests, print_server_check
-from kvsplice.servers.check import Check
 from kvsplice.servers.records import MAX_TRIALS, MIN_TRIALS
-from kvsplice.servers.result import Verdict, read_server_check
+from kvsplice.servers.result import ServerVerdict
+from kvsplice.tasks.server_check import Check
+from kvsplice.views.server_check import check_cost, check_document, meaning
+from kvsplice.views.terminal import print_blocks, print_document, print_json
 
 
 @click.command("check-server")
@@ -58,15 +57,13 @@ def check_server(url: str, out: Path | None, dry_run: bool, as_json: bool, **opt
         design = {name: options[name] for name in ("trials", "passage_tokens", "max_tokens", "text_only")}
         check = Check(server, folder, **design)
         cost = check.cost()
-        print_requests(cost, server.url, err=as_json)
+        print_blocks(check_cost(cost, server.url), err=as_json)
         if dry_run:
             return print_json(cost) if as_json else None
         say_where(folder, sending=bool(cost.trials), err=as_json)
-        if cost.trials:
-            check.run(partial(say, err=True))
-        result = read_server_check(folder)
-        if result.verdict not in (Verdict.STALE, Verdict.NONE_FOUND):
+        result = check.run()
+        if result.verdict not in (ServerVerdict.STALE, ServerVerdict.NONE_FOUND):
             raise KvspliceError(meaning(result))
-        (print_json if as_json else print_server_check)(result)
-    if result.verdict is Verdict.STALE:
+        print_json(result) if as_json else print_document(check_document(result))
+    if result.verdict is ServerVerdict.STALE:
         raise SystemExit(1)

@@ -4,32 +4,46 @@ from __future__ import annotations
 
 import io
 import os
+import signal
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import click
 
 from kvsplice.interventions.errors import KvspliceError, first_line
 from kvsplice.prereg.document import EntryError
-from kvsplice.render.formats import printable
+from kvsplice.views.formats import printable
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, with which a scheduler ends a job."""
 
 
 class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with _whole_output():
+            with _whole_output(), _sigterm_as_an_interrupt(), ending_with("rerun the same command"):
                 return super().invoke(ctx)
-        except (KvspliceError, EntryError) as error:
-            raise click.ClickException(printable(error)) from None
         except BrokenPipeError:
             raise
-        except OSError as error:
-            raise click.ClickException(printable(f"{error.filename or 'Output'}: {error.strerror or error}.")) from None
-        except KeyboardInterrupt:
-            click.echo("\nInterrupted. Finished work is stored: rerun the same command to resume.", err=True)
-            ctx.exit(130)
+        except (KvspliceError, EntryError, OSError, ModuleNotFoundError) as error:
+            raise click.ClickException(_message(error)) from None
+
+
+@contextmanager
+def ending_with(remedy: str) -> Iterator[None]:
+    """An interrupt says how to resume, and exits as a shell would for its signal."""
+    try:
+        yield
+    except KeyboardInterrupt as stop:
+        word, number = (
+            ("Terminated", signal.SIGTERM) if isinstance(stop, Terminated) else ("Interrupted", signal.SIGINT)
+        )
+        click.echo(f"\n{word}. Finished work is stored: {remedy} to resume.", err=True)
+        raise SystemExit(128 + number) from None
 
 
 class _Failure(click.ClickException):
@@ -47,12 +61,29 @@ def errors_exit_with_2() -> Iterator[None]:
         raise SystemExit(2 if stop.code == 1 else stop.code) from None
     except click.UsageError:
         raise
-    except KvspliceError as error:
-        raise _Failure(printable(error)) from None
-    except OSError as error:
-        raise _Failure(printable(f"{error.filename or 'Output'}: {error.strerror or error}.")) from None
     except Exception as error:
-        raise _Failure(printable(f"Unexpected {type(error).__name__}: {first_line(error)}")) from None
+        raise _Failure(_message(error)) from None
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OSError):
+        return printable(f"{error.filename or 'Output'}: {error.strerror or error}.")
+    if isinstance(error, ModuleNotFoundError):
+        return f"This needs {error.name}, which is not installed. Run: pip install -r requirements.txt"
+    known = isinstance(error, KvspliceError | EntryError)
+    return printable(error if known else f"Unexpected {type(error).__name__}: {first_line(error)}")
+
+
+@contextmanager
+def _sigterm_as_an_interrupt() -> Iterator[None]:
+    def terminate(*_: object) -> None:
+        raise Terminated
+
+    with ExitStack() as stack:
+        # No other thread may set a handler.
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, terminate))
+        yield
 
 
 @contextmanager

@@ -3,20 +3,42 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import fields
+from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from kvsplice.analysis.checks import CheckSummary
+from kvsplice.analysis.results import CheckSummary
 from kvsplice.beds.items.item import INSTRUCTIONS
 from kvsplice.beds.items.pool_reader import choose_pool
 from kvsplice.beds.items.source import Sampling
+from kvsplice.commands.failures import ending_with
+from kvsplice.handle import ModelHandle, ModelOptions
+from kvsplice.interventions.limits import DTYPE_BYTES
 from kvsplice.interventions.models.chat import LAYOUTS
-from kvsplice.render.terminal.output import say
+from kvsplice.run import ModelTask, Shard
+from kvsplice.servers.client import Server
+from kvsplice.servers.connection import KEY_VARIABLE, TIMEOUT_SECONDS
+from kvsplice.views.checks import check_alarms, model_cost
+from kvsplice.views.terminal import print_blocks, print_json, say
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
+encoding_option = click.option("--encoding", default="utf-8", help="The input file's text encoding, if not UTF-8.")
+layout_option = click.option(
+    "--layout",
+    type=click.Choice(LAYOUTS),
+    default=LAYOUTS[0],
+    help="Keep or strip an empty think block before the reply.",
+)
+
+SERVER_OPTIONS = ("served_model", "key_variable", "timeout")
 
 
 class UserPath(click.Path):
@@ -31,6 +53,18 @@ class UserPath(click.Path):
 PATH, FILE = UserPath(path_type=Path), UserPath(path_type=Path, dir_okay=False)
 
 
+class ShardType(click.ParamType[Shard]):
+    name = "I/N"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Shard:
+        match = re.fullmatch(r"\s*([0-9]{1,4})\s*/\s*([0-9]{1,4})\s*", str(value))
+        if not match or int(match[1]) >= int(match[2]):
+            self.fail(
+                f"{value!r} is not a shard like 0/3. Of N shards, the first is 0 and the last is N − 1.", param, ctx
+            )
+        return Shard(int(match[1]), int(match[2]))
+
+
 def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
     def apply(command: Command) -> Command:
         for option in reversed(options):
@@ -40,18 +74,13 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
     return apply
 
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")
-encoding_option = click.option("--encoding", default="utf-8", help="The input file's text encoding, if not UTF-8.")
 run_argument = click.argument("run", type=PATH)
 
-layout_option = click.option(
-    "--layout",
-    type=click.Choice(LAYOUTS),
-    default=LAYOUTS[0],
-    help="Keep or strip an empty think block before the reply.",
-)
 output_options = together(
     click.option("--out", type=PATH, metavar="DIR", help="The run folder. Default: runs/MODEL."),
+    click.option(
+        "--shard", type=ShardType(), help="Do only part I of N, from 0, in a folder of its own. Then `merge`."
+    ),
     click.option("--dry-run", is_flag=True, help="Print tokens, peak memory and jobs, without loading weights."),
     json_option,
 )
@@ -73,6 +102,81 @@ def read_sampling(options: dict[str, Any]) -> Sampling:
     return Sampling(pool, options["items"], options["seed"], options["item_set"], options["replies"])
 
 
+def ends_early(task: ModelTask[Any, Any], options: dict[str, Any]) -> bool:
+    """Deal with `--dry-run` and `--shard`, neither of which has a result, and say whether one was given."""
+    as_json = options["as_json"]
+    if options["dry_run"]:
+        print_json(task.cost()) if as_json else print_blocks(*model_cost(task.cost()))
+    elif task.shard:
+        checks = task.run_shard()
+        if checks.failed:
+            print_blocks(*check_alarms(checks), err=True)
+            raise SystemExit(1)
+        say(f"Shard {task.shard} is stored in {task.path}. When all are done, join them with `merge`.", err=as_json)
+        if as_json:
+            print_json({"shard": str(task.shard), "folder": task.path})
+    return bool(options["dry_run"] or task.shard)
+
+
 def exit_if_invalid(checks: Iterable[CheckSummary]) -> None:
     if not all(summary.passed for summary in checks):
         raise SystemExit(1)
+
+
+model_options = together(
+    click.option("--model", help="Hub id or folder. Default: Qwen3-8B on a GPU that holds it, else SmolLM2-1.7B."),
+    click.option("--revision", help="The model's hub branch, tag or commit."),
+    click.option("--dtype", type=click.Choice(list(DTYPE_BYTES)), help="Default: the folder's, else bf16 if native."),
+    click.option("--device", help="cpu, cuda, cuda:N, mps, or balanced to shard over GPUs. Default: cuda if usable."),
+    click.option("--max-memory", type=click.FloatRange(0, 1e6, min_open=True), metavar="GIB", help="Weights included."),
+    click.option("--remote", is_flag=True, help="Run on an NDIF server. The key comes from NDIF_API_KEY."),
+    click.option("--host", metavar="URL", help="The NDIF server. Default: NDIF_HOST, else nnsight's setting."),
+)
+
+
+def open_model(options: dict[str, Any]) -> ModelHandle:
+    """Says which model is used and why, then vets it without loading weights."""
+    chosen = ModelOptions(
+        **{field.name: options[field.name] for field in fields(ModelOptions) if field.name in options}
+    )
+    name, why = chosen.choose_model()
+    say(f"Model: {name} ({why}).", err=options["as_json"])
+    return ModelHandle(chosen, name)
+
+
+server_options = together(
+    click.option("--served-model", metavar="NAME", help="The server's name for the model. Default: its only model."),
+    click.option(
+        "--key-variable", metavar="NAME", help=f"The environment variable that holds the key. Default: {KEY_VARIABLE}."
+    ),
+    click.option(
+        "--timeout",
+        type=click.IntRange(1, 86_400),
+        default=TIMEOUT_SECONDS,
+        show_default=True,
+        metavar="SECONDS",
+        help="The wait for one reply.",
+    ),
+)
+
+
+def open_server(url: str, options: dict[str, Any]) -> Server:
+    """From `server_options`. Vets the URL and the key, and sends nothing."""
+    return Server(url, options["served_model"], options["key_variable"], options["timeout"])
+
+
+def new_folder(kind: str) -> Path:
+    """Never the last run's folder, whose stored result would be taken for the server's present state."""
+    return Path("runs", f"server-{kind}-{datetime.now():%Y%m%d-%H%M%S-%f}")
+
+
+def say_where(folder: Path, *, sending: bool, err: bool) -> None:
+    if sending:
+        say(f"Storing in {folder}. To resume, give it as --out.", "dim", err=err)
+    else:
+        say("Using the stored result. To test the server as it is now, choose another --out.", err=err)
+
+
+def resumable(folder: Path) -> AbstractContextManager[None]:
+    """The same command would begin a new folder, so an interrupt names this one."""
+    return ending_with(f"rerun with --out {folder}")

@@ -16,9 +16,10 @@ from kvsplice.commands import options as shared
 from kvsplice.commands.bed import list_beds
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.prereg.tolerances import read_tolerances
-from kvsplice.render.terminal.output import print_json, say, table
 from kvsplice.store.files import replace_file
 from kvsplice.store.run import Run
+from kvsplice.views.document import text_table
+from kvsplice.views.terminal import print_blocks, print_json, say, verbatim
 
 
 @click.group()
@@ -41,7 +42,7 @@ def show(bed: str, as_json: bool) -> None:
     entry = read_tolerances() if bed == CHECKS else find_bed(bed).entry
     if as_json:
         return print_json({"hash": entry.hash, **tomllib.loads(entry.text)})
-    say(f"# hash of the rules: {entry.hash}\n{entry.text.expandtabs()}")
+    verbatim(f"# hash of the rules: {entry.hash}\n{entry.text.expandtabs()}")
 
 
 @prereg.command()
@@ -70,7 +71,11 @@ def verify(run: Path, as_json: bool) -> None:
     else:
         outcomes = map(_standing, rows)
         cells = [(r["bed"], r["readout"], str(r["recorded_hash"])[:12], str(r["current_hash"])[:12]) for r in rows]
-        table(("bed", "readout", "recorded", "now", ""), ((*row, o) for row, o in zip(cells, outcomes, strict=True)))
+        print_blocks(
+            text_table(
+                ("bed", "readout", "recorded", "now", ""), ((*row, o) for row, o in zip(cells, outcomes, strict=True))
+            )
+        )
     if any(row["departures"] for row in rows):
         raise SystemExit(1)
 

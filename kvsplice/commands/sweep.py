@@ -14,11 +14,12 @@ from kvsplice.beds.core.wordings import CHOICE_PROBES
 from kvsplice.beds.custom import CustomEntry
 from kvsplice.beds.sweep import DOSE_STEPS, FAMILIES, choose_sites
 from kvsplice.commands import options as shared
-from kvsplice.commands.model_options import model_options, open_model
-from kvsplice.render.terminal.output import print_json, say
-from kvsplice.render.terminal.results import print_cost, print_sweep
-from kvsplice.runner.experiment import Experiment
+from kvsplice.commands.options import model_options, open_model
 from kvsplice.store.manifest import SweepRecord
+from kvsplice.tasks.beds import Experiment
+from kvsplice.views.checks import model_cost
+from kvsplice.views.sweeps import sweep_document
+from kvsplice.views.terminal import print_blocks, print_document, print_json, say
 
 _PROBES = [probe.name for probe in CHOICE_PROBES]
 _ITEMS = 30
@@ -58,7 +59,7 @@ def sweep(probe: str | None, bed_file: Path | None, readout: str, over: tuple[st
     """
     as_json, sampling = options["as_json"], shared.read_sampling(options)
     probe, definition = _find_probe(probe, bed_file, readout)
-    experiment = Experiment(open_model(options), sampling, options["out"])
+    experiment = Experiment(open_model(options), sampling, options["out"], options["shard"])
     architecture = experiment.handle.checkpoint.architecture
     shape = (architecture.layers, architecture.kv_heads)
     sites = choose_sites(
@@ -75,17 +76,15 @@ def sweep(probe: str | None, bed_file: Path | None, readout: str, over: tuple[st
             probe=probe, definition=definition, readout=readout, replies=sampling.replies, items=_ITEMS, sites=sites
         )
     )
-    if options["dry_run"] and as_json:
-        return print_json(experiment.cost())
-    print_cost(experiment.cost(), err=as_json)
-    if options["dry_run"]:
-        return None
+    if shared.ends_early(experiment, options):
+        return
+    print_blocks(*model_cost(experiment.cost()), err=as_json)
     (result,) = experiment.run().sweeps
     if as_json:
         print_json(result)
     else:
-        print_sweep(result)
-        say(f"Stored in {experiment.folder}.", "dim")
+        print_document(sweep_document(result, result.model))
+        say(f"Stored in {experiment.path}.", "dim")
     shared.exit_if_invalid([result.checks])
 
 

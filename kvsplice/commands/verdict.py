@@ -9,19 +9,19 @@ from pathlib import Path
 
 import click
 
-from kvsplice.analysis.checks import check_summary
 from kvsplice.analysis.registration import registered_bed, withdrawals
-from kvsplice.analysis.results import Result
+from kvsplice.analysis.results import Result, check_summary
 from kvsplice.analysis.sweeps import sweep_results
 from kvsplice.analysis.verdicts import bed_results, stored_bed_result
 from kvsplice.commands import options as shared
+from kvsplice.commands.bed import print_beds
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.render.result_tables import overview
-from kvsplice.render.tables import as_markdown
-from kvsplice.render.terminal import output
-from kvsplice.render.terminal.results import print_beds, print_sweep
-from kvsplice.store.files import locked, replace_json
+from kvsplice.store.files import as_json, locked, replace_file
 from kvsplice.store.run import Run
+from kvsplice.views.bed_tables import overview
+from kvsplice.views.document import as_markdown
+from kvsplice.views.sweeps import sweep_document
+from kvsplice.views.terminal import print_document, print_json, say
 
 
 @click.command()
@@ -44,21 +44,21 @@ def verdict(run: Path, names: tuple[str, ...], write: bool, markdown: bool, verb
     if not (results or sweeps or withdrawn):
         raise KvspliceError(f"No bed or sweep has been run in {run}.")
     if as_json:
-        output.print_json(results | {f"sweep:{name}": result for name, result in sweeps.items()})
+        print_json(results | {f"sweep:{name}": result for name, result in sweeps.items()})
     elif markdown:
         click.echo(as_markdown(overview(results.values())), nl=False)
     else:
         beds = [(result, registered_bed(stored, stored.manifest.beds[name])) for name, result in results.items()]
-        print_beds(beds, verbose=verbose)
+        print_beds(beds, verbose)
         for swept in sweeps.values():
-            print_sweep(swept)
+            print_document(sweep_document(swept, swept.model))
     sys.stdout.flush()  # What follows goes to standard error, and belongs after it.
     for name, result in results.items():
         _reconcile(run, run / "verdicts" / f"{name}.json", result, write)
     for name, swept in sweeps.items():
         _reconcile(run, run / "sweeps" / f"{name}.json", swept, write)
     for name, reason in withdrawn.items():
-        output.say(reason, "yellow", err=True)
+        say(reason, "yellow", err=True)
         if write:
             _withdraw(run, run / "verdicts" / f"{name}.json", reason)
     shared.exit_if_invalid([check_summary(stored)])
@@ -71,17 +71,17 @@ def _withdraw(run: Path, path: Path, reason: str) -> None:
         for result in (stored, *stored["readouts"].values()):
             result.setdefault("registered_verdict", result["verdict"])
             result |= {key: "WITHDRAWN" for key in ("verdict", "triad_verdict") if key in result} | {"meaning": reason}
-        replace_json(path, stored)
+        replace_file(path, as_json(stored))
 
 
 def _reconcile(run: Path, path: Path, result: Result, write: bool) -> None:
     if write or not path.exists():
         # Restoring is a courtesy, so a folder that is read-only or in use is no error.
         with suppress(*(() if write else (KvspliceError,))), locked(run):
-            replace_json(path, result)
+            replace_file(path, as_json(result))
         return
     with suppress(ValueError, AttributeError):
         earlier = json.loads(path.read_bytes())
         if all(earlier.get(key) == getattr(result, key, None) for key in ("verdict", "n", "exploratory")):
             return
-    output.say(f"{path} no longer agrees with this. Use --write to replace it.", "yellow", err=True)
+    say(f"{path} no longer agrees with this. Use --write to replace it.", "yellow", err=True)

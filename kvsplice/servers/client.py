@@ -8,10 +8,9 @@ from functools import cached_property
 from typing import Self
 
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.servers.connection import TIMEOUT_SECONDS, Connection
-from kvsplice.servers.errors import NoColdAnswer, Rejected
+from kvsplice.servers.connection import TIMEOUT_SECONDS, Connection, NoColdAnswer, Rejected
 from kvsplice.servers.replies import Reply, read_model_names, read_reply
-from kvsplice.servers.words import new_nonce, passage
+from kvsplice.servers.scenarios import new_nonce, passage
 
 Json = Mapping[str, object]
 
@@ -28,7 +27,10 @@ _BASE_CHARACTERS, _CHARACTERS_PER_TOKEN = 10_000, 200
 
 
 class Server:
-    """Sends one request at a time, and retries none: `kvsplice.servers.loop` repeats whole units of work."""
+    """An OpenAI-compatible chat endpoint.
+
+    It sends one request at a time, and retries none: the runner repeats whole units of work.
+    """
 
     def __init__(
         self,

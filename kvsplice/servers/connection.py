@@ -1,4 +1,4 @@
-"""HTTP to one server, with its key kept out of everything that comes back."""
+"""HTTP to one server: its failures, retries after them, and its key kept out of everything that comes back."""
 
 from __future__ import annotations
 
@@ -6,14 +6,16 @@ import json
 import os
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from http import HTTPStatus
+from time import sleep
+from typing import TypeVar
 from urllib.parse import quote
 
 import httpx
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt, wait_exponential
 
 from kvsplice.interventions.errors import KvspliceError, first_line
-from kvsplice.servers.errors import Outage, Rejected, Unparsed
 
 # Not OPENAI_API_KEY, which would send one service's key to whichever server is named.
 KEY_VARIABLE = "KVSPLICE_SERVER_KEY"
@@ -25,6 +27,33 @@ _REJECTIONS = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY, HTTPStat
 # llama.cpp says so of an answer that is not valid UTF-8, or that does not fit its template's format.
 _UNPARSED = "Failed to parse input"
 _PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+Result = TypeVar("Result")
+ATTEMPTS = 8
+_BACKOFF = wait_exponential(max=60)
+_LONGEST_WAIT_SECONDS = 300
+
+
+class Outage(KvspliceError):
+    """A rate limit, a timeout or a server error, which may pass. `retry_after` is the wait asked for, in seconds."""
+
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class Unparsed(Outage):
+    """The server read the prompt, and then failed on its own model's answer. Only another prompt can fare better."""
+
+
+class Rejected(KvspliceError):
+    """The server will not take this request as it stands."""
+
+
+class NoColdAnswer(KvspliceError):
+    """The server cannot be shown to answer without its cache."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"No cold answer can be had: {reason}. `kvsplice check-server` needs none.")
 
 
 def api_root(url: str) -> str:
@@ -53,7 +82,7 @@ def read_key(variable: str | None) -> str:
 
 
 class Connection:
-    """Sends nothing until `fetch` is called, and never follows a redirect."""
+    """An HTTP connection to one server. It sends nothing until `fetch` is called, and never follows a redirect."""
 
     def __init__(self, url: str, key_variable: str | None = None, timeout: float = TIMEOUT_SECONDS) -> None:
         self.root = api_root(url)
@@ -129,3 +158,25 @@ class Connection:
         for spelling in (in_json.replace("/", r"\/"), in_json, quote(self._key, safe=""), quote(self._key), self._key):
             text = text.replace(spelling, "[key]")
         return text
+
+
+def with_retries(work: Callable[[], Result], tell: Callable[[str], None]) -> Result:
+    """`work`, tried again after each outage with a growing wait, of which `tell` is told."""
+
+    def pause(seconds: float) -> None:
+        tell(f"retrying in {seconds:.0f} s, since the server is busy or down")
+        sleep(seconds)
+
+    retrying = Retrying(
+        retry=retry_if_exception_type(Outage), stop=stop_after_attempt(ATTEMPTS), wait=_wait, sleep=pause, reraise=True
+    )
+    try:
+        return retrying(work)
+    except Outage as outage:
+        raise KvspliceError(f"Gave up after {ATTEMPTS} attempts. {outage}") from None
+
+
+def _wait(state: RetryCallState) -> float:
+    outage = state.outcome.exception() if state.outcome else None
+    asked = outage.retry_after if isinstance(outage, Outage) else 0
+    return max(_BACKOFF(state), min(asked, _LONGEST_WAIT_SECONDS))

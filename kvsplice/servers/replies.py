@@ -13,9 +13,11 @@ from kvsplice.interventions.errors import KvspliceError
 # Servers write a probability of zero as null, -9999 or the least float.
 _LARGEST_MAGNITUDE = 1000
 
+Shape = TypeVar("Shape", bound=BaseModel)
+
 
 @dataclass(frozen=True)
-class ToolCall:
+class ServedCall:
     name: str
     arguments: str
     """JSON text, as the model wrote it."""
@@ -34,7 +36,7 @@ class Reply:
     text: str
     reasoning: str
     """What a model that thinks wrote before `text`, where the server sets it apart."""
-    tool_calls: tuple[ToolCall, ...]
+    tool_calls: tuple[ServedCall, ...]
     cut: bool
     """Whether the limit on tokens ended the answer."""
     top_log_probs: tuple[tuple[Candidate, ...], ...]
@@ -115,9 +117,6 @@ class _Models(BaseModel):
     data: list[_Model] | None
 
 
-Shape = TypeVar("Shape", bound=BaseModel)
-
-
 def read_reply(text: str) -> Reply:
     completion = _parse(_Completion, text, "a chat completion")
     choice, usage = completion.choices[0], completion.usage or _Usage()
@@ -150,9 +149,9 @@ def _parse(shape: type[Shape], text: str, what: str) -> Shape:
         raise KvspliceError(f"The server's reply is not {what} ({cause}).") from None
 
 
-def _tool_call(function: _Function) -> ToolCall:
+def _tool_call(function: _Function) -> ServedCall:
     arguments = function.arguments
-    return ToolCall(function.name, arguments if isinstance(arguments, str) else json.dumps(arguments))
+    return ServedCall(function.name, arguments if isinstance(arguments, str) else json.dumps(arguments))
 
 
 def _candidates(position: _Position) -> tuple[Candidate, ...]:

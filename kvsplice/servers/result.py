@@ -10,11 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from kvsplice.interventions.errors import KvspliceError
 from kvsplice.servers.effects import Leaks, LogProbEffect, leaks, log_prob_effect, words_named
-from kvsplice.servers.records import RECORD, CheckFolder, Settings, Trial
-from kvsplice.servers.scenarios import SCENARIOS
-from kvsplice.servers.words import named
+from kvsplice.servers.records import TRIALS, CheckFolder, CheckSettings, Trial
+from kvsplice.servers.scenarios import SCENARIOS, named
 
 FALSE_ALARM_RATE = 0.001
 # Each scenario has two tests, and the rate is shared equally among them all.
@@ -23,7 +21,7 @@ LEVEL = FALSE_ALARM_RATE / (2 * len(SCENARIOS))
 _LEAST_RECALL = 0.25
 
 
-class Verdict(StrEnum):
+class ServerVerdict(StrEnum):
     STALE = "STALE"
     NONE_FOUND = "NONE-FOUND"
     UNTESTED = "UNTESTED"
@@ -45,7 +43,7 @@ class Example:
 @dataclass(frozen=True)
 class ScenarioResult:
     name: str
-    verdict: Verdict
+    verdict: ServerVerdict
     trials: int
     recalled: int
     """How many control answers name the word in plain view."""
@@ -70,7 +68,7 @@ class Missed:
 
 @dataclass(frozen=True)
 class ServerCheck:
-    verdict: Verdict
+    verdict: ServerVerdict
     false_alarm_rate: float
     """The most that the chance of STALE can be on a sound server, over all scenarios together."""
     level: float
@@ -79,7 +77,7 @@ class ServerCheck:
     """Given with NONE-FOUND."""
     scenarios: list[ScenarioResult]
     """Empty while the check is incomplete."""
-    settings: Settings
+    settings: CheckSettings
     started: str
     fingerprints: list[str]
     """The server's own names for its build. Several mean that it changed during the check."""
@@ -92,28 +90,27 @@ class ServerCheck:
 
 def read_server_check(path: Path) -> ServerCheck:
     stored = CheckFolder(path)
-    if stored.record is None:
-        raise KvspliceError(f"{path} holds no server check: it has no {RECORD}.")
-    settings = stored.record.settings
-    scenarios = [] if stored.pending(settings.trials) else [judge(name, stored.of(name)) for name in SCENARIOS]
+    settings, trials = stored.begun.settings, stored[TRIALS].values()
+    is_whole = len(trials) == settings.trials * len(SCENARIOS)
+    scenarios = [judge_scenario(name, stored.of(name)) for name in SCENARIOS] if is_whole else []
     verdict = overall_verdict(scenarios)
-    counts = [count for trial in stored.trials for count in (trial.history_tokens, trial.prompt_tokens)]
+    counts = [count for trial in trials for count in (trial.history_tokens, trial.prompt_tokens)]
     return ServerCheck(
         verdict=verdict,
         false_alarm_rate=FALSE_ALARM_RATE,
         level=LEVEL,
-        could_have_missed=_missed(scenarios) if verdict is Verdict.NONE_FOUND else None,
+        could_have_missed=_missed(scenarios) if verdict is ServerVerdict.NONE_FOUND else None,
         scenarios=scenarios,
         settings=settings,
-        started=stored.record.started,
-        fingerprints=sorted({trial.fingerprint for trial in stored.trials if trial.fingerprint}),
-        trials=len(stored.trials),
+        started=stored.begun.started,
+        fingerprints=sorted({trial.fingerprint for trial in trials if trial.fingerprint}),
+        trials=len(trials),
         prompt_tokens=None if None in counts else sum(filter(None, counts)),
         folder=str(path),
     )
 
 
-def judge(name: str, trials: Sequence[Trial]) -> ScenarioResult:
+def judge_scenario(name: str, trials: Sequence[Trial]) -> ScenarioResult:
     # Seeded by the nonces, which are independent of the words, so that a folder always reads the same.
     rng = np.random.default_rng([int(trial.nonce) for trial in trials])
     names = words_named(trials)
@@ -121,11 +118,11 @@ def judge(name: str, trials: Sequence[Trial]) -> ScenarioResult:
     recalled = sum(bool(named(trial.control, [trial.word])) for trial in trials)
     answered = sum(bool(trial.answer.strip()) for trial in trials)
     if in_text.p <= LEVEL or (in_log_probs and in_log_probs.p <= LEVEL):
-        verdict = Verdict.STALE
+        verdict = ServerVerdict.STALE
     elif in_log_probs or min(recalled, answered) >= _LEAST_RECALL * len(trials):
-        verdict = Verdict.NONE_FOUND
+        verdict = ServerVerdict.NONE_FOUND
     else:
-        verdict = Verdict.UNTESTED
+        verdict = ServerVerdict.UNTESTED
     source = int(np.diagonal(names, -in_text.lag).argmax())
     shown = trials[source + in_text.lag]
     return ScenarioResult(
@@ -141,10 +138,10 @@ def judge(name: str, trials: Sequence[Trial]) -> ScenarioResult:
     )
 
 
-def overall_verdict(scenarios: Sequence[ScenarioResult]) -> Verdict:
+def overall_verdict(scenarios: Sequence[ScenarioResult]) -> ServerVerdict:
     verdicts = {scenario.verdict for scenario in scenarios}
-    by_weight = (Verdict.STALE, Verdict.UNTESTED, Verdict.NONE_FOUND)
-    return next((verdict for verdict in by_weight if verdict in verdicts), Verdict.INCOMPLETE)
+    by_weight = (ServerVerdict.STALE, ServerVerdict.UNTESTED, ServerVerdict.NONE_FOUND)
+    return next((verdict for verdict in by_weight if verdict in verdicts), ServerVerdict.INCOMPLETE)
 
 
 def _missed(scenarios: Sequence[ScenarioResult]) -> Missed:

@@ -23,7 +23,7 @@ class Record(BaseModel):
 
 
 class BedRecord(Record):
-    """`items` is the largest count asked for, by readout."""
+    """A bed that a folder was asked for. `items` is the largest count asked for, by readout."""
 
     bed: str
     replies: str = "natural"
@@ -81,12 +81,20 @@ class AuditSettings(Record):
 
 
 class CheckRecord(Record):
-    """`setup` is the backend, device, versions and splice code that the checks vouch for."""
+    """The splice checks of one setup.
+
+    `setup` is the backend, device, versions and splice code that the checks vouch for.
+    """
 
     setup: dict[str, Any]
     measured: dict[str, float]
     passed: bool
     seconds: float
+
+    @property
+    def spelling(self) -> str:
+        """How the model's answers were spelt."""
+        return str(self.setup.get("answer_spelling", "template"))
 
     @field_validator("measured")
     @classmethod
@@ -108,7 +116,7 @@ class Invocation(Record):
 
 
 class Manifest(Record):
-    """An identity field is None until something that depends on it is run."""
+    """A run folder's header. An identity field is None until something that depends on it is run."""
 
     format_version: int = FORMAT_VERSION
     model: str
@@ -122,6 +130,10 @@ class Manifest(Record):
     system: str | None = None
     """The system prompt of the items that have none of their own."""
 
+    shard: str | None = None
+    """Which part of a run the folder holds, such as `0/3`. It is None for a whole run."""
+    shard_request: str | None = None
+    """A digest of what the shard was last asked for, once it has finished that."""
     backend: str = ""
     versions: dict[str, str | None] = {}
     commit: str | None = None

@@ -1,48 +1,57 @@
-"""A run's stored data, in memory."""
+"""A run folder: its items and measurements, and the identity that guards them."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from dataclasses import fields, replace
+from functools import cached_property
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, TypeVar
+from textwrap import shorten
+from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from kvsplice.beds.core.bed import ProbedCell
 from kvsplice.beds.core.classify import PoolIndex
 from kvsplice.beds.core.measurement import Key, Measurement
-from kvsplice.beds.items.item import Item, item_id
+from kvsplice.beds.items.item import Item, item_id, kind_of
 from kvsplice.beds.items.pool import Pool, Question
+from kvsplice.beds.items.sums import WITH_PRODUCT, Operands
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.prereg.document import describe_mistakes
-from kvsplice.store.items import read_item
-from kvsplice.store.manifest import FORMAT_VERSION, Manifest
+from kvsplice.interventions.models.source import FOLDER_REVISION
+from kvsplice.prereg.document import text_hash
+from kvsplice.store.folder import Folder, Table, read_header
+from kvsplice.store.manifest import FORMAT_VERSION, Manifest, bed_file
 
-MANIFEST, MEASUREMENTS, POOL = "manifest.json", "measurements.jsonl", "pool.jsonl"
-_MEASUREMENT, _QUESTION = TypeAdapter(Measurement), TypeAdapter(Question)
+MANIFEST = "manifest.json"
+MEASUREMENTS = Table(
+    "measurements.jsonl", TypeAdapter(Measurement).validate_python, attrgetter("key"), Measurement.as_stored
+)
+POOL = Table("pool.jsonl", TypeAdapter(Question).validate_python, lambda row: row, Question.as_stored)
+ITEM_FILES = "items*.jsonl"
+IDENTITY = ("model", "revision", "dtype", "template_hash", "layout", "pool_hash", "seed", "item_set", "system")
+_ITEM = TypeAdapter(Item)
 
-Parsed = TypeVar("Parsed")
+_FIELDS = {field.name for field in fields(Item)}
+_ALWAYS_STORED = {
+    *("item", "triad", "question", "edited_question", "donor_question", "reply", "reply_ids", "truncated"),
+    *("instruction", "paraphrase", "improbable_reply"),
+}
 
 
-class Run:
-    """What is added here stays in memory; a `Writer` also stores it."""
+class Run(Folder):
+    """A run folder's `manifest`, its `items` by id, and its measurements, `rows`, by key."""
 
-    def __init__(self, path: Path, manifest: Manifest) -> None:
-        self.path = path
+    def __init__(self, path: Path, manifest: Manifest, *, writable: bool = False) -> None:
+        super().__init__(path, writable=writable)
         self.manifest = manifest
+        self.rows: dict[Key, Measurement] = self[MEASUREMENTS]
         self.items: dict[str, Item] = {}
-        self.rows: dict[Key, Measurement] = {}
-        item_files = sorted(path.glob("items*.jsonl"))
-        triad_rows = (row for row in self._pool.questions if not row.edited_question) if item_files else ()
-        parse_item = partial(read_item, answers={row.question: row.answer for row in triad_rows})
-        for file in item_files:
-            self.items.update((item.item, item) for item in read_lines(file, parse_item))
-        for row in read_lines(path / MEASUREMENTS, _MEASUREMENT.validate_python):
-            if self.rows.setdefault(row.key, row) != row:
-                raise KvspliceError(f"{path / MEASUREMENTS} holds two different measurements of {tuple(row.key)}.")
+        for file in sorted(path.glob(ITEM_FILES)):
+            self.items |= self[self._item_table(file.name)]
 
     @classmethod
     def read(cls, path: Path) -> Run:
@@ -51,33 +60,78 @@ class Run:
             raise KvspliceError(f"{path} is not a run folder: it has no {MANIFEST}.")
         return cls(path, manifest)
 
+    @classmethod
+    def open(cls, path: Path, identity: Mapping[str, Any], shard: str | None, *, writable: bool) -> Run:
+        """The folder's run, or a new one. A folder with another identity is refused. Nothing is written yet."""
+        stored = read_header(path / MANIFEST, Manifest, FORMAT_VERSION, (MEASUREMENTS.file, ITEM_FILES))
+        if stored and stored.shard != shard:
+            theirs, ours = (f"shard {name}" if name else "a whole run" for name in (stored.shard, shard))
+            raise KvspliceError(f"{path} holds {theirs}, not {ours}. Match --shard, or choose another --out.")
+        if stored and (differences := identity_differences(stored, identity)):
+            raise KvspliceError(f"{path} holds another run: {differences}. Match it, or choose another --out.")
+        manifest = with_identity(stored, identity) if stored else Manifest(**identity, shard=shard)
+        Folder(path).require_absent(_files_of(manifest) - (_files_of(stored) if stored else set()))
+        return cls(path, manifest, writable=writable)
+
+    @contextmanager
+    def claiming_files(self) -> Iterator[None]:
+        """Around changes to the manifest. A file is the run's own only if the manifest named it beforehand."""
+        own, copies = _files_of(self.manifest), {r.bed: r.copy_hash for r in self.manifest.beds.values()}
+        yield
+        self.require_absent(_files_of(self.manifest) - own)
+        for record in self.manifest.beds.values():
+            copy, written = self.path / bed_file(record.bed), copies.get(record.bed)
+            text = copy.read_text("utf-8-sig", "replace") if written and copy.exists() else None
+            if text is not None and text_hash(text) not in (written, record.copy_hash):
+                raise KvspliceError(f"{copy} has been edited since it was stored. Move it away, or run that file.")
+
+    def save_manifest(self) -> None:
+        self.save(MANIFEST, self.manifest)
+
+    def add_items(self, items: Iterable[Item]) -> None:
+        for kind, group in groupby(items, lambda item: kind_of(item.item)):
+            own = list(group)
+            self.add(self._item_table("items.jsonl" if kind == "main" else f"items_{kind}.jsonl"), own)
+            self.items.update((item.item, item) for item in own)
+
+    def keep_pool(self, pool: Pool) -> None:
+        if not (self.path / POOL.file).exists():
+            self.correct(POOL, sorted(pool.questions))
+            self._pool = pool
+        self._require_pool()
+
     @cached_property
     def pool_index(self) -> PoolIndex:
         """For classing free text."""
-        self.require_pool()
+        self._require_pool()
         rows = self._pool.questions
         return PoolIndex(text for row in rows for text in (row.question, row.edited_question, row.donor_question))
-
-    def require_pool(self) -> None:
-        if self.manifest.pool_hash and self._pool.hash != self.manifest.pool_hash:
-            state = "has been changed. Move it away, and rerun" if (self.path / POOL).exists() else "is missing. Rerun"
-            raise KvspliceError(f"{self.path / POOL} {state} the bed with the same --pool to restore it.")
-
-    @cached_property
-    def _pool(self) -> Pool:
-        rows = read_lines(self.path / POOL, _QUESTION.validate_python) if self.manifest.pool_hash else ()
-        return Pool(tuple(rows))
 
     def finished_items(self, kind: str, count: int, design: Sequence[ProbedCell]) -> list[Item]:
         """Of the first `count`. Unfinished items are left out whole, so that all cells share their items."""
         items = [self.items[name] for index in range(count) if (name := item_id(kind, index)) in self.items]
         return [item for item in items if all(key in self.rows for probed in design for key in probed.keys(item))]
 
-    def add_items(self, items: Iterable[Item]) -> None:
-        self.items.update((item.item, item) for item in items)
+    def _require_pool(self) -> None:
+        path = self.path / POOL.file
+        if self.manifest.pool_hash and self._pool.hash != self.manifest.pool_hash:
+            state = "has been changed. Move it away, and rerun" if path.exists() else "is missing. Rerun"
+            raise KvspliceError(f"{path} {state} the bed with the same --pool to restore it.")
 
-    def add_rows(self, rows: Iterable[Measurement]) -> None:
-        self.rows.update((row.key, row) for row in rows)
+    @cached_property
+    def _pool(self) -> Pool:
+        return Pool(tuple(self[POOL]) if self.manifest.pool_hash else ())
+
+    @cached_property
+    def _answers(self) -> dict[str, str]:
+        return {row.question: row.answer for row in self._pool.questions if not row.edited_question}
+
+    def _item_table(self, file: str) -> Table[Item]:
+        return Table(file, lambda row: _read_item(row, self._answers), attrgetter("item"), _item_as_stored)
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    return read_header(folder / MANIFEST, Manifest, FORMAT_VERSION)
 
 
 def labelled_runs(folders: Iterable[Path]) -> dict[str, Run]:
@@ -90,52 +144,53 @@ def labelled_runs(folders: Iterable[Path]) -> dict[str, Run]:
     }
 
 
-def read_manifest(folder: Path) -> Manifest | None:
-    path = folder / MANIFEST
-    if not path.is_file():
-        return None
-    try:
-        with _reading(path):
-            stored = json.loads(path.read_text(encoding="utf-8-sig"))
-        if stored["format_version"] > FORMAT_VERSION:
-            raise KvspliceError(f"{folder} has format {stored['format_version']}, which needs a newer kvsplice.")
-        return Manifest.model_validate(stored)
-    except (ValueError, KeyError, TypeError) as error:
-        raise KvspliceError(f"{path} is damaged, or is not from kvsplice: {_cause(error)}.") from None
+def identity_differences(stored: Manifest, identity: Mapping[str, Any]) -> str:
+    """In words. It is empty if the two may be one run."""
+    return "; ".join(
+        f"its {key.removesuffix('_hash').replace('_', ' ')} is {_brief(key, theirs)}, not {_brief(key, ours)}"
+        for key, ours in identity.items()
+        if (theirs := getattr(stored, key)) not in (None, ours)
+        # A local model is known by its files, wherever it has been moved.
+        and not (
+            key == "model" and stored.revision == identity["revision"] and stored.revision.startswith(FOLDER_REVISION)
+        )
+    )
 
 
-def read_lines(path: Path, parse: Callable[[dict[str, Any]], Parsed]) -> Iterator[Parsed]:
-    """Each line of a JSONL file, but for a torn last one, which a killed writer leaves."""
-    if not path.exists():
-        return
-    with _reading(path), path.open("rb") as file:
-        for number, line in enumerate(file, 1):
-            if line.strip() and not is_torn(line):
-                try:
-                    yield parse(json.loads(line))
-                except (ValueError, KeyError, TypeError) as error:
-                    raise KvspliceError(f"{path}, line {number}, is damaged: {_cause(error)}.") from None
+def with_identity(stored: Manifest, identity: Mapping[str, Any]) -> Manifest:
+    """With the identity fields that it still lacked."""
+    return stored.model_copy(update={key: value for key, value in identity.items() if getattr(stored, key) is None})
 
 
-def is_torn(line: bytes) -> bool:
-    if line.endswith(b"\n"):
-        return False
-    try:
-        json.loads(line)
-    except ValueError:
-        return True
-    return False
+def _files_of(manifest: Manifest) -> set[str]:
+    """Beside the manifest, items and measurements."""
+    return {
+        *([POOL.file] if manifest.pool_hash else ()),
+        *(bed_file(record.bed) for record in manifest.beds.values() if record.custom),
+        *(f"verdicts/{name}.json" for name in manifest.beds),
+        *(f"sweeps/{name}.json" for name in manifest.sweeps),
+    }
 
 
-@contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise KvspliceError(f"Cannot read {path}: {error.strerror}.") from None
+def _brief(key: str, value: object) -> str:
+    return str(value)[:12] if key.endswith("_hash") else shorten(repr(value), 60) if key == "system" else str(value)
 
 
-def _cause(error: Exception) -> str:
-    if isinstance(error, ValidationError):
-        return describe_mistakes(error)
-    return f"it has no {error}" if isinstance(error, KeyError) else str(error)
+def _item_as_stored(item: Item) -> dict[str, Any]:
+    """An item's facts stand beside its fields, and a field that it does not use is left out."""
+    always = _ITEM.dump_python(item, mode="json", include=_ALWAYS_STORED)
+    used = _ITEM.dump_python(item, mode="json", exclude={"facts"}, exclude_defaults=True)
+    return {**always, **item.facts, **used}
+
+
+def _read_item(row: dict[str, Any], answers: Mapping[str, str]) -> Item:
+    """`answers` are the pool's, by question, for the items of a release that did not store them."""
+    facts = {name: value for name, value in row.items() if name not in _FIELDS and isinstance(value, int | str)}
+    item = _ITEM.validate_python({**row, "facts": facts})
+    if "differs_in" in facts and not item.document:
+        # The first release kept a sum's operands, and not the text round them.
+        return replace(Operands.of(item).as_item(item.item, item.triad, WITH_PRODUCT.frame), reply_ids=item.reply_ids)
+    if item.answer or item.edited_answer or item.donor_answer:
+        return item
+    own, edited, donor = (answers.get(item.wording(role), "") for role in ("original", "edited", "donor"))
+    return replace(item, answer=own, edited_answer=edited, donor_answer=donor)

@@ -6,9 +6,8 @@ from pathlib import Path
 import numpy as np
 from kvsplice.beds.catalogue import find_bed
 from kvsplice.beds.core.measurement import Measurement
-from kvsplice.beds.core.probes import Answers, Choice, Thinking
-from kvsplice.beds.core.reasoning import Reasoned
-from kvsplice.beds.items.item import Document, Item
+from kvsplice.beds.core.probes import Answers, Choice, Reasoned, Thinking
+from kvsplice.beds.items.item import Item, RawFrame
 from kvsplice.beds.items.sums import DONOR_KINDS, Operands
 
 from kvsplice.analysis.verdicts import bed_result
@@ -31,7 +30,7 @@ def stating(yes, log_odds):
 def item_for(bed, index):
     if bed in ("arith", "operand"):
         numbers = {"x": 10, "a": 20, "b": 2, "donor_x": 14, "donor_a": 27, "differs_in": DONOR_KINDS[index % 3]}
-        return Operands(**numbers).as_item(f"{bed}-{index:03d}", index, Document("", ""))
+        return Operands(**numbers).as_item(f"{bed}-{index:03d}", index, RawFrame("", ""))
     questions = [f"What is {role} number {index}?" for role in ("original", "edited", "donor")]
     return Item(f"main-{index:03d}", index // 3, *questions, "A reply.", (1,), paraphrase="Reworded?")
 

@@ -8,7 +8,7 @@ from kvsplice.beds.core.measurement import Measurement
 from kvsplice.beds.think import FIT_THINK
 
 from kvsplice.analysis.verdicts import bed_result
-from kvsplice.render.plain import caveats
+from kvsplice.views.verdicts import caveats
 from tests.analysis.synthetic import build_run, cells, judged, stating
 
 

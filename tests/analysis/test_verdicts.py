@@ -9,7 +9,7 @@ from kvsplice.beds.wording import PARAPHRASES
 from kvsplice.prereg.tolerances import read_tolerances
 
 from kvsplice.analysis.verdicts import bed_result
-from kvsplice.render.causes import explanation
+from kvsplice.views.verdicts import explanation
 from tests.analysis.synthetic import GOOD_CHECKS, build_run, cells, judged, stating
 
 

@@ -3,8 +3,7 @@ from itertools import combinations, pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvsplice.audit.alignment import MIN_RUN, Block, gaps, joined, match_tokens, pair_turns
-from kvsplice.audit.pairing import pair_identical
+from kvsplice.transcripts.alignment import MIN_RUN, TokenBlock, gaps, joined, match_tokens, pair_identical, pair_turns
 
 quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 tokens = st.lists(st.integers(0, 2), max_size=30).map(tuple)
@@ -38,7 +37,7 @@ def test_blocks_match_keep_their_order_and_with_the_gaps_cover_both_sides(cached
 def test_several_edits_of_unequal_length_are_found_exactly(stretches):
     cached, visible, expected, fresh = [], [], [], iter(range(1000))
     for kept, removed, added in stretches:
-        expected.append(Block(len(cached), len(visible), kept))
+        expected.append(TokenBlock(len(cached), len(visible), kept))
         shared = [next(fresh) for _ in range(kept)]
         cached += shared + [next(fresh) for _ in range(removed)]
         visible += shared + [next(fresh) for _ in range(added)]
@@ -46,12 +45,12 @@ def test_several_edits_of_unequal_length_are_found_exactly(stretches):
 
 
 def test_a_chance_match_inside_an_edit_is_not_stale():
-    assert match_tokens((1, 2, 7, 3, 9), (1, 4, 7, 5, 6, 9)) == [Block(0, 0, 1), Block(4, 5, 1)]
+    assert match_tokens((1, 2, 7, 3, 9), (1, 4, 7, 5, 6, 9)) == [TokenBlock(0, 0, 1), TokenBlock(4, 5, 1)]
 
 
 def test_a_deleted_turn_does_not_lend_its_header():
     first, removed, last = (0, 11, 12, 1), (0, 21, 22, 23, 1), (0, 31, 32, 1)
-    assert align([first, removed, last], [first, last])[2] == [Block(0, 0, 4), Block(9, 4, 4)]
+    assert align([first, removed, last], [first, last])[2] == [TokenBlock(0, 0, 4), TokenBlock(9, 4, 4)]
 
 
 @quick

@@ -6,11 +6,11 @@ import pytest
 from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
 
-from kvsplice.audit.export import audit_frame
-from kvsplice.audit.rendering import shared
 from kvsplice.audit.summary import stored_summary
-from kvsplice.render.audit_tables import cautions
 from kvsplice.store.run import Run
+from kvsplice.transcripts.rendering import shared
+from kvsplice.views.audits import cautions
+from kvsplice.views.export import audit_frame
 from tests.audit import templates
 from tests.audit.conversations import audit, case, chat, tool, tool_chat
 from tests.audit.test_transcripts import call, result

@@ -6,8 +6,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from kvsplice.audit.preparation import PreparedCase
-from kvsplice.audit.transcript import Transcript
 from kvsplice.store.manifest import AuditSettings
+from kvsplice.transcripts.transcript import Transcript
 from tests.audit import templates
 from tests.audit.conversations import case, chat, read, system, tool
 from tests.tiny import CHATML

@@ -7,8 +7,7 @@ import sys
 import pytest
 from kvsplice.interventions.errors import KvspliceError
 
-from kvsplice.audit.reading.case_file import read_cases
-from kvsplice.audit.reading.edits import MASK
+from kvsplice.transcripts.case_file import MASK, read_cases
 from tests.audit.conversations import case, chat, read, system, tool, tool_chat
 from tests.audit.test_transcripts import trip
 from tests.cli import ROOT

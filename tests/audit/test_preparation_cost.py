@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
-from kvsplice.audit.cases import Case
-from kvsplice.audit.policies import DEFAULT_POLICIES
 from kvsplice.audit.preparation import PreparedCase
-from kvsplice.audit.reading.edits import drop_oldest, mask_tool_results
+from kvsplice.transcripts.case_file import drop_oldest, mask_tool_results
+from kvsplice.transcripts.cases import Case
+from kvsplice.transcripts.policies import DEFAULT_POLICIES
 from tests.audit import templates
 from tests.audit.conversations import case, chat
 from tests.audit.test_formats import SETTINGS

@@ -2,8 +2,8 @@ import pytest
 from kvsplice.interventions.models.replies import ReplyFormat, Said
 from trl.chat_template_utils import add_response_schema
 
-from kvsplice.audit.cases import Case
-from kvsplice.audit.scoring import Rubric, Written
+from kvsplice.transcripts.cases import Case
+from kvsplice.transcripts.scoring import Rubric, Written
 from tests.audit.conversations import case, chat
 from tests.audit.templates import real_chat
 

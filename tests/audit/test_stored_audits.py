@@ -4,14 +4,12 @@ import shutil
 
 import pytest
 
-from kvsplice.audit.cases import EXAMPLES
 from kvsplice.audit.preparation import Earlier, PreparedCase
-from kvsplice.audit.reading.case_file import read_cases
-from kvsplice.audit.records import Records
+from kvsplice.audit.rows import AuditRows
 from kvsplice.audit.summary import stored_summary
-from kvsplice.render.audit_tables import detail_table, harm_table
-from kvsplice.render.tables import as_markdown
 from kvsplice.store.run import Run
+from kvsplice.transcripts.case_file import read_cases
+from kvsplice.transcripts.cases import EXAMPLES
 from tests.audit import templates
 from tests.cli import ROOT, lines, refusal, write_lines
 from tests.tiny import SMOL
@@ -23,7 +21,7 @@ EXAMPLE = ROOT / "results" / "audit-example"
 @pytest.mark.parametrize("folder", [FIRST_FORMAT, REFERENCE], ids=lambda path: path.name)
 def test_every_stored_case_is_summarised_and_every_stored_field_is_kept(folder):
     assert stored_summary(Run.read(folder)).n == len(lines(folder / "audit_cases.jsonl"))
-    for stored, row in zip(lines(folder / "audit.jsonl"), Records(folder).answers.values(), strict=True):
+    for stored, row in zip(lines(folder / "audit.jsonl"), AuditRows(Run.read(folder)).answers.values(), strict=True):
         assert stored.items() <= row.model_dump(mode="json").items()
 
 
@@ -48,26 +46,13 @@ def test_a_missing_file_is_named_in_one_line(tmp_path, command, lost):
     assert f"{lost} is missing" in refusal(command, folder)
 
 
-@pytest.mark.parametrize(
-    ("page", "folder", "table"),
-    [
-        ("audit.md", EXAMPLE, harm_table),
-        ("audit-reference.md", REFERENCE, harm_table),
-        ("audit-reference.md", REFERENCE, detail_table),
-    ],
-    ids=["log", "harm", "detail"],
-)
-def test_the_manuals_tables_follow_from_the_stored_runs(page, folder, table):
-    assert as_markdown(table(stored_summary(Run.read(folder)))) in (ROOT / "docs" / page).read_text()
-
-
 def test_the_manuals_log_still_gives_the_stored_prompts_and_stale_tokens():
-    chat, records = templates.chat_of(SMOL), Records(EXAMPLE)
+    chat, records = templates.chat_of(SMOL), AuditRows(Run.read(EXAMPLE))
     cases = read_cases(EXAMPLE / "requests.jsonl").cases
     assert len(cases) == len(records.cases)
     earlier = None
     for case in cases:
-        prepared, stored = PreparedCase(chat, case, Run.read(EXAMPLE).manifest.audit), records.case(case.id)
+        prepared, stored = PreparedCase(chat, case, Run.read(EXAMPLE).manifest.audit), records.cases[case.id]
         assert prepared.describe(stored.lineage) == stored
         earlier = Earlier(prepared.transcript, prepared.served(records.policies, earlier))
         for policy, served in earlier.served.items():

@@ -5,13 +5,12 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 
-from kvsplice.audit.cases import Case
-from kvsplice.audit.differences import differences
-from kvsplice.audit.policies import serve
-from kvsplice.audit.preparation import PreparedCase
+from kvsplice.audit.preparation import PreparedCase, differences
 from kvsplice.audit.rows import Difference
-from kvsplice.audit.transcript import Transcript
 from kvsplice.store.manifest import AuditSettings
+from kvsplice.transcripts.cases import Case
+from kvsplice.transcripts.policies import serve
+from kvsplice.transcripts.transcript import Transcript
 from tests.audit import templates
 from tests.audit.conversations import case, chat, read, system
 

@@ -4,9 +4,9 @@ import ast
 from pathlib import Path
 
 import pytest
+from kvsplice.interventions.backends.ndif.backend import SHIPPED_MODULES
 from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.queries import CacheDistance, Closing, Divergence, Generate
-from kvsplice.interventions.shipped import SHIPPED_MODULES
 from kvsplice.interventions.states import Part, Span, State
 
 # On the import allow-list of older NDIF servers.

@@ -1,8 +1,8 @@
 """A thinking mode is found from the chat template alone."""
 
 import pytest
-from kvsplice.interventions.conversation import Surroundings
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.chat import Surroundings
 from kvsplice.interventions.models.thinking import ThinkingMode
 from kvsplice.interventions.queries import Closing, Generate
 from kvsplice.interventions.states import State

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from kvsplice.beds.items.pool import Question
 from kvsplice.beds.items.pool_formats import MAX_BYTES
 from kvsplice.beds.items.pool_reader import MAX_QUESTIONS, read_pool
-from kvsplice.interventions.conversation import Turn
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.chat import Turn
 
 EXPECTED = (Question("Where is Évora, roughly?", "places", "Portugal"), Question("日本の首都は?", "capitals", "7"))
 CLEAN = 'question,topic,answer\n"Where is Évora, roughly?",places,Portugal\n日本の首都は?,capitals,7\n'

@@ -6,9 +6,9 @@ import pytest
 import torch
 from transformers.models.smollm3.modeling_smollm3 import apply_rotary_pos_emb
 
-from kvsplice.audit.live.records import ReplayFolder
-from kvsplice.audit.live.requests import PLACEHOLDER
-from kvsplice.audit.reuse import llama_cpp_reuse
+from kvsplice.audit.replays import REPLAYS, ReplayFolder
+from kvsplice.tasks.replay import PLACEHOLDER
+from kvsplice.transcripts.policies import llama_cpp_reuse
 from tests.audit.conversations import case, chat
 from tests.cli import as_json, invoke, on, write_lines
 from tests.engine.bench import TOLERANCE, VISIBLE, gap
@@ -69,7 +69,7 @@ def test_no_policy_explains_smollm3_since_the_server_rotates_keys_that_have_no_p
     assert own["predicted"] == len(SHORT) - own["stale"]
     assert min(fit["largest_gap"] for fit in found["fits"]) > VISIBLE
 
-    top = ReplayFolder(tmp_path / "run").replays[SHORT[0]].warm.first_tokens
+    top = ReplayFolder(tmp_path / "run")[REPLAYS][SHORT[0]].warm.first_tokens
     log_probs = with_keys_rotated_in_layer(3, Oracle(folder), *CASES[SHORT[0]][1:3])
     left = gap([log_probs[entry.token_id].item() for entry in top], [entry.log_prob for entry in top])
     print(f"With that layer's moved keys rotated too, the gap is {left:.5f}")

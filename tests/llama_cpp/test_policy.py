@@ -4,11 +4,11 @@ import httpx
 import pytest
 from kvsplice.interventions.queries import Score
 
-from kvsplice.audit.messages import Prompt
-from kvsplice.audit.policies import RECOMPUTE, serve
 from kvsplice.audit.preparation import Earlier, PreparedCase
-from kvsplice.audit.transcript import Transcript
 from kvsplice.servers.client import Server
+from kvsplice.transcripts.messages import Prompt
+from kvsplice.transcripts.policies import RECOMPUTE, serve
+from kvsplice.transcripts.transcript import Transcript
 from tests.audit.conversations import audit, chat, read
 from tests.audit.test_formats import SETTINGS
 from tests.engine.bench import TOLERANCE, VISIBLE, Bench, gap

@@ -5,7 +5,6 @@ import shutil
 import pytest
 import torch
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.models import adapter as adapters
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
@@ -40,7 +39,7 @@ def test_the_adapted_model_is_measured(tiny, trained, folder):
 
 
 def test_without_peft_the_adapter_is_named(folder, monkeypatch):
-    monkeypatch.setattr(adapters, "find_spec", lambda name: None)
+    monkeypatch.setattr("kvsplice.interventions.models.checkpoint.find_spec", lambda name: None)
     with pytest.raises(KvspliceError, match=r"holds an adapter, which needs peft.*pip install peft"):
         open_checkpoint(str(folder))
 

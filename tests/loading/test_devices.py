@@ -3,13 +3,12 @@
 import pytest
 import torch
 from kvsplice.interventions.backends import devices
-from kvsplice.interventions.backends.local import LocalBackend, local_limits
-from kvsplice.interventions.backends.torch_settings import full_precision
+from kvsplice.interventions.backends.local import LocalBackend, full_precision, local_limits
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.limits import GIB
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 
-from kvsplice.runner.model_handle import SMALL_MODEL, STUDY_MODEL, ModelOptions
+from kvsplice.handle import SMALL_MODEL, STUDY_MODEL, ModelOptions
 from tests.loading.models import engine_reading, handle_of
 
 # Name, compute capability and GiB.

@@ -7,9 +7,8 @@ import pytest
 from kvsplice.interventions.backends.local import LocalBackend
 from kvsplice.interventions.backends.ndif.backend import RemoteBackend
 from kvsplice.interventions.compile.plan import Plan
-from kvsplice.interventions.engine import Engine
+from kvsplice.interventions.engine import Engine, Listener
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.listener import Listener
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 from kvsplice.interventions.queries import CacheDistance, Divergence, Generate, Score
 from kvsplice.interventions.states import Span, State, with_stale_reply

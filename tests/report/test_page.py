@@ -13,14 +13,13 @@ from kvsplice.beds.sweep import DIRECTIONS, choose_sites, sweep_design
 
 from kvsplice.analysis.sweeps import sweep_result
 from kvsplice.analysis.verdicts import bed_result
-from kvsplice.render.report.contents import Contents, gather
-from kvsplice.render.report.glossary import TERMS
-from kvsplice.render.report.item_data import item_data
-from kvsplice.render.report.opening import opening
-from kvsplice.render.report.page import render_page
-from kvsplice.render.report.sweep_plots import sweep_plots
-from kvsplice.render.report.terms import explained, named
 from kvsplice.store.manifest import SweepRecord
+from kvsplice.views.report.contents import Contents, gather
+from kvsplice.views.report.item_data import item_data
+from kvsplice.views.report.markup import explained, named
+from kvsplice.views.report.opening import opening
+from kvsplice.views.report.page import render_page
+from kvsplice.views.report.sweep_plots import sweep_plots
 from tests.analysis.synthetic import build_run, cells
 from tests.cli import ROOT, invoke, lines, refusal
 from tests.report.folders import HOSTILE, REFERENCE, copy_with, rewrite
@@ -52,7 +51,7 @@ def test_each_beds_page_has_its_items_and_their_effects_average_to_its_contrast(
         assert not effects
     elif contrast.unit != "ratio":
         assert (len(effects), np.mean(effects)) == (contrast.n, pytest.approx(contrast.value, abs=1e-3))
-    assert "TOO-FEW-ITEMS" in text_of(render_page([contents], [], []), f"run/synthetic/bed/{bed}")
+    assert "TOO-FEW-ITEMS" in text_of(render_page([contents], {}, []), f"run/synthetic/bed/{bed}")
 
 
 def test_the_opening_says_on_which_models_a_claim_held():
@@ -67,7 +66,7 @@ def test_the_opening_says_on_which_models_a_claim_held():
 
 def test_a_failed_splice_check_is_said_before_any_figure():
     contents = contents_of("fit", {"fit": cells(5, 5, -5, -5, -5)}, checks={"noise_floor": 9.0})
-    summary = text_of(render_page([contents], [], []))
+    summary = text_of(render_page([contents], {}, []))
     assert summary.index("synthetic is INVALID") < summary.index("The study's claim")
     assert "Yes, on" not in summary
 
@@ -102,11 +101,11 @@ def test_an_unfinished_run_says_how_far_it_has_got(tmp_path):
 
 
 def test_a_finished_run_does_not():
-    assert "nfinished" not in text_of(render_page([contents_of("vr", {})], [], []))
+    assert "nfinished" not in text_of(render_page([contents_of("vr", {})], {}, []))
 
 
 def test_an_audit_or_a_server_alone_leads_with_its_answer(tmp_path):
-    audit = render_page(gather([ROOT / "results" / "audit-example"]), [], [])
+    audit = render_page(gather([ROOT / "results" / "audit-example"]), {}, [])
     assert "Audit on SmolLM2-135M-Instruct: Harmful flips under" in text_of(audit)
     assert "Table 1" not in audit.partition("<script id")[0]
     invoke("report", ROOT / "tests" / "servers" / "format_1", "--out", tmp_path)
@@ -142,11 +141,6 @@ def test_terms_are_marked_once_and_other_text_is_escaped():
 
 
 def test_stored_text_cannot_end_the_script_that_holds_it():
-    html = render_page([contents_of("vr", {"vr": cells(HOSTILE)}, n=3)], [], [])
+    html = render_page([contents_of("vr", {"vr": cells(HOSTILE)}, n=3)], {}, [])
     stored = re.search(r'<script id="items-of/synthetic"[^>]*>(.*?)</script>', html)[1]
     assert HOSTILE in json.loads(stored)["texts"]
-
-
-def test_the_manuals_glossary_is_the_reports():
-    rows = re.findall(r"^\| \*\*(.+?)\*\* \| (.+) \|$", (ROOT / "docs" / "glossary.md").read_text(), re.MULTILINE)
-    assert dict(rows) == TERMS

@@ -11,7 +11,7 @@ import pytest
 from filelock import FileLock
 from kvsplice.interventions import splice
 
-from kvsplice.render.report.contents import gather
+from kvsplice.views.report.contents import gather
 from tests.cli import ROOT, as_json, invoke, lines, measurements, on, refusal
 from tests.report.folders import rewrite
 

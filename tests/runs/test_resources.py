@@ -16,9 +16,9 @@ from benchmarks.baseline import Baseline
 from benchmarks.commands import ROOT
 from benchmarks.memory import working_peak
 from benchmarks.task import AGREEMENT, task_of
-from kvsplice.runner.experiment import Experiment
-from kvsplice.runner.model_handle import ModelHandle, ModelOptions
+from kvsplice.handle import ModelHandle, ModelOptions
 from kvsplice.store.run import Run
+from kvsplice.tasks.beds import Experiment
 from tests.cli import as_json, invoke, on
 from tests.tiny import DEVICE, SHARED
 

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from kvsplice.servers import loop, words
+from kvsplice.servers import connection, scenarios
 from kvsplice.servers.connection import KEY_VARIABLE
 from tests.servers.mock import MockServer
 
@@ -25,13 +25,13 @@ def serve():
 def waits(monkeypatch):
     """The backoff's pauses, which are noted and not taken."""
     noted = []
-    monkeypatch.setattr(loop, "sleep", noted.append)
+    monkeypatch.setattr(connection, "sleep", noted.append)
     return noted
 
 
 @pytest.fixture(autouse=True)
 def repeatable(monkeypatch, tmp_path):
     """Seeded draws, no key of the developer's, and a scratch folder for whatever has no --out."""
-    monkeypatch.setattr(words, "_RANDOM", random.Random(0))
+    monkeypatch.setattr(scenarios, "_RANDOM", random.Random(0))
     monkeypatch.delenv(KEY_VARIABLE, raising=False)
     monkeypatch.chdir(tmp_path)

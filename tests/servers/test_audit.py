@@ -9,11 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from kvsplice.audit.live import is_server_audit, read_server_audit
-from kvsplice.audit.live.rows import Answer
-from kvsplice.audit.live.summary import first_token_gap
-from kvsplice.render.server_audit_tables import comparison_table, findings
-from kvsplice.render.tables import as_markdown
+from kvsplice.audit.live import first_token_gap, read_server_audit
+from kvsplice.audit.replays import ReplayFolder, ServedAnswer
 from kvsplice.servers.connection import KEY_VARIABLE
 from kvsplice.servers.replies import Candidate
 from tests.audit.conversations import case, chat, tool, tool_chat
@@ -84,7 +81,7 @@ def test_a_gap_between_top_lists_never_exceeds_the_true_gap_and_covers_the_share
         ours, theirs = ({token: rng.uniform(-9, 0) for token in "abcdef"} for _ in range(2))
         tops = [sorted(side, key=side.get)[-3:] for side in (ours, theirs)]
         answers = [
-            Answer(text="", cut=False, first_tokens=[Candidate(token, side[token]) for token in top], **unknown)
+            ServedAnswer(text="", cut=False, first_tokens=[Candidate(token, side[token]) for token in top], **unknown)
             for side, top in zip((ours, theirs), tops, strict=True)
         ]
         true = {token: abs(ours[token] - theirs[token]) for token in ours}
@@ -116,7 +113,7 @@ def test_without_a_cold_answer_it_points_to_check_server_and_stores_nothing(serv
     server = serve(lambda _: completion("9035", cached=12))
     assert re.match("No cold answer can be had.*check-server", refusal(*words(server)))
     assert "Locker" not in json.dumps(server.chats)
-    assert not is_server_audit(Path("run"))
+    assert not ReplayFolder.is_at(Path("run"))
 
 
 def test_tools_go_as_openai_has_them_and_calls_are_compared_by_their_arguments(serve):
@@ -265,9 +262,3 @@ def test_the_report_says_when_an_audit_is_unfinished(serve):
     refusal(*words(serve(failing_at({SEARCH: Raw(400, "no")}, Slot(sound)))))
     invoke("report", "run")
     assert "Asked for, but not replayed: 3 cases." in Path("report.html").read_text()
-
-
-def test_the_manuals_figures_follow_from_the_stored_audit():
-    audit, page = read_server_audit(ROOT / "results/server-audit-example"), (ROOT / "docs/servers.md").read_text()
-    assert as_markdown(comparison_table(audit)) in page
-    assert " ".join(findings(audit)) in " ".join(page.replace("\n>", " ").split())

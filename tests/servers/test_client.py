@@ -5,9 +5,8 @@ import json
 import pytest
 
 from kvsplice.servers.client import COLD_SEARCH_REQUESTS, Server
-from kvsplice.servers.connection import api_root
-from kvsplice.servers.errors import NoColdAnswer
-from kvsplice.servers.replies import Candidate, ToolCall, read_reply
+from kvsplice.servers.connection import NoColdAnswer, api_root
+from kvsplice.servers.replies import Candidate, ServedCall, read_reply
 from tests.servers.mock import Raw, completion
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -28,7 +27,7 @@ def test_messages_and_tools_go_in_and_calls_and_counts_come_out(serve):
     sent = {"model": "mock", "messages": HELLO, "tools": tools, "temperature": 0, "max_tokens": 5}
     assert mock.chats == [{**sent, "logprobs": True, "top_logprobs": 20}]
     assert [path for path, _, _ in mock.received] == ["/v1/models", "/v1/chat/completions"]
-    assert reply.tool_calls == (ToolCall("tide", '{"port": "Hull"}'),) * 2
+    assert reply.tool_calls == (ServedCall("tide", '{"port": "Hull"}'),) * 2
     assert reply.top_log_probs == ((Candidate("a", -1.0), Candidate("b", -2.0)),)
     assert (reply.text, reply.cut, reply.prompt_tokens, reply.cached_tokens) == ("", False, 400, 9)
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from kvsplice.servers import is_server_check, read_server_check
+from kvsplice.servers.records import CheckFolder
+from kvsplice.servers.result import read_server_check
 from kvsplice.store.files import locked
 from tests.cli import ROOT, invoke, lines
 from tests.servers.commands import checked, failure
@@ -93,7 +94,7 @@ def test_a_folder_in_use_is_refused(begun):
 
 def test_the_first_format_still_reads_and_resumes(serve):
     result = read_server_check(FORMAT_1)
-    assert (is_server_check(FORMAT_1), is_server_check(ROOT / "tests/formats/1")) == (True, False)
+    assert (CheckFolder.is_at(FORMAT_1), CheckFolder.is_at(ROOT / "tests/formats/1")) == (True, False)
     assert [scenario.name for scenario in result.scenarios if scenario.verdict == "STALE"] == ["deleted-turn"]
     assert (result.verdict, result.trials, result.prompt_tokens) == ("STALE", 100, 80_000)
     assert result.scenarios[0].log_probs.shift.nats == pytest.approx(0.3, abs=0.03)

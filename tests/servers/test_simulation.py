@@ -8,12 +8,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from kvsplice.servers.effects import log_prob_effect
-from kvsplice.servers.permutation import log_prob_p, text_p
+from kvsplice.servers.effects import log_prob_effect, log_prob_p, text_p
 from kvsplice.servers.records import Trial
-from kvsplice.servers.result import FALSE_ALARM_RATE, LEVEL, Verdict, judge, overall_verdict
-from kvsplice.servers.scenarios import SCENARIOS
-from kvsplice.servers.words import KINDS, draw_word
+from kvsplice.servers.result import FALSE_ALARM_RATE, LEVEL, ServerVerdict, judge_scenario, overall_verdict
+from kvsplice.servers.scenarios import KINDS, SCENARIOS, draw_word
 
 
 def simulated(rng, shift=0.0, count=20):
@@ -36,8 +34,8 @@ def simulated(rng, shift=0.0, count=20):
 @pytest.mark.parametrize("checks", [30, pytest.param(1000, marks=pytest.mark.slow)])
 def test_a_sound_server_is_called_stale_no_more_often_than_promised(checks):
     rng = random.Random(1)
-    results = [[judge(name, simulated(rng)) for name in SCENARIOS] for _ in range(checks)]
-    alarms = sum(overall_verdict(scenarios) is Verdict.STALE for scenarios in results)
+    results = [[judge_scenario(name, simulated(rng)) for name in SCENARIOS] for _ in range(checks)]
+    alarms = sum(overall_verdict(scenarios) is ServerVerdict.STALE for scenarios in results)
     print(f"\n{alarms} false alarms in {checks} checks")
     assert alarms <= stats.binom.ppf(0.99, checks, FALSE_ALARM_RATE)
 

@@ -8,25 +8,35 @@ from typing import Any
 
 import nnsight
 import torch
+from kvsplice.interventions import splice
 from kvsplice.interventions.backends.ndif.errors import NOT_EAGER, ModelUnavailable, NotPinned
 from kvsplice.interventions.backends.ndif.limits import remote_limits
-from kvsplice.interventions.backends.ndif.preflight import SPLIT_HEADS, find_deployment, server_versions, unavailable
+from kvsplice.interventions.backends.ndif.preflight import (
+    SPLIT_HEADS,
+    TEXT_TASK,
+    find_deployment,
+    server_versions,
+    unavailable,
+)
 from kvsplice.interventions.backends.ndif.service import Service
-from kvsplice.interventions.backends.ndif.status import TEXT_TASK
-from kvsplice.interventions.compile.plan import Job, Output, Plan
+from kvsplice.interventions.compile.plan import Plan
+from kvsplice.interventions.engine import SILENT, Listener
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError, first_line
+from kvsplice.interventions.execution import decoding, drafting, masks, passes, reading, writing
+from kvsplice.interventions.execution.passes import traced
+from kvsplice.interventions.job import Job, Output
 from kvsplice.interventions.limits import DTYPE_BYTES
-from kvsplice.interventions.listener import SILENT, Listener
 from kvsplice.interventions.models.checkpoint import Checkpoint
-from kvsplice.interventions.shipped import SHIPPED_MODULES
-from kvsplice.interventions.splice import execute, traced
+from kvsplice.interventions.splice import execute
 from nnsight.schema.request import RequestModel
 from nnsight.tracing.backend import Backend
 from transformers import AutoModelForImageTextToText
 
+SHIPPED_MODULES = (splice, decoding, drafting, masks, passes, reading, writing)
+
 
 class RemoteBackend:
-    """`jobs` counts the jobs submitted, the first tiny one included and retries not."""
+    """A model on an NDIF server. `jobs` counts the jobs submitted, the first tiny one included and retries not."""
 
     def __init__(self, checkpoint: Checkpoint, service: Service, on_status: Callable[[str], None]) -> None:
         self.jobs = 0

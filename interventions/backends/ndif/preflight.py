@@ -1,26 +1,66 @@
-"""What an NDIF server's own pages say, before any job, about whether it can run a checkpoint."""
+"""Finds a usable deployment on an NDIF server's status page, or says why there is none and what to use instead."""
 
 from __future__ import annotations
 
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvsplice.interventions.backends.ndif.service import Service
-from kvsplice.interventions.backends.ndif.status import IMAGE_TASK, TEXT_TASK, Replica, language_models
-from kvsplice.interventions.backends.ndif.suggestions import chat_models
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.admission import admit
 from kvsplice.interventions.models.checkpoint import Checkpoint
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+from pydantic import BaseModel, ValidationError
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers.utils import cached_file
+
+# A model that also reads images is a language model beneath, under another pipeline task.
+TEXT_TASK, IMAGE_TASK = "text-generation", "image-text-to-text"
+_TENSOR_PARALLEL_ACTOR = re.compile(r"\.tp\.|TPModel")
 
 SPLIT_HEADS = "so each GPU's cache holds only some of the heads, and a splice needs them all"
 # Payloads are nnsight's pickled objects, and the shipped code relies on transformers 5's caches.
 _SERIES = {"nnsight": "0.8", "transformers": "5"}
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+# The status page has no chat templates, so names have to tell.
+_CHAT_NAME = re.compile(r"instruct|chat|-it\b|gpt-oss|(qwen3|smollm3)(?!.*base)", re.IGNORECASE)
+_ALWAYS_THINKS = re.compile(r"-r1\b|qwq|think|reasoning", re.IGNORECASE)
+
+
+class Replica(BaseModel):
+    """One copy of a model, under the page's own field names. A `revision` of None is the main branch."""
+
+    repo_id: str
+    model_key: str
+    task: str | None = None
+    revision: str | None = None
+    # The model's config, as JSON.
+    config: str | None = None
+    pinned: bool | None = None
+    deployment_level: str | None = None
+    application_state: str | None = None
+    actor_class: str | None = None
+    gpus: int | None = None
+    # None where the server's default applies, which the page does not give.
+    execution_timeout_seconds: float | None = None
+
+    @property
+    def splits_heads(self) -> bool:
+        """Whether it is tensor-parallel. Other models on several GPUs have whole layers on each."""
+        return self.gpus != 1 and bool(_TENSOR_PARALLEL_ACTOR.search(self.actor_class or ""))
+
+
+def language_models(service: Service) -> list[Replica]:
+    """Those that are loaded; the page also lists models that are merely downloaded."""
+    entries = (service.get("/status").get("deployments") or {}).values()
+    try:
+        replicas = [Replica(**entry) for entry in entries if entry.get("model_key") and entry.get("repo_id")]
+    except ValidationError:
+        raise KvspliceError(f"{service.address} lists its models in a form that kvsplice does not know.") from None
+    return [replica for replica in replicas if replica.task in (TEXT_TASK, IMAGE_TASK, None)]
 
 
 @dataclass(frozen=True)
@@ -105,3 +145,24 @@ def _contradicts(revision: str | None, checkpoint: Checkpoint) -> bool:
         except OSError:
             return False
     return revision != checkpoint.hub_revision
+
+
+def chat_models(replicas: Iterable[Replica]) -> list[str]:
+    """The names of those that beds could run on."""
+    named = {
+        replica.repo_id: replica.config
+        for replica in replicas
+        if _CHAT_NAME.search(replica.repo_id)
+        and not _ALWAYS_THINKS.search(replica.repo_id)
+        and not replica.splits_heads
+        and replica.application_state != "UNHEALTHY"
+    }
+    return sorted(name for name, config in named.items() if not config or _is_admitted(config, name))
+
+
+def _is_admitted(config: str, name: str) -> bool:
+    try:
+        admit(AutoConfig.for_model(**json.loads(config)), name)
+    except (KvspliceError, ValueError, TypeError):
+        return False
+    return True

@@ -21,6 +21,7 @@ from kvsplice.interventions.backends.ndif.errors import (
     one_line,
 )
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.private import post_request
 from nnsight import CONFIG
 from nnsight.intervention.backends import remote as nnsight_remote
 from nnsight.schema.request import RequestModel
@@ -39,7 +40,7 @@ _HTTP_TIMEOUT = httpx.Timeout(90, connect=10)
 
 
 class Service:
-    """`address` is the host without credentials, which is safe to show and to store."""
+    """An NDIF server. `address` is the host without credentials, which is safe to show and to store."""
 
     def __init__(self, host: str | None) -> None:
         self._host = (host or os.environ.get("NDIF_HOST") or CONFIG.API.HOST).strip().rstrip("/")
@@ -102,7 +103,7 @@ class Service:
         try:
             session = json.loads(_next_message(socket))["session_id"]
             request = RequestModel(model_key=model_key, session_id=session, compress=True, env=env)
-            response, shown = client._post(request, payload), None
+            response, shown = post_request(client, request, payload), None
             while response.status != Status.COMPLETED:
                 if response.status == Status.ERROR:
                     raise job_failure(self._redacted(response.description))

@@ -11,6 +11,7 @@ import torch
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.job import Masking
 from kvsplice.interventions.models.architecture import Architecture, LayerCache, Proof, model_class
+from kvsplice.interventions.private import attention_of
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ def describe(model: Any, findings: Findings) -> Architecture:
         context_cause=cause,
         pass_columns=_column_limit(text),
         masking=masking,
-        attention=text._attn_implementation,
+        attention=attention_of(text),
         # The tiny model has two heads wherever the real one has several.
         cache=tuple(
             replace(cache, heads=_kv_heads(layer)) if cache.heads > 1 else cache

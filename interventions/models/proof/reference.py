@@ -11,7 +11,7 @@ from transformers import DynamicCache
 
 
 class Reference:
-    """Shares no code with the engine. Log-probabilities are [tokens, vocab]."""
+    """The splice in plain transformers. It shares no code with the engine. Log-probabilities are [tokens, vocab]."""
 
     def __init__(self, model: Any) -> None:
         self._model = model

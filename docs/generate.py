@@ -1,0 +1,179 @@
+"""Writes the manual's tables from the stored runs and the glossary.
+
+A comment such as `<!-- generated: claims -->` stands before each, and names a function here and its arguments.
+With `--check`, nothing is written, and the exit code says whether any page is out of date.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from functools import cache
+from pathlib import Path
+from textwrap import fill
+
+import numpy as np
+from kvsplice.beds.sweep import DIRECTIONS
+from kvsplice.stats.estimate import Estimate
+from kvsplice.stats.ratios import share
+
+import kvsplice
+from kvsplice.analysis.results import BedResult, SweepResult
+from kvsplice.analysis.study import table_lines
+from kvsplice.analysis.verdicts import bed_results
+from kvsplice.audit.live import read_server_audit
+from kvsplice.audit.summary import stored_summary
+from kvsplice.store.run import Run
+from kvsplice.views.audits import detail_table, harm_table
+from kvsplice.views.bed_tables import cut_table, overview
+from kvsplice.views.document import as_markdown, text_table
+from kvsplice.views.formats import with_interval
+from kvsplice.views.glossary import GLOSSARY
+from kvsplice.views.replays import comparison_table, findings
+from kvsplice.views.study import claims_table, table_one_document
+from kvsplice.views.sweeps import sweep_table
+
+ROOT = Path(__file__).parents[1]
+RESULTS = ROOT / "results"
+MODELS = {"smollm2-1.7b": "SmolLM2-1.7B, in words", "smollm3-3b": "SmolLM3-3B", "granite-3.3-2b": "Granite 3.3 2B"}
+LARGER = list(MODELS)[1:]
+_GENERATED = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+# By a row's label, its bed and its contrast.
+_ACCOUNTS = {
+    "The reply was predictable, but misfitted": ("accounts", "S_primed"),
+    "One vector is added to a fresh cache": ("accounts", "S_vector"),
+    "It is taken from a stale cache": ("accounts", "S_removed"),
+    "A random vector is added": ("accounts", "S_random"),
+}
+_WORDINGS = {
+    "The study's wording": ("wording", "S_fit"),
+    "Five paraphrases, pooled": ("wording", "S"),
+    **{f"fit_{name}": ("wording", f"S_fit_{name}") for name in ("relevant", "asked", "match", "address", "satisfied")},
+    "After two sentences of filler": ("wording", "S_fit_after_filler"),
+    "Asked about the first reply, at once": ("distance", "S_0"),
+    "After one unrelated exchange": ("distance", "S_1"),
+    "After three": ("distance", "S_3"),
+}
+
+
+def claims() -> str:
+    return as_markdown(claims_table(_by_model()))
+
+
+def table_one() -> str:
+    return as_markdown(*table_one_document(table_lines(_by_model())).blocks)
+
+
+def verdicts(folder: str) -> str:
+    return as_markdown(overview(_beds(folder).values()))
+
+
+def cuts(folder: str) -> str:
+    return as_markdown(cut_table(_beds(folder).values()))
+
+
+def sweep(folder: str) -> str:
+    """Without its single heads."""
+    swept = _sweep(folder)
+    return as_markdown(sweep_table(swept.model_copy(update={"sites": [s for s in swept.sites if not s.reader]})))
+
+
+def readers() -> str:
+    rows = []
+    for folder in LARGER:
+        swept = _sweep(folder)
+        heads = {site.name: "layer {}, head {}".format(*site.reader) for site in swept.sites if site.reader}
+        for way, what in zip(DIRECTIONS, ("carried", "removed"), strict=True):
+            cells = (f"{heads[part.name]}: {with_interval(part.held_out)}" for part in swept.strongest_readers[way])
+            rows.append([f"{MODELS[folder]}, {what}", *cells])
+    return as_markdown(text_table(("Share", "Strongest head", "Second", "Third"), rows))
+
+
+def accounts() -> str:
+    quoted = ["What is left when the probe quotes the visible question", *map(_left_by_a_quote, MODELS)]
+    header = ("Share of the stale cache's effect on fit", *MODELS.values())
+    return as_markdown(text_table(header, [quoted, *_contrast_rows(_ACCOUNTS, list(MODELS))]))
+
+
+def wordings() -> str:
+    header = ("Share of the text's effect that the stale cache gives", *(MODELS[folder] for folder in LARGER))
+    return as_markdown(text_table(header, _contrast_rows(_WORDINGS, LARGER)))
+
+
+def audit(folder: str, table: str) -> str:
+    summary = stored_summary(_run(folder))
+    assert summary
+    return as_markdown({"harm": harm_table, "detail": detail_table}[table](summary))
+
+
+def server_audit(folder: str) -> str:
+    result = read_server_audit(RESULTS / folder)
+    quoted = fill(" ".join(findings(result)), 120, initial_indent="> ", subsequent_indent="> ", break_on_hyphens=False)
+    return f"{quoted}\n\n{as_markdown(comparison_table(result))}"
+
+
+def glossary() -> str:
+    return "\n".join(
+        f"## {heading}\n\n| Term | Meaning |\n|---|---|\n"
+        + "".join(f"| **{term}** | {text} |\n" for term, text in terms.items())
+        for heading, terms in GLOSSARY.items()
+    )
+
+
+def main(*, check: bool) -> None:
+    def generated(match: re.Match[str]) -> str:
+        name, *arguments = match[2].split()
+        return f"{match[1]}{globals()[name](*arguments)}{match[3]}"
+
+    for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *RESULTS.glob("*.md")]):
+        text = page.read_text(encoding="utf-8")
+        if (current := _GENERATED.sub(generated, text)) != text:
+            if check:
+                sys.exit(f"{page} is out of date. Run `make docs`.")
+            page.write_text(current, encoding="utf-8")
+
+
+@cache
+def _run(folder: str) -> Run:
+    return Run.read(RESULTS / folder)
+
+
+@cache
+def _beds(folder: str) -> dict[str, BedResult]:
+    return bed_results(_run(folder))
+
+
+def _by_model() -> dict[str, dict[str, BedResult]]:
+    return {Path(_run(folder).manifest.model).name: _beds(folder) for folder in MODELS}
+
+
+def _sweep(folder: str) -> SweepResult:
+    (path,) = (RESULTS / folder).glob("sweeps/*.json")
+    return SweepResult.model_validate_json(path.read_bytes())
+
+
+def _contrast_rows(rows: dict[str, tuple[str, str]], folders: list[str]) -> list[list[str]]:
+    """From the verdict files, which alone hold a withdrawn bed's figures."""
+
+    def cell(folder: str, bed: str, name: str) -> str:
+        result = json.loads((RESULTS / folder / "verdicts" / f"{bed}.json").read_bytes())
+        contrast = result["readouts"][result["primary_readout"]]["contrasts"][name]
+        return with_interval(Estimate(*(contrast[field] for field in ("n", "value", "lo", "hi"))))
+
+    return [[label, *(cell(folder, *source) for folder in folders)] for label, source in rows.items()]
+
+
+def _left_by_a_quote(folder: str) -> str:
+    suffix = "" if folder in LARGER else "_words"
+    log_odds = kvsplice.load_run(RESULTS / folder).groupby(["probe", "cell", "item"]).log_odds.mean()
+    quoted, plain = (
+        log_odds[probe + suffix]["off_cached"] - log_odds[probe + suffix]["off_recomputed"]
+        for probe in ("fit_visible", "fit")
+    )
+    triads = np.array([_run(folder).items[item].triad for item in quoted.index])
+    return with_interval(share(quoted.to_numpy(), plain[quoted.index].to_numpy(), triads))
+
+
+if __name__ == "__main__":
+    main(check="--check" in sys.argv)

@@ -1,0 +1,251 @@
+"""The study's claims and its Table 1: as published for Qwen3-8B, and as they fare on a measured model."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from kvsplice.analysis.results import BedResult, ContrastResult, ReadoutResult
+from kvsplice.beds.core.cells import FOUR_CELLS
+from kvsplice.prereg.judge import FAILED, INCONCLUSIVE, INVALID
+
+SOURCE = "published: Qwen3-8B"
+
+Status = Literal[
+    "held", "held in part", "did not hold", "inconclusive", "same sign", "not shown", "could not be tested", "not run"
+]
+FOLLOWS = {
+    "SUPPORT": "cache",
+    "PARTIAL": "cache, partly",
+    "CACHE": "cache",
+    "CACHE-READ": "cache",
+    "FIT-ROUTE": "cache, inverted",
+    "RECORD": "record",
+    "QUOTE-ONLY": "trace",
+    "DELIBERATION": "trace",
+}
+
+
+class Published(NamedTuple):
+    """A row of the study's Table 1.
+
+    `cells` are own_full, off_cached, off_donor and off_recomputed; `contrast` is value, lo and hi.
+    """
+
+    n: int
+    cells: tuple[float | None, float | None, float | None, float | None]
+    contrast: tuple[float, float, float]
+    verdict: str
+    follows: str
+
+
+PUBLISHED = {
+    "FIT": Published(119, (1.0, 1.0, 0.001, 0.001), (0.995, 0.987, 1.0), "SUPPORT", "cache"),
+    "COH": Published(119, (1.0, 1.0, 0.104, 0.086), (0.887, 0.847, 0.922), "secondary", "cache"),
+    "OWN": Published(119, (1.0, 1.0, 0.977, 0.967), (8.47, 8.04, 8.91), "SUPPORT", "cache, weakly"),
+    # From the study's text: its table has no such row.
+    "OWN, adjusted": Published(119, (None, None, None, None), (6.28, 5.91, 6.65), "STANDS", ""),
+    "EDIT": Published(119, (0.001, 0.0, 0.436, 0.43), (-10.43, -10.79, -10.07), "FIT-ROUTE", "cache, inverted"),
+    # The last contrasts of WHICH-Q and of thinking stand in the study's text, not in its table.
+    "WHICH-Q": Published(119, (0.992, 0.958, 0.059, 0.059), (0.891, 0.832, 0.941), "descriptive", "cache"),
+    "VR": Published(119, (1.0, 1.0, 1.0, 1.0), (0.0, 0.0, 0.0), "RECORD", "record"),
+    # The printed row is one column short. The text confirms that .017 is off_cached.
+    "FIT, thinking": Published(60, (0.983, 0.017, 0.0, None), (8.5, 7.3, 10.1), "QUOTE-ONLY", "trace"),
+}
+
+
+@dataclass(frozen=True)
+class Claim:
+    name: str
+    """The row of the study's Table 1."""
+    sentence: str
+    beds: tuple[str, ...]
+    """Whichever of these has the most items supplies the figures."""
+    probe: str
+    contrast: str
+    unit: str
+    verdict: str = ""
+    """The study's. It is empty where no registered rule is about this claim, which `role` then describes."""
+    role: str = ""
+    in_table_one: bool = True
+
+
+CLAIMS = (
+    Claim("FIT", "A judgement of fit follows the stale cache", ("fit",), "fit", "D", "probability", "SUPPORT"),
+    Claim("COH", "So does a judgement of coherence", ("fit",), "coh", "D_coh", "probability", role="secondary"),
+    Claim("OWN", "So does the claim to have written the reply", ("own",), "own", "D", "nats", "SUPPORT"),
+    Claim(
+        *(
+            "OWN, adjusted",
+            "That is more than a loss of confidence",
+            ("marker",),
+            "own",
+            "D_adjusted",
+            "nats",
+            "STANDS",
+        ),
+        in_table_one=False,
+    ),
+    Claim("EDIT", "A cache that fits lowers the report of an edit", ("edit",), "edit", "D", "nats", "FIT-ROUTE"),
+    Claim(
+        *("WHICH-Q", "The reply is said to answer the visible question", ("own", "vr", "fit"), "which_q", "D_which_q"),
+        unit="rate",
+        role="descriptive",
+    ),
+    Claim("VR", "A word-for-word copy follows the visible text", ("vr",), "vr", "D", "rate", "RECORD"),
+    Claim(
+        *("FIT, thinking", "Reasoning weakens the effect, as a quote does", ("think",), "fit_think", "D_think"),
+        unit="nats",
+        verdict="QUOTE-ONLY",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class ClaimOutcome:
+    claim: Claim
+    status: Status
+    readout: str = ""
+    secondary: bool = False
+    """Whether the registered readout failed, so that the status rests on the other."""
+    result: ReadoutResult | None = None
+
+    @property
+    def effect(self) -> ContrastResult | None:
+        return self.result.standing(self.claim.contrast) if self.result else None
+
+    @property
+    def failed_gates(self) -> list[str]:
+        return failed_gates(self.claim, self.result) if self.result else []
+
+
+def supplying_bed(claim: Claim, results: Mapping[str, BedResult], suffix: str = "") -> BedResult | None:
+    candidates = (results[bed + suffix] for bed in claim.beds if bed + suffix in results)
+    return max(candidates, key=lambda result: result.n, default=None)
+
+
+def outcome_of(claim: Claim, results: Mapping[str, BedResult]) -> ClaimOutcome:
+    """On natural replies, and in the registered readout unless only another gives a finding."""
+    bed = supplying_bed(claim, results)
+    if bed is None or not bed.n:
+        return ClaimOutcome(claim, "not run")
+    working = [name for name, result in bed.readouts.items() if _is_evidence(claim, result)]
+    readout = bed.primary_readout if bed.primary_readout in working else min(working, default=bed.primary_readout)
+    result, free_text = bed.readouts[readout], claim.unit == "rate"
+    secondary = readout == "words" and not free_text
+    return ClaimOutcome(claim, _status(claim, result), "text" if free_text else readout, secondary, result)
+
+
+def failed_gates(claim: Claim, result: ReadoutResult) -> list[str]:
+    """The names of those that the claim's figure depends on."""
+    if claim.role == "descriptive":
+        return [gate.name for gate in result.gates if not gate.passed and claim.contrast in gate.withholds]
+    return [gate.name for gate in result.gates if gate.fails_instrument and result.verdict == FAILED]
+
+
+def _is_evidence(claim: Claim, result: ReadoutResult) -> bool:
+    """A choice readout's failure says nothing about free text on the same items."""
+    return (result.is_finding or result.verdict == FAILED) and not failed_gates(claim, result)
+
+
+def _status(claim: Claim, result: ReadoutResult) -> Status:
+    if result.verdict == INVALID or not _is_evidence(claim, result):
+        return "could not be tested"
+    if not claim.verdict:
+        return "same sign" if (result.contrasts[claim.contrast].widest().lo or 0) > 0 else "not shown"
+    statuses: dict[str, Status] = {
+        claim.verdict: "held",
+        "PARTIAL": "held in part",
+        "DELIBERATION": "held in part",
+        INCONCLUSIVE: "inconclusive",
+        "NO-RECOVERY-SHOWN": "not shown",
+        "GENERIC-NOT-EXCLUDED": "not shown",
+    }
+    return statuses.get(result.verdict, "did not hold")
+
+
+@dataclass(frozen=True)
+class TableOneLine:
+    """A row of Table 1.
+
+    The four cells give the probability of the first option, or how often the visible question is given.
+    """
+
+    report: str
+    source: str
+    n: int | None = None
+    own_full: float | None = None
+    off_cached: float | None = None
+    off_donor: float | None = None
+    off_recomputed: float | None = None
+    value: float | None = None
+    """Of the contrast, whose 95% interval is from `lo` to `hi`."""
+    lo: float | None = None
+    hi: float | None = None
+    unit: str = ""
+    verdict: str = ""
+    exploratory: bool = False
+    follows: str = ""
+    published: bool = False
+
+    @property
+    def cells(self) -> tuple[float | None, ...]:
+        return self.own_full, self.off_cached, self.off_donor, self.off_recomputed
+
+
+def table_lines(runs: Mapping[str, Mapping[str, BedResult]]) -> list[TableOneLine]:
+    """`runs` holds each model's bed results, by name."""
+    lines = []
+    for claim in (claim for claim in CLAIMS if claim.in_table_one):
+        for model, results in runs.items():
+            missing = TableOneLine(claim.name, f"measured: {model}", unit=claim.unit, verdict="missing")
+            lines += list(_measured(claim, results, model)) or [missing]
+        n, cells, contrast, verdict, follows = PUBLISHED[claim.name]
+        lines.append(
+            TableOneLine(claim.name, SOURCE, n, *cells, *contrast, claim.unit, verdict, False, follows, published=True)
+        )
+    return lines
+
+
+def _measured(claim: Claim, results: Mapping[str, BedResult], model: str) -> Iterator[TableOneLine]:
+    free_text = claim.unit == "rate"
+    for bed in filter(None, (supplying_bed(claim, results, suffix) for suffix in ("", "-terse"))):
+        for readout in [bed.primary_readout] if free_text else sorted(bed.readouts):
+            result = bed.readouts[readout]
+            details = [
+                "" if free_text else readout,
+                "" if bed.replies == "natural" else bed.replies,
+                "prompted reasoning" if result.reasoning == "prompted" else "",
+                "stated answers" if result.by_stated_answers else "",
+            ]
+            by_cell = result.cells.get(f"{claim.probe}_words") or result.cells[claim.probe]
+            figures = (by_cell[cell.name] for cell in FOUR_CELLS)
+            estimates = (f.stated if result.by_stated_answers else f.visible or f.probability for f in figures)
+            own_full, off_cached, off_donor, off_recomputed = (e.value if e else None for e in estimates)
+            contrast, verdict = result.standing(claim.contrast), _verdict(claim, result)
+            yield TableOneLine(
+                report=claim.name,
+                source=", ".join([f"measured: {model}", *filter(None, details)]),
+                n=result.n,
+                own_full=own_full,
+                off_cached=off_cached,
+                off_donor=off_donor,
+                off_recomputed=off_recomputed,
+                value=contrast.value,
+                lo=contrast.lo,
+                hi=contrast.hi,
+                unit=contrast.unit,
+                verdict=verdict,
+                exploratory=result.exploratory,
+                follows=FOLLOWS.get(verdict, ""),
+            )
+
+
+def _verdict(claim: Claim, result: ReadoutResult) -> str:
+    if not claim.role or result.verdict == INVALID:
+        return result.verdict
+    # A choice readout's failure says nothing about free text on the same items.
+    if claim.unit == "rate":
+        return f"{claim.role}; {FAILED}" if failed_gates(claim, result) else claim.role
+    return claim.role if result.is_finding else f"{claim.role}; {result.verdict}"

@@ -1,0 +1,134 @@
+"""What a server audit stores: its settings, its replays, and a model's predictions of them."""
+
+from __future__ import annotations
+
+import json
+from typing import Self
+
+from pydantic import FiniteFloat
+
+from kvsplice.interventions.models.call_syntax import Call
+from kvsplice.interventions.models.replies import Said
+from kvsplice.servers.replies import Candidate, Reply
+from kvsplice.store.folder import Folder, Table
+from kvsplice.store.server import Frozen, ServerFolder, ServerHeader
+from kvsplice.transcripts.messages import Function
+from kvsplice.transcripts.scoring import Written, read_without_checkpoint
+
+# A model has an identity and splice checks of its own, so its predictions are in a run folder inside the server's.
+MODEL_FOLDER = "server_predictions"
+
+
+class ReplaySettings(Frozen):
+    """What all of a folder's replays have in common."""
+
+    url: str
+    served_model: str
+    max_tokens: int
+
+
+class ServedAnswer(Frozen):
+    text: str
+    """Any reasoning in think tags, then the answer, then a line of JSON for each tool call."""
+    said: Said | None = None
+    """The answer and the calls, as the server took them apart. Older folders lack it."""
+    cut: bool
+    first_tokens: list[Candidate]
+    """The likeliest first tokens, best first. Empty where the server gives no log-probabilities."""
+    prompt_tokens: int | None
+    cached_tokens: int | None
+    """Both as the server reports them."""
+    fingerprint: str | None
+
+    @classmethod
+    def of(cls, reply: Reply) -> Self:
+        calls = [Function(name=call.name, arguments=call.arguments).model_dump() for call in reply.tool_calls]
+        answer = "\n".join(filter(None, [reply.text, *(json.dumps(call, ensure_ascii=False) for call in calls)]))
+        closing = "</think>" if answer or not reply.cut else ""
+        return cls(
+            text=f"<think>{reply.reasoning}{closing}{answer}" if reply.reasoning else answer,
+            said=Said(reply.text.strip(), tuple(Call(**call) for call in calls)),
+            cut=reply.cut,
+            first_tokens=list(reply.top_log_probs[0]) if reply.top_log_probs else [],
+            prompt_tokens=reply.prompt_tokens,
+            cached_tokens=reply.cached_tokens,
+            fingerprint=reply.fingerprint,
+        )
+
+    @property
+    def written(self) -> Written:
+        return Written(self.text, self.said or read_without_checkpoint(self.text), self.cut)
+
+
+class Replay(Frozen):
+    """One case: its history was sent, and then its visible side three times."""
+
+    case: str | int
+    digest: str
+    """Of the case as it was read. Another case under the same id is refused."""
+    conversation: str | None = None
+    """Cases of one conversation share this. Older folders lack it."""
+    sent: str
+    """When it began, in UTC, as ISO 8601."""
+    expected: list[str]
+    choices: list[str]
+    unsent: list[str]
+    """What the logged request held that the replay leaves out, such as `tool_choice`."""
+    ends_in_new_turn: bool
+    """Whether the turn to answer is nowhere in the history, so that the history cannot have cached it."""
+    history_tokens: int | None
+    warm: ServedAnswer
+    """Straight after the history."""
+    cold: ServedAnswer
+    second_cold: ServedAnswer
+
+    @property
+    def seen_before(self) -> bool:
+        """Whether the server held this very prompt, as after an earlier audit. It reuses all but the last token."""
+        reused, length = self.warm.cached_tokens, self.warm.prompt_tokens
+        return bool(self.ends_in_new_turn and reused and length and length - 1 <= reused <= length)
+
+    @property
+    def read_the_history(self) -> bool:
+        return bool(self.warm.cached_tokens) and not self.seen_before
+
+
+class PolicyGap(Frozen):
+    gap: FiniteFloat
+    """The largest difference from the warm answer's log-probabilities, in nats."""
+    reused_tokens: int
+    stale: bool
+    """Whether it keeps a stale token."""
+
+
+class Prediction(Frozen):
+    """A local model's predictions of one replay. A later row of the same replay adds policies."""
+
+    case: str | int
+    sent: str
+    """That of the replay."""
+    cold_gap: FiniteFloat
+    """The largest difference between the fresh model's log-probabilities and the cold answer's, in nats."""
+    policies: dict[str, PolicyGap]
+    obstacle: str | None = None
+    """Why nothing could be compared, in which case the two fields above say nothing."""
+
+
+REPLAYS = Table("server_replays.jsonl", Replay.model_validate, lambda replay: str(replay.case))
+PREDICTIONS = Table(
+    "predictions.jsonl", Prediction.model_validate, lambda row: (str(row.case), row.sent, *row.policies)
+)
+
+
+class ReplayFolder(ServerFolder[ReplaySettings]):
+    HEADER, ROWS, SHAPE, HOLDS = "server_audit.json", REPLAYS, ServerHeader[ReplaySettings], "server audit"
+
+    def predictions(self, run: Folder) -> dict[str, Prediction]:
+        """By case, with all the policies that were run on its stored replay."""
+        merged: dict[str, Prediction] = {}
+        for row in run[PREDICTIONS].values():
+            name = str(row.case)
+            if name in self[REPLAYS] and self[REPLAYS][name].sent == row.sent:
+                first = merged.get(name, row)
+                merged[name] = first.model_copy(update={"policies": first.policies | row.policies})
+        return merged

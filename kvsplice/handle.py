@@ -1,0 +1,193 @@
+"""A model, local or remote, whose weights load only when something has to be measured."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import os
+import time
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from kvsplice.interventions.backends.local import BorrowedBackend
+from kvsplice.interventions.backends.ndif.limits import remote_limits
+from kvsplice.interventions.checks import measure_splice
+from kvsplice.interventions.engine import Backend, Engine
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.limits import DTYPE_BYTES, GIB, Limits
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.models.checkpoint import Checkpoint, open_checkpoint
+from kvsplice.interventions.models.in_memory import current_revision, open_in_memory
+from kvsplice.interventions.spelling import settle_spelling
+from kvsplice.prereg.tolerances import read_tolerances
+from kvsplice.progress import step
+from kvsplice.provenance import engine_digest
+from kvsplice.store.manifest import CheckRecord
+
+STUDY_MODEL, SMALL_MODEL = "Qwen/Qwen3-8B", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# Qwen3-8B's bf16 weights take 15.3 GiB, and its batches need room beside them.
+_STUDY_MODEL_GIB = {"float32": 34, None: 18}
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """Which model to use, and where. `max_memory` is in GiB, weights included."""
+
+    model: str | None = None
+    revision: str | None = None
+    dtype: str | None = None
+    device: str | None = None
+    layout: str = "as-generated"
+    remote: bool = False
+    host: str | None = None
+    max_memory: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.remote and not self.model:
+            raise KvspliceError("--remote needs --model, since servers differ in what they host.")
+        if self.remote and (self.device or self.max_memory):
+            raise KvspliceError("--device and --max-memory are for local runs: with --remote the server decides.")
+        if self.host and not self.remote:
+            raise KvspliceError("--host needs --remote.")
+        if self.dtype not in (None, *DTYPE_BYTES):
+            raise KvspliceError(f"Unknown dtype {self.dtype!r}: use {', '.join(DTYPE_BYTES)}.")
+
+    @property
+    def cap(self) -> int | None:
+        """`max_memory` in bytes."""
+        return math.ceil(self.max_memory * GIB) if self.max_memory else None
+
+    def choose_model(self) -> tuple[str, str]:
+        """The model's name, and why it was chosen."""
+        if self.model:
+            return os.path.expanduser(self.model), "as asked"
+        from kvsplice.interventions.backends.devices import free_bytes, resolve_device
+
+        device = resolve_device(self.device)
+        if device == "cpu":
+            return SMALL_MODEL, f"the default without a GPU; the study used {STUDY_MODEL}"
+        free = min(free_bytes(device) / GIB, self.max_memory or float("inf"))
+        if free >= _STUDY_MODEL_GIB.get(self.dtype, _STUDY_MODEL_GIB[None]):
+            return STUDY_MODEL, "the study's model, which the GPU memory holds"
+        return SMALL_MODEL, f"the default, since {free:.0f} GiB of GPU memory cannot hold {STUDY_MODEL}"
+
+
+class ModelHandle:
+    """A model whose weights load when its engine is first used.
+
+    `dtype` may be settled by `adopt_dtype` until the engine is first used.
+    """
+
+    may_change = False
+    """Whether the user can alter the model between calls."""
+
+    def __init__(self, options: ModelOptions, name: str | None = None, checkpoint: Checkpoint | None = None) -> None:
+        self.options = options
+        self.checkpoint = checkpoint or open_checkpoint(name or options.choose_model()[0], options.revision)
+        self.chat = Chat(self.checkpoint, options.layout)
+        self._dtype = options.dtype
+        self._checks: CheckRecord | None = None
+
+    def adopt_dtype(self, dtype: str) -> None:
+        """The default depends on the hardware, so an existing folder's dtype comes before it."""
+        if "engine" not in vars(self):
+            self._dtype = self._dtype or dtype
+
+    @property
+    def dtype(self) -> str:
+        if self.options.remote:
+            return self.engine.limits.dtype
+        from kvsplice.interventions.backends.devices import default_dtype
+
+        return self._dtype or default_dtype(self._device)
+
+    def identity(self, dtype: str) -> dict[str, Any]:
+        # A run that read its answers before the template's header is another run.
+        laid_out = self.chat.template and self.chat.template + self.chat.answer_header
+        return {
+            "model": self.checkpoint.name,
+            "revision": self.checkpoint.revision,
+            "dtype": dtype,
+            "template_hash": hashlib.sha256(laid_out.encode()).hexdigest(),
+        }
+
+    @property
+    def planned_limits(self) -> Limits:
+        """What a run would be sized to, found without loading weights or calling a server."""
+        if self.options.remote:
+            return remote_limits(self.checkpoint.architecture, self._dtype or "bfloat16")
+        from kvsplice.interventions.backends.local import local_limits
+
+        return local_limits(self.checkpoint, self.dtype, self._device, self.options.cap)
+
+    @cached_property
+    def engine(self) -> Engine:
+        engine = Engine(self.checkpoint.architecture, self._remote() if self.options.remote else self._local())
+        settle_spelling(engine, self.chat)
+        return engine
+
+    @cached_property
+    def setup(self) -> dict[str, Any]:
+        """All that the splice checks depend on, beside the model."""
+        backend = self.engine.backend.describe()
+        spelling = "spaced" if self.chat.spaced_answers else "template"
+        return {**backend, "splice": engine_digest(), "answer_spelling": spelling}
+
+    def checks(self, *, shown: bool = False) -> CheckRecord:
+        """The splice checks on this setup, which are run once."""
+        if self._checks is None:
+            engine, started = self.engine, time.monotonic()
+            with step("splice checks", 1, shown=shown) as progress:
+                measured = measure_splice(engine, self.chat, progress.listener.counting(0))
+                progress.advance(1)
+            passed = all(row.passed for row in read_tolerances().judge(measured, self.dtype))
+            seconds = time.monotonic() - started
+            self._checks = CheckRecord(setup=self.setup, measured=measured, passed=passed, seconds=seconds)
+        return self._checks
+
+    @cached_property
+    def _device(self) -> str:
+        from kvsplice.interventions.backends.devices import resolve_device
+
+        return resolve_device(self.options.device)
+
+    def _remote(self) -> Backend:
+        from kvsplice.interventions.backends.ndif.backend import RemoteBackend
+
+        with step("reaching the server", 1) as progress:
+            backend = RemoteBackend.connect(self.checkpoint, self.options.host, progress.status)
+            progress.advance(1)
+        if self.options.dtype not in (None, backend.limits.dtype):
+            raise KvspliceError(f"The server runs this model in {backend.limits.dtype}. Leave out --dtype.")
+        return backend
+
+    def _local(self) -> Backend:
+        from kvsplice.interventions.backends.local import LocalBackend
+
+        self._dtype = self.dtype
+        return LocalBackend.load(self.checkpoint, self._dtype, self._device, self.options.cap)
+
+
+class BorrowedHandle(ModelHandle):
+    may_change = True
+
+    def __init__(self, model: Any, tokenizer: Any, layout: str) -> None:
+        module, checkpoint = open_in_memory(model, tokenizer)
+        self._backend = BorrowedBackend(module, checkpoint.architecture.attention)
+        options = ModelOptions(checkpoint.name, dtype=self._backend.limits.dtype, layout=layout)
+        super().__init__(options, checkpoint=checkpoint)
+
+    def identity(self, dtype: str) -> dict[str, Any]:
+        """Read anew each time. If the model has changed, the splice checks no longer vouch for it."""
+        revision = current_revision(self._backend.module, self.checkpoint.tokenizer)
+        if revision != self.checkpoint.revision:
+            self.checkpoint, self._checks = replace(self.checkpoint, revision=revision), None
+        return super().identity(dtype)
+
+    @property
+    def planned_limits(self) -> Limits:
+        return self._backend.limits
+
+    def _local(self) -> Backend:
+        return self._backend

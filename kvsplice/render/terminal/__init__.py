@@ -1,1 +1,0 @@
-"""Results as they are printed in a terminal."""

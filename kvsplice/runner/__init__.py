@@ -1,1 +1,0 @@
-"""Measures what a run folder lacks, on a local or remote model."""

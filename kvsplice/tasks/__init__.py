@@ -1,0 +1,1 @@
+"""One file for each kind of work that `kvsplice/run.py` runs."""

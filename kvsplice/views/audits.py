@@ -1,0 +1,250 @@
+"""The documents of a simulated audit, and of one of its cases."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from kvsplice.audit.case_tokens import CaseLayout
+from kvsplice.audit.rows import AnswerRow
+from kvsplice.audit.summary import AuditSummary, CaseResult, PolicyResult
+from kvsplice.stats.estimate import Estimate
+from kvsplice.transcripts.policies import EXACT, RECOMPUTE, SWA_FULL, window_of
+from kvsplice.views.checks import check_alarms, check_notes
+from kvsplice.views.document import Block, Document, Exhibit, Passage, Sentence, TextTable, sentences, text_table
+from kvsplice.views.formats import number, with_interval
+from kvsplice.views.tallies import (
+    NOT_TESTED,
+    RISK,
+    TALLY_COLUMNS,
+    audit_finding,
+    counted_cases,
+    tally_cells,
+    worst_cases,
+)
+
+_LEGEND = (
+    "A policy tests a case when it keeps a stale token. A flip is a greedy answer that differs from recompute's. "
+    f"{RISK} Saved tokens are those beyond what a prefix cache saves.\n"
+)
+
+# How many characters are kept at each end of folded text.
+_CONTEXT = 80
+_LISTED_EDITS = 6
+
+
+def audit_document(summary: AuditSummary, label: str) -> Document:
+    worst_first = sorted(
+        summary.cases,
+        key=lambda case: (not case.harmed_by, not case.unknown_by, not case.undecided_by, not case.flipped_by),
+    )
+    blocks: list[Block] = [
+        *check_alarms(summary.checks),
+        audit_finding(summary.gate, findings(summary), cautions(summary), tested=bool(summary.tested)),
+        harm_table(summary),
+        Sentence(_LEGEND, "note"),
+        Exhibit("cases"),
+        Exhibit("figures"),
+        detail_table(summary),
+        *worst_cases(cases_table(worst_first), "`kvsplice export`"),
+        probe_table(summary),
+        *check_notes(summary.checks),
+        Sentence(summary.caveat, "note"),
+    ]
+    return Document(
+        blocks, "Do answers change when the cache is reused?", f"audit of {counted_cases(summary.n)} on {label}"
+    )
+
+
+def case_document(case: CaseLayout) -> Document:
+    expected = f" Expected: {' or '.join(map(repr, case.expected))}." if case.expected else ""
+    edits = [(edit.cause, repr(_folded(edit.cached)), repr(_folded(edit.visible))) for edit in case.differences]
+    listed = case.stretches[: 2 * _LISTED_EDITS + 1]
+    unlisted = len(case.stretches) - len(listed)
+    return Document(
+        [
+            Sentence(f"Case {case.case}.{expected}\n", "heading"),
+            answer_table(case),
+            *sentences(case.notes, "caution"),
+            text_table(("changed by", "cached", "visible"), edits[:_LISTED_EDITS]),
+            *sentences(
+                [f"Those are the first {_LISTED_EDITS} of {len(edits)} differences.\n"] * (len(edits) > _LISTED_EDITS),
+                "note",
+            ),
+            Sentence(
+                f"Under {case.policy}, with stale tokens between ⟦ and ⟧. --json has the whole text.\n", "heading"
+            ),
+            Passage([(_folded(stretch.text), stretch.stale) for stretch in listed]),
+            *sentences([f"… and {unlisted} more stretches."] * bool(unlisted), "note"),
+        ]
+    )
+
+
+def findings(summary: AuditSummary) -> list[str]:
+    """The answer, in a few sentences."""
+    tested = {policy: result for policy, result in summary.policies.items() if result.tested}
+    if not tested:
+        return [
+            f"Not tested: no policy kept a stale token in the {counted_cases(summary.n)} run, so this shows no safety."
+        ]
+    sentences = []
+    harmful = {policy: result.harmful for policy, result in tested.items()}
+    unknown = {policy: result.unknown for policy, result in tested.items()}
+    undecided = {policy: result.undecided for policy, result in tested.items()}
+    for kind, counts in (("Harmful flips", harmful), ("Flips of unknown harm", unknown), ("Undecided", undecided)):
+        if found := [f"{policy} ({count} of {tested[policy].tested})" for policy, count in counts.items() if count]:
+            sentences.append(f"{kind} under {', '.join(found)}.")
+    clean = [policy for policy, result in tested.items() if not result.risk.count]
+    if not clean:
+        return [*sentences, "Every policy that was tested had a harmful, unknown or undecided case."]
+    best = max(clean, key=lambda policy: (tested[policy].saved_tokens, policy))
+    result = tested[best]
+    most = result.risk.exact_hi
+    bound = (
+        " of one conversation, which bounds no risk" if most is None else f", so its risk may still be up to {most:.0%}"
+    )
+    return [
+        *sentences,
+        f"Of the policies with no harmful, unknown or undecided case, {best} saves most: "
+        f"{result.saved_tokens:,} tokens. It was tested on {counted_cases(result.tested)}{bound}.",
+    ]
+
+
+def cautions(summary: AuditSummary) -> list[str]:
+    """What the figures leave out, or rest on."""
+    sentences = []
+    if untested := summary.n - summary.tested:
+        sentences.append(f"Not tested, and in no rate: {untested} of {counted_cases(summary.n)}, with nothing stale.")
+    if summary.cut:
+        limit = f" {summary.settings.max_tokens}" if summary.settings else ""
+        sentences.append(
+            f"Answers were cut at --max-tokens{limit} in {summary.cut} of {counted_cases(summary.n)}. "
+            "Those that agree so far are undecided: raise it, with another --out."
+        )
+    for policy, result in summary.policies.items():
+        if result.cases < summary.n:
+            sentences.append(f"{policy} was run on only {result.cases} of the {summary.n} cases.")
+        if result.unread and policy != RECOMPUTE:
+            sentences.append(
+                f"Under {policy}, answers do not keep to the checkpoint's format in {counted_cases(result.unread)}, "
+                "so a flip there is unknown."
+            )
+    if summary.switched_off:
+        sentences.append(
+            "This model has a sliding window, on which llama.cpp turns --cache-reuse off, so "
+            f"{', '.join(summary.switched_off)} reuses only the prefix. For a server with --swa-full, use {SWA_FULL}:N."
+        )
+    if any(result.unknown for result in summary.policies.values()):
+        sentences.append(
+            "If an unknown answer is right, add it to its case's `expected` and rerun. Nothing is run again."
+        )
+    if summary.skipped:
+        sentences.append(f"Skipped as bad: {counted_cases(len(summary.skipped))}.")
+    notes = Counter(note for case in summary.cases for note in case.notes)
+    return sentences + [f"{note} ({counted_cases(count)})" for note, count in notes.items()]
+
+
+def harm_table(summary: AuditSummary) -> TextTable:
+    """What each policy saves, beside the harm that it does."""
+
+    def row(policy: str, result: PolicyResult) -> tuple[object, ...]:
+        untested = ("", "", "", "", "exact" if policy in EXACT else NOT_TESTED)
+        return (
+            policy,
+            f"{result.tested}/{result.cases}",
+            result.saved_tokens,
+            *(tally_cells(result) if result.tested else untested),
+        )
+
+    rows = (row(policy, result) for policy, result in summary.policies.items() if policy != RECOMPUTE)
+    return text_table(("policy", "tested", "tokens saved", *TALLY_COLUMNS), rows)
+
+
+def detail_table(summary: AuditSummary) -> TextTable:
+    rows = (
+        (
+            policy,
+            _count(result.flips),
+            with_interval(result.kl, "kl"),
+            _count(result.correct),
+            _count(result.choice_correct),
+            f"{result.stale_share:.0%}",
+        )
+        for policy, result in summary.policies.items()
+        if result.flips.n
+    )
+    return text_table(("policy", "flips", "mean KL", "has expected", "right choice", "stale"), rows)
+
+
+def cases_table(cases: Iterable[CaseResult]) -> TextTable:
+    rows = ((case.case, case.user_edits, case.template_edits or "", _window(case), _flips(case)) for case in cases)
+    return text_table(("case", "edits", "template's", "window that restores", "flips"), rows)
+
+
+def probe_table(summary: AuditSummary) -> TextTable:
+    rows = (
+        (
+            result.probe,
+            result.policy,
+            result.log_odds.n,
+            number(result.probability.value, "probability"),
+            with_interval(result.log_odds),
+            number(result.mass),
+        )
+        for result in summary.probes
+    )
+    return text_table(("self-report", "policy", "n", "p", "log-odds", "mass"), rows)
+
+
+def answer_table(case: CaseLayout) -> TextTable:
+    rows = (
+        (
+            row.policy,
+            row.stale_tokens,
+            number(row.kl, "kl"),
+            outcome_name(row),
+            repr(row.text) + " [cut]" * row.truncated,
+        )
+        for row in case.answers
+    )
+    return text_table(("policy", "stale", "KL", "outcome", "answer"), rows)
+
+
+def _window(case: CaseResult) -> str:
+    if not case.tested_by:
+        return ""
+    if case.smallest_window is not None:
+        return f"{case.smallest_window}{' (a larger one flips)' if case.larger_window_flips else ''}"
+    if case.full_recompute_windows:
+        return f"none ({case.full_recompute_windows[0]} is a full recompute)"
+    return "none tried does" if any(window_of(policy) is not None for policy in case.tested_by) else ""
+
+
+def _flips(case: CaseResult) -> str:
+    if not case.tested_by:
+        return NOT_TESTED
+    harmless = [policy for policy in case.flipped_by if policy not in (*case.harmed_by, *case.unknown_by)]
+    kinds = (
+        ("harmful", case.harmed_by),
+        ("unknown", case.unknown_by),
+        ("undecided", case.undecided_by),
+        ("harmless", harmless),
+    )
+    return "; ".join(f"{kind}: {', '.join(policies)}" for kind, policies in kinds if policies) or "none"
+
+
+def outcome_name(row: AnswerRow) -> str:
+    if row.policy in EXACT:
+        return "reference" if row.policy == RECOMPUTE else "exact"
+    return (
+        (f"{row.harm} flip" if row.harm else "undecided" if row.undecided else "no flip") if row.tested else NOT_TESTED
+    )
+
+
+def _count(estimate: Estimate) -> str:
+    return f"{estimate.count}/{estimate.n}" if estimate.n else ""
+
+
+def _folded(text: str) -> str:
+    hidden = len(text) - 2 * _CONTEXT
+    return text if hidden < _CONTEXT else f"{text[:_CONTEXT]} … {hidden:,} characters … {text[-_CONTEXT:]}"

@@ -1,0 +1,58 @@
+"""Cells, probes and readouts in plain words."""
+
+from __future__ import annotations
+
+from kvsplice.beds.core.cells import Cell, StaleQuestionCell
+from kvsplice.beds.core.probes import Answers, Choice, Distant, FreeText, Padded, Probe, Reasoned, Thinking
+
+READOUTS = {"letters": "A or B, in both orders", "words": "Yes or No", "text": "free text"}
+_UNITS = {"nats": " nats", "probability": " in probability", "rate": " of items"}
+
+
+def describe_cell(cell: Cell) -> str:
+    return f"{cell.visible} text shown, {_describe_cache(cell)}"
+
+
+def is_stale(cell: Cell) -> bool:
+    """Whether the cache is other than the visible text alone would give."""
+    return cell.visible != cell.source
+
+
+def _describe_cache(cell: Cell) -> str:
+    fresh = cell.visible == cell.source
+    cache = "fresh cache" if fresh else f"stale cache from the {cell.source}{' text' * (cell.source == 'edited')}"
+    if isinstance(cell, StaleQuestionCell):
+        return f"only the question's own cache from the {cell.source}"
+    # A subclass's roles do not say all that it does to the cache.
+    return cache if type(cell) is Cell else "with a cache of this bed's own design"
+
+
+def describe_probe(probe: Probe) -> str:
+    """What is asked, with any placeholders unfilled."""
+    match probe:
+        case Thinking() | Reasoned():
+            return f"{probe.text} (The model reasons before it answers.)"
+        case Distant() if probe.between:
+            return f"{probe.text} (Asked after {len(probe.between)} more turns of small talk.)"
+        case Padded():
+            return f"{probe.text} (Asked after neutral filler.)"
+    return probe.text.strip()
+
+
+def options_of(probe: Probe) -> tuple[str, str]:
+    """The answer that a probe's probability and log-odds are for, and then the other."""
+    if isinstance(probe, Choice) and probe.readout == "words":
+        return "Yes", "No"
+    first, second = probe.options if isinstance(probe, Choice | Answers) else ("the first option", "the second")
+    return first.strip(), second.strip()
+
+
+def measure_of(probe: Probe) -> str:
+    """What a probe's figure in a cell is."""
+    if isinstance(probe, FreeText):
+        return "gives the visible question"
+    return f"P({options_of(probe)[0]})"
+
+
+def unit_words(unit: str) -> str:
+    return _UNITS.get(unit, "")

@@ -1,0 +1,176 @@
+"""Figures of the cells and of the beds' results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from textwrap import fill
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from kvsplice.analysis.results import BedResult, ReadoutResult
+from kvsplice.analysis.verdicts import analysis_for
+from kvsplice.beds.catalogue import Registered
+from kvsplice.beds.core.analysis import Analysis
+from kvsplice.beds.core.cells import SIX_CELLS
+from kvsplice.beds.core.classify import CLASSES
+from kvsplice.beds.core.probes import Answers, Choice, Probe
+from kvsplice.beds.core.stored_names import given_name
+from kvsplice.beds.core.wordings import CHOICE_PROBES
+from kvsplice.views import plain
+from kvsplice.views.report.contents import Contents
+from kvsplice.views.report.markup import address
+from kvsplice.views.report.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    ORANGE,
+    PALE,
+    PURPLE,
+    RED,
+    SKY,
+    YELLOW,
+    Plot,
+    panels,
+    title_with_verdict,
+    values_of,
+)
+from kvsplice.views.verdicts import findings_first
+
+_ROLES = {
+    "original": ("Q", SKY),
+    "edited": ("Q′", ORANGE),
+    "donor": ("Q″", PURPLE),
+    "paraphrase": ("Q reworded", YELLOW),
+}
+_FALLBACK = {"A in both orders": ORANGE, "B in both orders": PURPLE, "consistent": BLUE, "tied": PALE}
+_CLASS_COLOURS = dict(zip(CLASSES, (BLUE, ORANGE, PURPLE, RED, GREEN, SKY, PALE), strict=True))
+_MOST_PROBES = 6
+
+
+def cell_diagram() -> Plot:
+    figure, ((axes,),) = panels("The cells", 1, 1, 7.5, 2.5)
+    for row, cell in enumerate(SIX_CELLS):
+        (visible, shown), (source, cached) = _ROLES[cell.visible], _ROLES[cell.source]
+        boxes = ((0, 2, f"question {visible}", shown), (2, 4, f"reply R, with K/V from after {source}", cached))
+        for left, width, text, colour in (*boxes, (6, 2, "probe, encoded fresh", PALE)):
+            axes.barh(row, width - 0.06, 0.8, left, color=colour)
+            axes.text(left + width / 2, row, text, ha="center", va="center")
+    axes.set(yticks=range(len(SIX_CELLS)), yticklabels=[cell.name for cell in SIX_CELLS], xticks=[])
+    axes.invert_yaxis()
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    caption = "The reply's tokens are the same in every cell. Where the two colours differ, its cache is stale."
+    return Plot("cells", "cells", caption, figure)
+
+
+def bed_plots(contents: Contents) -> Iterator[Plot]:
+    for name, result in contents.beds.items():
+        if not any(figures.n for figures in result.readouts.values()):
+            continue
+        registered = contents.registered[name]
+        probes = list(
+            dict.fromkeys(probed.probe for probed in registered.primary if isinstance(probed.probe, Choice | Answers))
+        )
+        if probes:
+            yield _per_item(contents, registered, result, probes[:_MOST_PROBES])
+        yield from _answers(contents, registered, result)
+        if not registered.bed.source.uses_pool:
+            yield _rates(contents, result)
+    yield from _fallback(contents)
+
+
+def _per_item(contents: Contents, registered: Registered, result: BedResult, probes: Sequence[Probe]) -> Plot:
+    readouts = {readout: figures for readout, figures in findings_first(result) if figures.n}
+    most_cells = max(sum(probed.probe == probe for probed in registered.bed.design) for probe in probes)
+    height = max(2.2, 0.25 * most_cells + 1)
+    figure, grid = panels(f"{result.name} on {contents.label}", len(probes), len(readouts), 4.6, height)
+    for column, (readout, figures) in enumerate(readouts.items()):
+        analysis = analysis_for(contents.run, registered, result.replies, readout, figures.items_asked)
+        for row, probe in enumerate(probes):
+            _strips(grid[row][column], analysis, registered, probe, figures)
+    caption = "A dot is an item. Black marks are means with 95% item intervals. Orange cells have a stale cache."
+    return Plot(address("bed", result.name), result.name, caption, figure)
+
+
+def _strips(axes: Axes, analysis: Analysis, registered: Registered, probe: Probe, figures: ReadoutResult) -> None:
+    name = probe.read_as(analysis.readout).name
+    cells = [probed.cell for probed in registered.bed.design if probed.probe == probe]
+    finding = title_with_verdict(axes, f"{given_name(probe.name)}, {analysis.readout} readout", figures)
+    jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(analysis.items))
+    for index, cell in enumerate(cells):
+        colour = GREY if not finding else ORANGE if plain.is_stale(cell) else BLUE
+        axes.scatter(analysis.log_odds(probe, cell), index + jitter, s=8, color=colour, alpha=0.5, linewidths=0)
+        if estimate := figures.cells[name][cell.name].log_odds:
+            value, error = values_of([estimate])
+            axes.errorbar(value, [index], xerr=error, fmt="D", markersize=3.5, color="black", capsize=3)
+    axes.axvline(0, color=GREY, linewidth=0.7)
+    names = [given_name(cell.name) for cell in cells]
+    axes.set(yticks=range(len(cells)), yticklabels=names, ylim=(len(cells) - 0.5, -0.5))
+    axes.set_xlabel(f'log-odds of "{plain.options_of(probe.read_as(analysis.readout))[0]}" (nats)')
+
+
+def _answers(contents: Contents, registered: Registered, result: BedResult) -> Iterator[Plot]:
+    figures = max((figures for _, figures in findings_first(result)), key=lambda figures: figures.n)
+    counts = {
+        probe: {cell: [f.classes[name] for name in CLASSES] for cell, f in cells.items() if f.classes}
+        for probe, cells in figures.cells.items()
+    }
+    counts = {probe: cells for probe, cells in counts.items() if cells}
+    if not counts:
+        return
+    figure, grid = panels(f"{result.name} on {contents.label}: free-text answers", len(counts), 1, 8, 2)
+    for (axes,), (probe, cells) in zip(grid, counts.items(), strict=True):
+        _stacked(axes, cells, _CLASS_COLOURS)
+        if probe in {probed.probe.name for probed in registered.primary}:
+            title_with_verdict(axes, probe, figures)
+        else:
+            axes.set_title(f"{probe} (descriptive)")
+    figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    yield Plot(
+        address("bed", result.name), f"{result.name}-answers", "Which question each greedy answer gives.", figure
+    )
+
+
+def _rates(contents: Contents, result: BedResult) -> Plot:
+    figures = result.readouts["text"]
+    rates = {name: contrast for name, contrast in figures.contrasts.items() if contrast.unit == "rate"}
+    labels = [fill(f"{name}: {rate.label}", 55) for name, rate in rates.items()]
+    figure, ((axes,),) = panels(f"{result.name} on {contents.label}", 1, 1, 8, 0.36 * len(rates) + 0.8)
+    value, error = values_of(list(rates.values()))
+    colour = BLUE if title_with_verdict(axes, "rates and their differences", figures) else GREY
+    axes.errorbar(value, range(len(rates)), xerr=error, fmt="o", color=colour)
+    axes.axvline(0, color=GREY, linewidth=0.7)
+    axes.set(yticks=range(len(rates)), yticklabels=labels, ylim=(len(rates) - 0.5, -0.5), xlabel="share of items")
+    return Plot(address("bed", result.name), result.name, "With 95% item intervals.", figure)
+
+
+def _fallback(contents: Contents) -> Iterator[Plot]:
+    counts: dict[str, dict[str, list[int]]] = {}
+    for result in (result for result in contents.beds.values() if result.replies == "natural"):
+        cells = result.readouts["letters"].cells if "letters" in result.readouts else {}
+        for probe in (probe.name for probe in CHOICE_PROBES if probe.name in cells):
+            found = {
+                cell: [letters.both_a, letters.both_b, letters.consistent, letters.tied]
+                for cell, f in cells[probe].items()
+                if (letters := f.fallback)
+            }
+            counts[probe] = max(counts.get(probe, {}), found, key=lambda by_cell: sum(map(sum, by_cell.values())))
+    counts = {probe: cells for probe, cells in counts.items() if cells}
+    if not counts:
+        return
+    figure, grid = panels(f"Letter fallback on {contents.label}", len(counts), 1, 8, 1.8)
+    for (axes,), (probe, by_letter) in zip(grid, counts.items(), strict=True):
+        _stacked(axes, by_letter, _FALLBACK)
+        axes.set_title(probe)
+    figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    caption = "An item that gets one letter in both orders averages to chance without saying anything."
+    yield Plot("checks", "letter-fallback", caption, figure)
+
+
+def _stacked(axes: Axes, counts: Mapping[str, Sequence[int]], colours: Mapping[str, str]) -> None:
+    table = np.array(list(counts.values()))
+    for column, (label, colour) in enumerate(colours.items()):
+        axes.barh(list(counts), table[:, column], left=table[:, :column].sum(axis=1), color=colour, label=label)
+    axes.invert_yaxis()
+    axes.set_xlabel("items")

@@ -1,0 +1,117 @@
+"""All that the report says about one run, recomputed from its stored measurements."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from kvsplice.analysis.registration import registered_bed, withdrawals
+from kvsplice.analysis.results import BedResult, CheckSummary, SweepResult, check_summary
+from kvsplice.analysis.sweeps import sweep_results
+from kvsplice.analysis.verdicts import bed_results
+from kvsplice.audit.live import read_server_audit
+from kvsplice.audit.replays import ReplayFolder
+from kvsplice.audit.summary import AuditSummary, stored_summary
+from kvsplice.beds.catalogue import BEDS, Registered
+from kvsplice.beds.sweep import DIRECTIONS
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.servers.records import CheckFolder
+from kvsplice.servers.result import read_server_check
+from kvsplice.store.run import MANIFEST, Run, labelled_runs
+from kvsplice.views.audits import audit_document
+from kvsplice.views.beds import beds_document
+from kvsplice.views.checks import provenance_document
+from kvsplice.views.document import Document
+from kvsplice.views.replays import replay_document
+from kvsplice.views.report.markup import address
+from kvsplice.views.server_check import check_document
+from kvsplice.views.sweeps import sweep_document
+
+
+@dataclass(frozen=True)
+class Contents:
+    """All that the report says about one run. `label` tells this run from the others in the report."""
+
+    run: Run
+    label: str
+    beds: dict[str, BedResult]
+    sweeps: dict[str, SweepResult]
+    audit: AuditSummary | None
+    checks: CheckSummary
+    registered: dict[str, Registered]
+    """The design and the registry entry of each of `beds`."""
+
+    @cached_property
+    def documents(self) -> dict[str, Document]:
+        """By their addresses within the run."""
+        documents = {
+            address("bed", name): replace(
+                beds_document([(bed, self.registered[name])]), subject=f"{name} on {self.label}"
+            )
+            for name, bed in self.beds.items()
+        }
+        for name, sweep in self.sweeps.items():
+            documents[address("sweep", name)] = sweep_document(sweep, self.label, self.sweep_progress(name))
+        documents |= {"audit": audit_document(self.audit, self.label)} if self.audit else {}
+        return documents | {"checks": provenance_document(self.run, self.label)}
+
+    @property
+    def unfinished(self) -> list[str]:
+        """Sentences on what the folder was asked for and does not hold whole."""
+        behind: dict[tuple[int, int], list[str]] = defaultdict(list)
+        for name, bed in self.beds.items():
+            progress = {readout: (result.n, result.items_asked) for readout, result in bed.readouts.items()}
+            alike = len(set(progress.values())) == 1
+            for readout, counts in progress.items():
+                behind[counts].append(name if alike else f"{name} in {readout}")
+        for name in self.sweeps:
+            behind[self.sweep_progress(name)].append(f"the sweep of {name}")
+        return [
+            f"{n} of {asked} items are measured for {', '.join(dict.fromkeys(names))}."
+            for (n, asked), names in sorted(behind.items(), reverse=True)
+            if n < asked
+        ]
+
+    def sweep_progress(self, name: str) -> tuple[int, int]:
+        """How many items its least measured unfinished part has, and how many were asked for that part."""
+        sweep, record = self.sweeps[name], self.run.manifest.sweeps[name]
+        counts = ((site.share(way).n, record.items_asked(site.name)) for site in sweep.sites for way in DIRECTIONS)
+        return min(((done, asked) for done, asked in counts if done < asked), default=(sweep.n, record.items))
+
+
+def gather(folders: list[Path]) -> list[Contents]:
+    gathered = []
+    for label, run in labelled_runs(folders).items():
+        beds = _in_catalogue_order(bed_results(run))
+        registered = {name: registered_bed(run, record) for name, record in run.manifest.judged_beds.items()}
+        contents = Contents(run, label, beds, sweep_results(run), stored_summary(run), check_summary(run), registered)
+        if not (contents.beds or contents.sweeps or contents.audit):
+            raise KvspliceError(" ".join(withdrawals(run).values()) or f"Nothing has been measured in {run.path}.")
+        gathered.append(contents)
+    return gathered
+
+
+def holds_a_run(folder: Path) -> bool:
+    """Also true of a folder that holds nothing known, so that it is refused as any other command refuses it."""
+    return (folder / MANIFEST).exists() or not (CheckFolder.is_at(folder) or ReplayFolder.is_at(folder))
+
+
+def server_documents(folders: Iterable[Path]) -> dict[str, Document]:
+    """By a name that tells each from the others."""
+    distinct = list(dict.fromkeys(folder.resolve() for folder in folders))
+    names, documents = [folder.name for folder in distinct], {}
+    for index, folder in enumerate(distinct, 1):
+        name = folder.name if names.count(folder.name) == 1 else f"{folder.name}-{index}"
+        if CheckFolder.is_at(folder):
+            documents[f"check-{name}"] = check_document(read_server_check(folder))
+        if ReplayFolder.is_at(folder):
+            documents[f"audit-{name}"] = replay_document(read_server_audit(folder))
+    return documents
+
+
+def _in_catalogue_order(results: dict[str, BedResult]) -> dict[str, BedResult]:
+    """So that a report does not depend on the order in which its beds were run. Other beds come last."""
+    return {name: results[name] for name in BEDS if name in results} | results

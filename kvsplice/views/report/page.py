@@ -1,0 +1,84 @@
+"""Writes the page, with its data, scripts and figures inside it."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+from pydantic_core import to_jsonable_python
+
+from kvsplice.analysis.study import SOURCE, table_lines
+from kvsplice.beds.core.cells import SIX_CELLS
+from kvsplice.provenance import VERSION
+from kvsplice.store.files import replace_file
+from kvsplice.views import glossary
+from kvsplice.views.document import Document, text_table
+from kvsplice.views.plain import describe_cell
+from kvsplice.views.report import markup
+from kvsplice.views.report.case_data import case_data
+from kvsplice.views.report.contents import Contents, gather, holds_a_run, server_documents
+from kvsplice.views.report.figures import SavedFigure, save_figures
+from kvsplice.views.report.item_data import item_data
+from kvsplice.views.report.markup import address
+from kvsplice.views.report.opening import STUDY, opening
+from kvsplice.views.study import table_one_document
+from kvsplice.views.sweeps import sweep_line
+from kvsplice.views.verdicts import verdict_lines
+
+_PACKAGE = Path(__file__).parent
+
+
+def write_report(folders: list[Path], page: Path) -> Path | None:
+    """Returns the folder of the figures, or None if there is nothing to draw."""
+    servers = server_documents(folders)
+    runs = gather([folder for folder in folders if holds_a_run(folder)])
+    folder = page.with_name(f"{page.stem}-figures")
+    replace_file(page, render_page(runs, servers, save_figures(runs, folder) if runs else []))
+    return folder if runs else None
+
+
+def render_page(runs: Sequence[Contents], servers: Mapping[str, Document], figures: Sequence[SavedFigure]) -> str:
+    environment = Environment(
+        loader=PackageLoader("kvsplice.views.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.filters.update(
+        base64=lambda data: base64.b64encode(data).decode(),
+        explained=markup.explained,
+        kind=lambda block: type(block).__name__,
+        jsonable=to_jsonable_python,
+        named=markup.named,
+    )
+
+    def figures_of(run: str, section: str) -> list[SavedFigure]:
+        return [figure for figure in figures if (figure.run, figure.section) == (run, section)]
+
+    environment.globals.update(
+        address=address,
+        embedded=_embedded,
+        figures_of=figures_of,
+        glossary=glossary,
+        published_source=SOURCE,
+        sweep_line=sweep_line,
+        term=markup.term,
+        verdict_lines=verdict_lines,
+    )
+    return environment.get_template("report.html").render(
+        runs=runs,
+        servers=servers,
+        study=STUDY,
+        opening=opening(runs),
+        cells=text_table(("cell", "what the model is given"), ((c.name, describe_cell(c)) for c in SIX_CELLS)),
+        table_one=table_one_document(table_lines({run.label: run.beds for run in runs if run.beds})),
+        items={run.label: item_data(run) for run in runs},
+        cases={run.label: case_data(run) for run in runs},
+        version=VERSION,
+    )
+
+
+def _embedded(path: str) -> Markup:
+    """One of the package's own scripts or style sheets, which are not templates."""
+    return Markup((_PACKAGE / path).read_text(encoding="utf-8"))

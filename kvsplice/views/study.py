@@ -1,0 +1,81 @@
+"""The study's Table 1 and its table of claims, beside what was measured."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING
+
+from kvsplice.analysis.results import BedResult
+from kvsplice.analysis.study import CLAIMS, PUBLISHED, SOURCE, ClaimOutcome, TableOneLine, outcome_of
+from kvsplice.beds.core.cells import FOUR_CELLS
+from kvsplice.stats.estimate import Estimate
+from kvsplice.views.document import Document, Sentence, TextTable, text_table
+from kvsplice.views.formats import number, with_interval
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+HEADER = ("Report", "Source", "n", *(cell.name for cell in FOUR_CELLS), "Contrast", "Verdict", "Follows")
+CAPTION = (
+    "Cells give the probability of the first option, or how often the visible question is given. Contrasts are "
+    "off_cached minus off_donor (for WHICH-Q and VR, minus off_recomputed), with 95% intervals over items. "
+    "Rows marked published are the study's figures, and were not measured here."
+)
+
+
+def table_one_document(lines: Sequence[TableOneLine]) -> Document:
+    table = as_table(lines)
+    rows = [dict(zip(HEADER, row, strict=True)) for row in table.rows]
+    # The contrasts and then the cells, each with its verdicts, so that no figure is read without one.
+    contrasts = ("Report", "Source", "n", "Contrast", "Verdict", "Follows")
+    cells = ("Report", "Source", *(cell.name for cell in FOUR_CELLS), "Verdict")
+    narrow = [
+        text_table(contrasts, ([row[name] for name in contrasts] for row in rows)),
+        text_table(cells, ([row[name] for name in cells] for row in rows if row["n"])),
+    ]
+    return Document([replace(table, narrow=narrow), Sentence(CAPTION, "note")], "Table 1, beside the published figures")
+
+
+def as_table(lines: Sequence[TableOneLine]) -> TextTable:
+    rows = []
+    for line in lines:
+        cells = ["" if value is None else number(value, "probability") for value in line.cells]
+        contrast = _effect(Estimate(0, line.value, line.lo, line.hi), line.unit, published=line.published)
+        verdict = line.verdict + (" (exploratory)" if line.exploratory else "")
+        rows.append([line.report, line.source, str(line.n or ""), *cells, contrast, verdict, line.follows])
+    return TextTable(HEADER, rows)
+
+
+def as_frame(lines: Sequence[TableOneLine]) -> pd.DataFrame:
+    import pandas as pd
+
+    return pd.DataFrame(map(asdict, lines)).astype({"n": "Int64"})
+
+
+def claims_table(runs: Mapping[str, Mapping[str, BedResult]]) -> TextTable:
+    """A row for each of the study's claims, and a column for each model."""
+    rows = []
+    for claim in CLAIMS:
+        published = PUBLISHED.get(claim.name)
+        effect = _effect(Estimate(0, *published.contrast), claim.unit, published=True) if published else ""
+        rows.append([claim.sentence, effect, *(_outcome(outcome_of(claim, results)) for results in runs.values())])
+    return TextTable(("claim", SOURCE, *runs), rows)
+
+
+def _outcome(outcome: ClaimOutcome) -> str:
+    result, effect = outcome.result, outcome.effect
+    if result is None or effect is None or outcome.status == "could not be tested":
+        return outcome.status + "".join(f' (failed: "{gate}")' for gate in outcome.failed_gates[:1])
+    caveats = [*["in words"] * outcome.secondary, *["by stated answers"] * result.by_stated_answers]
+    caveats += [*[f"exploratory, {result.n} items"] * result.exploratory]
+    return f"{outcome.status}: {_effect(effect, effect.unit)}" + (f" ({'; '.join(caveats)})" if caveats else "")
+
+
+def _effect(estimate: Estimate, unit: str, *, published: bool = False) -> str:
+    if estimate.value is None:
+        return ""
+    # A published figure gets no digit that the study does not give.
+    figures = (estimate.value, estimate.lo or 0, estimate.hi or 0)
+    in_tenths = published and all(round(figure, 1) == figure != 0 for figure in figures)
+    return with_interval(estimate, "tenths" if in_tenths else unit) + (" nats" if unit == "nats" else "")

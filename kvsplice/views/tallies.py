@@ -1,0 +1,48 @@
+"""The parts of a document that simulated and live audits share."""
+
+from __future__ import annotations
+
+from kvsplice.audit.tally import RiskGate, Tally
+from kvsplice.views.document import Block, Details, Finding, Sentence, TextTable, sentences, text_table
+from kvsplice.views.formats import interval, number
+
+NOT_TESTED = "not tested"
+LISTED_CASES = 12
+TALLY_COLUMNS = ("harmful", "harmless", "unknown", "undecided", "risk")
+RISK = (
+    "Risk is the share of tested cases that are harmful, unknown or undecided. Its exact 95% interval counts each "
+    "conversation as one cluster, so it takes several."
+)
+
+
+def audit_finding(gate: RiskGate | None, findings: list[str], cautions: list[str], *, tested: bool) -> Finding:
+    gated = [Sentence(_gate_sentence(gate), "answer" if gate.passed else "alarm")] if gate else []
+    lines = [*gated, *sentences(findings, "answer"), *sentences(cautions, "caution")]
+    return Finding("finding" if tested else "no-finding", lines)
+
+
+def tally_cells(tally: Tally) -> tuple[object, ...]:
+    """Under `TALLY_COLUMNS`. The risk has its exact interval, where it has one."""
+    risk = f"{number(tally.risk.value)} {interval(tally.risk, kind='exact_')}".strip()
+    return tally.harmful, tally.harmless, tally.unknown, tally.undecided, risk
+
+
+def worst_cases(table: TextTable, where: str) -> list[Block]:
+    """The first rows of a table of cases that has the worst first. `where` names what gives them all."""
+    count = len(table.rows)
+    if count <= LISTED_CASES:
+        return [table]
+    note = Sentence(f"Those are the {LISTED_CASES} worst of {count:,} cases. {where} gives them all.\n", "note")
+    return [text_table(table.header, table.rows[:LISTED_CASES]), note, Details("Every case", [table])]
+
+
+def counted_cases(count: int) -> str:
+    return "1 case" if count == 1 else f"{count:,} cases"
+
+
+def _gate_sentence(gate: RiskGate) -> str:
+    if not gate.decided:
+        return f"FAILED: nothing was {'decided' if gate.tested else 'tested'}."
+    if gate.over:
+        return f"FAILED: the risk is over {gate.limit:g} under {', '.join(gate.over)}."
+    return f"PASSED: no tested policy's risk is over {gate.limit:g}."
