@@ -108,9 +108,12 @@ def audit(folder: str, table: str) -> str:
 
 
 def server_audit(folder: str) -> str:
-    result = read_server_audit(RESULTS / folder)
-    quoted = fill(" ".join(findings(result)), 120, initial_indent="> ", subsequent_indent="> ", break_on_hyphens=False)
-    return f"{quoted}\n\n{as_markdown(comparison_table(result))}"
+    return as_markdown(comparison_table(read_server_audit(RESULTS / folder)))
+
+
+def server_findings(folder: str) -> str:
+    text = " ".join(findings(read_server_audit(RESULTS / folder)))
+    return fill(text, 120, initial_indent="> ", subsequent_indent="> ", break_on_hyphens=False) + "\n"
 
 
 def glossary() -> str:
@@ -124,7 +127,7 @@ def glossary() -> str:
 def main(*, check: bool) -> None:
     def generated(match: re.Match[str]) -> str:
         name, *arguments = match[2].split()
-        return f"{match[1]}{globals()[name](*arguments)}{match[3]}"
+        return f"{match[1]}\n{globals()[name](*arguments)}\n{match[3]}"
 
     for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *RESULTS.glob("*.md")]):
         text = page.read_text(encoding="utf-8")

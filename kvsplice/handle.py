@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from kvsplice.interventions.backends.local import BorrowedBackend
 from kvsplice.interventions.backends.ndif.limits import remote_limits
 from kvsplice.interventions.checks import measure_splice
 from kvsplice.interventions.engine import Backend, Engine
@@ -18,7 +17,6 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.limits import DTYPE_BYTES, GIB, Limits
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.checkpoint import Checkpoint, open_checkpoint
-from kvsplice.interventions.models.in_memory import current_revision, open_in_memory
 from kvsplice.interventions.spelling import settle_spelling
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.progress import step
@@ -173,6 +171,9 @@ class BorrowedHandle(ModelHandle):
     may_change = True
 
     def __init__(self, model: Any, tokenizer: Any, layout: str) -> None:
+        from kvsplice.interventions.backends.local import BorrowedBackend
+        from kvsplice.interventions.models.in_memory import open_in_memory
+
         module, checkpoint = open_in_memory(model, tokenizer)
         self._backend = BorrowedBackend(module, checkpoint.architecture.attention)
         options = ModelOptions(checkpoint.name, dtype=self._backend.limits.dtype, layout=layout)
@@ -180,6 +181,8 @@ class BorrowedHandle(ModelHandle):
 
     def identity(self, dtype: str) -> dict[str, Any]:
         """Read anew each time. If the model has changed, the splice checks no longer vouch for it."""
+        from kvsplice.interventions.models.in_memory import current_revision
+
         revision = current_revision(self._backend.module, self.checkpoint.tokenizer)
         if revision != self.checkpoint.revision:
             self.checkpoint, self._checks = replace(self.checkpoint, revision=revision), None

@@ -50,3 +50,7 @@ def measurements(folder):
 
 def items(folder):
     return {row["item"]: row for path in folder.glob("items*.jsonl") for row in lines(path)}
+
+
+def in_export_order(folder):
+    return [row for _, row in sorted(measurements(folder).items(), key=lambda pair: (*pair[0][:3], pair[0][3] or 0))]

@@ -31,6 +31,8 @@ _TOUCHED = ("training", "forward", NNSIGHT_STATE)
 def local_limits(checkpoint: Checkpoint, dtype: str, device: str, cap: int | None = None) -> Limits:
     """What `LocalBackend.load` would size jobs to. A `cap` is taken at its word, so as to plan for another machine."""
     spare = devices.spare_bytes(device, cap or devices.free_bytes(device), checkpoint.weight_bytes(dtype))
+    if cap:
+        return sized_for(dtype, spare, accelerator=device != "cpu")
     return _limits(dtype, device, spare, checkpoint.architecture.parameters)
 
 

@@ -10,7 +10,7 @@ from kvsplice.api.exchange import Exchange
 from kvsplice.api.questions import Answer, T, answer_all, forced_choice, greedy, scored
 from kvsplice.api.state import StaleState, make_states
 from kvsplice.beds.items.pool_reader import read_turns
-from kvsplice.handle import ModelHandle, ModelOptions
+from kvsplice.handle import BorrowedHandle, ModelHandle, ModelOptions
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Surroundings
 from kvsplice.prereg.tolerances import read_tolerances
@@ -139,7 +139,6 @@ def load(
             raise KvspliceError(
                 "A loaded model is used as it is: revision, dtype, device, remote and host need a name."
             )
-        from kvsplice.handle import BorrowedHandle
 
         handle = BorrowedHandle(model, tokenizer, layout)
     for row in read_tolerances().judge(handle.checks().measured, handle.dtype):

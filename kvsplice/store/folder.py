@@ -48,7 +48,8 @@ class Folder:
             rows: dict[Any, Row] = {}
             for row in _read_lines(self.path / table.file, table.parse):
                 if rows.setdefault(key := table.key(row), row) != row:
-                    raise KvspliceError(f"{self.path / table.file} holds two different rows of {key!r}.")
+                    name = tuple(key) if isinstance(key, tuple) else key
+                    raise KvspliceError(f"{self.path / table.file} holds two different rows of {name!r}.")
             self._tables[table.file] = rows
         return self._tables[table.file]
 

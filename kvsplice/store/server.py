@@ -64,7 +64,7 @@ class ServerFolder(Folder, Generic[Settings]):
         if differences:
             raise KvspliceError(
                 f"{self.path} holds a {self.HOLDS} with {differences}. "
-                "Its settings cannot change once begun: match it, or choose another --out."
+                "Its settings are fixed once begun: match it, or choose another --out."
             )
 
     def begin(self, settings: Settings, asked: Sequence[str] = ()) -> None:

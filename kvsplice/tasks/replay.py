@@ -13,11 +13,10 @@ from kvsplice.audit.rows import take_expected
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.renderer import results_for, with_arguments_as_text
 from kvsplice.progress import tell
-from kvsplice.run import Progress, ServerTask
+from kvsplice.run import ModelTask, Progress, ServerTask
 from kvsplice.servers.client import COLD_SEARCH_REQUESTS, Server
 from kvsplice.servers.connection import Rejected, Unparsed, with_retries
 from kvsplice.servers.replies import Reply
-from kvsplice.tasks.prediction import Predictor
 from kvsplice.transcripts.case_file import CaseFile
 from kvsplice.transcripts.cases import Case
 from kvsplice.transcripts.history import substance
@@ -49,7 +48,8 @@ class Replayer(ServerTask[ReplayFolder, Case, ServerAudit]):
     max_tokens: int
     skip_rejected: bool = False
     fail_over: float | None = None
-    predictor: Predictor | None = None
+    predictor: ModelTask[Case, None] | None = None
+    """What predicts the replays, once they are stored."""
     label = "Cases"
 
     def cost(self) -> ReplayCost:

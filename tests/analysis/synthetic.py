@@ -12,7 +12,7 @@ from kvsplice.beds.items.sums import DONOR_KINDS, Operands
 
 from kvsplice.analysis.verdicts import bed_result
 from kvsplice.store.manifest import CheckRecord, Manifest
-from kvsplice.store.run import Run
+from kvsplice.store.run import MEASUREMENTS, Run
 
 GOOD_CHECKS = {"noise_floor": 1e-5, "whole_pass": 1e-5, "output_change": 0.1}
 CELLS = ("own_full", "off_cached", "off_donor", "off_recomputed", "rev_mis")
@@ -57,7 +57,7 @@ def build_run(bed, design, answers, n, *, mass=0.99, noise=0.3, checks=GOOD_CHEC
             for key in probed.keys(item):
                 value = answer(index, key[3]) if callable(answer) else answer + jitter[index] if numeric else answer
                 fields = _fields(probed, item, value, mass)
-                run.add_rows([Measurement(**key._asdict(), prompt="Probe.", **fields)])
+                run.add(MEASUREMENTS, [Measurement(**key._asdict(), prompt="Probe.", **fields)])
     return run
 
 

@@ -9,6 +9,7 @@ from kvsplice.beds.catalogue import find_bed
 
 from kvsplice.analysis.study import CLAIMS, outcome_of
 from kvsplice.analysis.verdicts import bed_result
+from kvsplice.store.run import MEASUREMENTS
 from tests.analysis.synthetic import build_run, cells
 from tests.cli import ROOT, as_json, invoke
 
@@ -19,7 +20,7 @@ SUPPORTING, FLAT = cells(16, 16, -17, -17), cells(0.2, 0.2, 0, 0)
 def fit_results(letters, words, cut=0):
     registered = find_bed("fit")
     run = build_run("fit", registered.bed.design_for("letters"), {"fit": letters, "coh": letters}, 36, cut=cut)
-    run.add_rows(build_run("fit", registered.bed.design_for("words"), {"fit": words}, 36).rows.values())
+    run.add(MEASUREMENTS, build_run("fit", registered.bed.design_for("words"), {"fit": words}, 36).rows.values())
     return {"fit": bed_result(run, registered, "natural", {"letters": 36, "words": 36})}
 
 

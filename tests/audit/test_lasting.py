@@ -49,6 +49,8 @@ def test_a_log_that_has_grown_goes_on_from_the_stale_cache(tiny, tmp_path):
     whole = audit(tiny("plain"), tmp_path, sliding(TURNS), "--policy", "llama.cpp:4")
     audit(tiny("plain"), tmp_path / "parts", sliding(TURNS)[:5], "--policy", "llama.cpp:4")
     parts = audit(tiny("plain"), tmp_path / "parts", sliding(TURNS), "--policy", "llama.cpp:4")
-    assert [row["kl"] for row in parts[1].values()] == pytest.approx([row["kl"] for row in whole[1].values()], abs=1e-4)
+    assert [parts[1][key]["kl"] for key in whole[1]] == pytest.approx(
+        [row["kl"] for row in whole[1].values()], abs=1e-4
+    )
     risk = whole[0]["policies"]["llama.cpp:4"]["risk"]
     assert (risk["n"], risk["exact_hi"]) == (3, None)

@@ -184,6 +184,6 @@ def test_new_from_counts_the_files_own_messages(tmp_path):
 
 
 def test_reading_and_scoring_need_no_torch_and_no_tokenizer():
-    imports = "import sys, kvsplice.audit.reading.case_file, kvsplice.audit.summary"
+    imports = "import sys, kvsplice.transcripts.case_file, kvsplice.audit.summary"
     check = "assert not {'torch', 'transformers', 'tokenizers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", f"{imports}; {check}"], cwd=ROOT, check=True)

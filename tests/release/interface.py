@@ -1,10 +1,11 @@
 """Describes the public interface of whichever kvsplice is importable.
 
-`python tests/release/interface.py > interface.json`, run with a release on PYTHONPATH, records that release's.
+`python -m tests.release.interface`, with this file put in a release's checkout, records that release's.
 """
 
 import inspect
 import json
+import pkgutil
 import shutil
 import tempfile
 from pathlib import Path
@@ -14,6 +15,8 @@ from click.testing import CliRunner
 
 import kvsplice
 from kvsplice.commands import main
+from tests.servers.caches import Slot, by_characters
+from tests.servers.mock import MockServer, Model, completion
 
 HERE = Path(__file__).parent
 MODEL = HERE / "model"
@@ -30,6 +33,7 @@ CASE = {
     "choices": ["A", "B"],
 }
 ON = "--model {model} --dtype float32 --device cpu"
+DOCUMENTED = ("kvsplice.servers.read_server_check", "kvsplice.audit.live.read_server_audit")
 JSON_COMMANDS = [
     *(f"{command} {{run}}" for command in ("verdict", "table", "prereg verify")),
     "show {run} --model {model}",
@@ -44,6 +48,10 @@ JSON_COMMANDS = [
     f"sweep --over kv --items 1 {ON} --out {{new}}",
     f"audit {{cases}} --probes --max-tokens 2 {ON} --out {{new}}",
     "show {new} --case added",
+    "check-server {checked} --dry-run",
+    "check-server {checked} --out {new}-check",
+    "audit {cases} --server {audited} --dry-run",
+    f"audit {{cases}} --server {{audited}} --fail-over 1 {ON} --out {{new}}-live",
 ]
 
 
@@ -68,6 +76,7 @@ def options(command=main, path="kvsplice"):
 def signatures():
     """By public function, method and record, each parameter's name, kind and default."""
     callables = {name: getattr(kvsplice, name) for name in kvsplice.__all__ if name != "KvspliceError"}
+    callables |= {name: pkgutil.resolve_name(name) for name in DOCUMENTED}
     for name in ("Model", "StaleState"):
         methods = inspect.getmembers(callables.pop(name), inspect.isfunction)
         callables |= {f"{name}.{method}": function for method, function in methods if not method.startswith("_")}
@@ -81,11 +90,14 @@ def json_keys(folder):
     """By command, the path of every key that `--json` prints."""
     (folder / "cases.jsonl").write_text(json.dumps(CASE))
     paths = {"run": shutil.copytree(FOLDER, folder / "run"), "new": folder / "new", "cases": folder / "cases.jsonl"}
-    found = {}
-    for command in JSON_COMMANDS:
-        words = [word.format(model=MODEL, **paths) for word in command.split()]
-        printed = CliRunner().invoke(main, [*words, "--json"], catch_exceptions=False).stdout
-        found[command] = _shape(json.loads(printed))
+    found, answer = {}, by_characters(lambda *_: completion("A", {"A": -1, "B": -2}))
+    with MockServer(Model(shift=0)) as checked, MockServer(Slot(answer)) as audited:
+        for command in JSON_COMMANDS:
+            words = [
+                word.format(model=MODEL, checked=checked.url, audited=audited.url, **paths) for word in command.split()
+            ]
+            printed = CliRunner().invoke(main, [*words, "--json"], catch_exceptions=False).stdout
+            found[command] = _shape(json.loads(printed))
     return found
 
 

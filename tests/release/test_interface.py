@@ -1,10 +1,11 @@
-"""A program written against the release at commit d94e7b4 keeps working, and so does a folder that it wrote."""
+"""A program written against the release at commit 30c93bd keeps working, and so do released folders."""
 
 import inspect
 import json
 import shutil
 
 import pytest
+from kvsplice.beds.catalogue import WITHDRAWN
 
 import kvsplice
 from tests.cli import as_json, invoke, lines, measurements, on
@@ -46,7 +47,7 @@ def test_every_public_name_takes_what_it_took():
 
 def test_json_keeps_every_key(tmp_path):
     lost = set(key_paths(RELEASED["json"])) - set(key_paths(json_keys(tmp_path)))
-    assert {path for path in lost if "mechanism" not in path} == set()
+    assert {path for path in lost if not WITHDRAWN.keys() & {*path}} == set()
 
 
 @pytest.fixture

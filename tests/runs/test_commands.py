@@ -9,7 +9,7 @@ import pytest
 from kvsplice.beds.catalogue import BEDS, withdrawal
 from kvsplice.interventions.backends.local import LocalBackend
 
-from tests.cli import ROOT, as_json, invoke, items, lines, measurements, on, write_lines
+from tests.cli import ROOT, as_json, in_export_order, invoke, items, measurements, on, write_lines
 
 
 @pytest.fixture(scope="module")
@@ -85,7 +85,7 @@ def test_table_one(everything, verdicts, tmp_path):
 
 def test_export_is_tidy_and_inert(everything, tmp_path):
     folder = shutil.copytree(everything, tmp_path / "run")
-    rows = lines(folder / "measurements.jsonl")
+    rows = in_export_order(folder)
     hostile = next(row for row in rows if row["probe"] == "vr")
     hostile["text"] = '=cmd("é"),\r\n\x1b[2J[red]'
     write_lines(folder / "measurements.jsonl", rows)

@@ -10,6 +10,8 @@ import sys
 import pytest
 from filelock import FileLock
 from kvsplice.interventions import splice
+from kvsplice.interventions.backends.local import LocalBackend
+from kvsplice.interventions.limits import Limits, brief_on_a_cpu
 
 from kvsplice.views.report.contents import gather
 from tests.cli import ROOT, as_json, invoke, lines, measurements, on, refusal
@@ -78,20 +80,53 @@ def test_a_torn_last_line_does_no_harm(finished, folder, command, cut):
     assert_same(measurements(folder), measurements(finished))
 
 
-def test_a_killed_run_resumes(tiny, everything, tmp_path):
-    command = [*map(str, ["bed", "edit", "--items", 30, "--readout", "words", *on(tiny("plain"), tmp_path)])]
-    # Killed from inside, after its first job is stored, so that no timing is involved.
-    script = (
-        "import os, sys; from kvsplice.commands import main; from kvsplice.store.writer import Writer;"
-        "add = Writer.add_rows; Writer.add_rows = lambda *a: (add(*a), os.kill(os.getpid(), 9)); main()"
-    )
-    assert subprocess.run([sys.executable, "-c", script, *command], cwd=ROOT).returncode == -signal.SIGKILL
-    kept = (tmp_path / "measurements.jsonl").read_bytes()
-    assert 0 < as_json("verdict", tmp_path)["edit"]["n"] < 30
-    assert as_json(*command)["n"] == 30
-    assert (tmp_path / "measurements.jsonl").read_bytes().startswith(kept)
-    resumed, whole = measurements(tmp_path), measurements(everything)
-    assert_same(resumed, {key: whole[key] for key in resumed})
+# Signalled from inside, once some rows are stored, so that no timing is involved.
+SIGNALLED = """
+import os, sys
+from kvsplice.commands import main
+from kvsplice.store.folder import Folder
+add, number = Folder.add, int(sys.argv.pop())
+def add_and_signal(folder, table, rows):
+    add(folder, table, rows)
+    if table.file == "measurements.jsonl":
+        os.kill(os.getpid(), number)
+Folder.add = add_and_signal
+main()
+"""
+
+
+@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 143)])
+def test_a_generation_that_is_killed_half_way_resumes_without_redoing_its_finished_rows(
+    tiny, tmp_path, monkeypatch, number, code
+):
+    # A tenth of the tokens end an answer, so the rows of one batch finish at many different steps.
+    model = tiny("plain", eos_token_id=list(range(3, 400, 10)))
+    command = ["bed", "vr", "--items", "3"]
+    script = [sys.executable, "-c", SIGNALLED, *command, *map(str, on(model, tmp_path / "run")), str(int(number))]
+    ended = subprocess.run(script, cwd=ROOT, capture_output=True, text=True)
+    assert (ended.returncode, "Traceback" in ended.stderr) == (code, False)
+    assert ("Terminated. Finished work is stored" in ended.stderr) == (number == signal.SIGTERM)
+    kept, stored = (tmp_path / "run" / "measurements.jsonl").read_bytes(), len(measurements(tmp_path / "run"))
+    assert 0 < stored < 24
+    assert as_json("verdict", tmp_path / "run")["vr"]["n"] < 3
+
+    decoded, execute = [], LocalBackend.execute
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            LocalBackend, "execute", lambda b, job, *a: decoded.append(job["generations"]) or execute(b, job, *a)
+        )
+        assert as_json(*command, *on(model, tmp_path / "run"))["n"] == 3
+    assert decoded[-1] == 24 - stored
+    assert (tmp_path / "run" / "measurements.jsonl").read_bytes().startswith(kept)
+    invoke(*command, *on(model, tmp_path / "whole"))
+    assert measurements(tmp_path / "run") == measurements(tmp_path / "whole")
+
+
+def test_a_large_models_jobs_are_brief_on_a_cpu():
+    usual = Limits("float32", 2**30)
+    small, large = (brief_on_a_cpu(usual, parameters, threads=2) for parameters in (135e6, 3e9))
+    assert small == usual
+    assert (large.job_tokens, large.filled_rows) == (3000, 16)
 
 
 def test_a_full_disk_loses_nothing(folder, command):
@@ -145,7 +180,7 @@ def test_a_folder_in_use_is_refused(folder, command, no_weights):
         ("manifest.json", '"dtype"', '"type"', "dtype"),
         ("measurements.jsonl", '"mass"', "mass", "line 1, is damaged"),
         ("measurements.jsonl", '"log_odds": ', '"log_odds": NaN, "was": ', "not a finite number"),
-        ("measurements.jsonl", '"order": 1', '"order": 0', "two different measurements"),
+        ("measurements.jsonl", '"order": 1', '"order": 0', "two different rows"),
         ("measurements.jsonl", "Who wrote", "Who typed", "another wording"),
         ("items.jsonl", '"edited_question": "', '"edited_question": "Not ', "other questions"),
     ],

@@ -10,7 +10,7 @@ import sys
 import openpyxl
 import pytest
 
-from tests.cli import ROOT, as_json, invoke, lines, on, refusal, write_lines
+from tests.cli import ROOT, as_json, in_export_order, invoke, lines, on, refusal, write_lines
 from tests.release.interface import CASE, FOLDER, MODEL
 
 
@@ -106,7 +106,7 @@ def test_out_means_what_it_usually_means(folder, tmp_path, monkeypatch):
 
 
 def test_a_workbook_holds_numbers_as_numbers_and_text_as_text(folder, tmp_path):
-    rows = lines(folder / "measurements.jsonl")
+    rows = in_export_order(folder)
     formula = next(row for row in rows if "text" in row)
     formula["text"] = "=1+1\x07"
     write_lines(folder / "measurements.jsonl", rows)

@@ -78,6 +78,9 @@ class MockServer(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
+    def __exit__(self, *_):
+        self.stop()
+
     def handle_error(self, request, client_address):
         """A client that refuses a huge reply hangs up in the middle of it."""
 

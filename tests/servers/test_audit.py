@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -262,3 +263,16 @@ def test_the_report_says_when_an_audit_is_unfinished(serve):
     refusal(*words(serve(failing_at({SEARCH: Raw(400, "no")}, Slot(sound)))))
     invoke("report", "run")
     assert "Asked for, but not replayed: 3 cases." in Path("report.html").read_text()
+
+
+def test_a_released_folder_resumes_and_grows_with_nothing_sent_twice(serve):
+    server, header = serve(Slot(stale)), Path("run/server_audit.json")
+    shutil.copytree(Path(__file__).parent / "format_1", "run")
+    stored, kept = json.loads(header.read_text()), REPLAYS.read_bytes()
+    header.write_text(json.dumps({**stored, "settings": {**stored["settings"], "url": f"{server.url}/v1"}}))
+    released = ["--max-tokens", stored["settings"]["max_tokens"]]
+    assert as_json(*words(server, [locker(0), locker(1)]), *released)["warm"]["harmful"] == 2
+    assert server.received == []
+    assert as_json(*words(server), *released)["warm"]["harmful"] == 3
+    assert len(server.chats) == SEARCH + 4
+    assert REPLAYS.read_bytes().startswith(kept)

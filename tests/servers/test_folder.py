@@ -45,12 +45,12 @@ def test_a_run_resumes_past_a_torn_line_and_is_not_judged_before_its_end(begun):
 @pytest.mark.parametrize("flags", [("--trials", 40), ("--text-only",), ("--served-model", "b"), ("--max-tokens", 9)])
 def test_a_check_cannot_grow_or_change(begun, flags):
     before = contents()
-    assert "cannot change or grow" in failure(begun.url, *flags)
+    assert "settings are fixed" in failure(begun.url, *flags)
     assert (contents(), begun.received) == (before, [])
 
 
 def test_a_check_does_not_resume_on_another_server_or_model(begun, serve):
-    assert "holds a check with url" in failure(serve(Model()).url)
+    assert "holds a server check with url" in failure(serve(Model()).url)
     begun.models = ["newer"]
     assert "served model mock, not newer" in failure(begun.url)
     assert not begun.chats
@@ -81,8 +81,10 @@ def test_a_file_that_is_not_ours_is_left_alone(serve, path, text, complaint):
 
 def test_a_repeated_or_damaged_trial_is_refused(begun):
     stored = TRIALS.read_text()
-    TRIALS.write_text(stored * 2)
-    assert "trial 0 of deleted-turn" in failure(begun.url)
+    TRIALS.write_text(stored + stored.replace('"It is', '"It was'))
+    assert "two different rows of ('deleted-turn', 0)" in failure(begun.url)
+    TRIALS.write_text(stored.partition("\n")[2])
+    assert "trial 1 of deleted-turn" in failure(begun.url)
     TRIALS.write_text(stored + "{}\n")
     assert "line 4, is damaged" in failure(begun.url)
 
