@@ -1,6 +1,8 @@
+import gc
 import os
 
 import pytest
+from filelock import FileLock
 
 from tests.cli import invoke, on
 from tests.tiny import MissingSharedData, build
@@ -8,6 +10,21 @@ from tests.tiny import MissingSharedData, build
 # The client's default host is the public service, which no test may reach.
 if os.environ.get("KVSPLICE_ISOLATED") != "1":
     os.environ["NDIF_HOST"] = "http://127.0.0.1:9"
+
+
+def pytest_collection_finish():
+    """Otherwise each full collection of garbage walks all of torch and transformers again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Qwen3's real vocabulary makes every load and every pass of a tiny model slow."""
+    for item in items:
+        given = getattr(item, "callspec", None) and item.callspec.params.values()
+        if "real_templates" not in item.path.name and "qwen3" in map(str, given or ()):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")
@@ -30,8 +47,12 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def everything(tiny, tmp_path_factory):
     """A folder in which every bed has run on a random model. Copy it before writing to it."""
-    out = tmp_path_factory.mktemp("everything") / "run"
-    invoke("bed", "all", "--items", 30, "--readout", "words", *on(tiny("plain"), out))
+    base = tmp_path_factory.getbasetemp()
+    out = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "everything"
+    # Workers share it.
+    with FileLock(f"{out}.lock"):
+        if not (out / "verdicts" / "reason.json").exists():
+            invoke("bed", "all", "--items", 30, "--readout", "words", *on(tiny("plain"), out))
     return out
 
 

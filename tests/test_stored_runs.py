@@ -30,7 +30,11 @@ def assert_holds(stored, recomputed, ignored, path=()):
         assert recomputed == (pytest.approx(stored, abs=1e-9) if isinstance(stored, float) else stored), path
 
 
-@pytest.mark.parametrize("folder", [*sorted((ROOT / "tests" / "formats").iterdir()), *MEASURED], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "folder",
+    [*sorted((ROOT / "tests" / "formats").iterdir()), *(pytest.param(run, marks=pytest.mark.slow) for run in MEASURED)],
+    ids=lambda p: p.name,
+)
 def test_the_stored_results_follow_from_the_measurements(folder, tmp_path):
     stored = {path.stem: json.loads(path.read_text()) for path in folder.glob("verdicts/*.json")}
     stored |= {f"sweep:{path.stem}": json.loads(path.read_text()) for path in folder.glob("sweeps/*.json")}

@@ -43,6 +43,7 @@ def test_a_bad_line_is_named_before_the_model_loads(tiny, tmp_path, no_weights, 
     assert cause in error
 
 
+@pytest.mark.slow
 def test_an_edit_that_the_template_hides_is_refused_even_beside_one_that_it_shows(tiny, tmp_path, no_weights):
     for result in (31, 12):
         file = write_lines(tmp_path / "cases.jsonl", [case(tool_chat("Rome", 31), tool_chat("Oslo", result, "Well?"))])

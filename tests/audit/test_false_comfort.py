@@ -80,6 +80,7 @@ def test_fail_over_gives_an_exit_code(tiny, audited):
     invoke(*command(tiny("plain"), folder, "--fail-over", "nan"), code=2)
 
 
+@pytest.mark.slow
 def test_answers_that_agree_up_to_the_cap_cannot_pass_the_gate(tiny, tmp_path):
     """A change this far back moves the model little, so that the answers part late."""
     filler = " ".join(random.Random(0).choices(["the", "of", "a", "in", "capital", "reply", "which", "above"], k=900))

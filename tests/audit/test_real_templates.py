@@ -25,8 +25,9 @@ POLICIES = ("keep-all", "keep-downstream", "keep-replies", "window:4", "llama.cp
 # These show only content that is a list of parts, as a vision model's processor gives it.
 UNSERVED = [f"{name}{end}" for name in ("idefics2", "idefics3", "llava_next", "smolvlm") for end in ("", "_training")]
 # Those made for training are nearly the same as the others.
+COMMONEST = ("qwen3", "qwen2_5", "llama3_1", "llama3_2", "gemma3", "gptoss", "phi3", "glm4moe", "deepseekv3")
 SERVED = [
-    pytest.param(name, marks=[pytest.mark.slow] if name.endswith("_training") else [])
+    pytest.param(name, marks=[] if name in COMMONEST else [pytest.mark.slow])
     for name in real_templates.NAMES
     if name not in UNSERVED
 ]

@@ -156,6 +156,7 @@ def test_the_check_of_a_stored_run_notices_a_wrong_row(tiny, tmp_path, family, b
     assert "over the tolerance" in CliRunner().invoke(check_stored_run.main, [str(tmp_path)]).output
 
 
+@pytest.mark.slow
 def test_the_check_of_a_stored_run_notices_a_trace_of_another_cell(tiny, tmp_path):
     invoke("bed", "think", "--items", 1, *on(tiny("qwen3"), tmp_path))
     witness = check_stored_run.ThinkingWitness(tiny("qwen3"), tmp_path)

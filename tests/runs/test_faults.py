@@ -95,7 +95,9 @@ main()
 """
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGKILL, -signal.SIGKILL), (signal.SIGTERM, 143)])
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGKILL, -signal.SIGKILL), pytest.param(signal.SIGTERM, 143, marks=pytest.mark.slow)]
+)
 def test_a_generation_that_is_killed_half_way_resumes_without_redoing_its_finished_rows(
     tiny, tmp_path, monkeypatch, number, code
 ):

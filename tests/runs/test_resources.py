@@ -26,6 +26,7 @@ WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
 
 
 @pytest.mark.parametrize(("bed", "cap"), [("edit", None), ("vr", None), ("vr", 0.012)])
+@pytest.mark.slow
 def test_the_estimate_bounds_the_measured_peak(tiny, tmp_path, bed, cap):
     handle = ModelHandle(ModelOptions(str(tiny("plain", **WIDE)), dtype="float32", device="cpu", max_memory=cap))
     experiment = Experiment(handle, Sampling(built_in_pool(), 3), tmp_path)
@@ -57,6 +58,7 @@ def test_the_baseline_agrees_and_would_notice_if_it_did_not(tiny, tmp_path, monk
     assert baseline.run().largest > 10 * AGREEMENT["float32"]
 
 
+@pytest.mark.slow
 def test_a_commands_peak_memory_is_its_own_and_not_its_parents():
     held = b"x" * (3 * GIB // 2)
     code = "from benchmarks.counted import peak_bytes as peak; a = peak(); b'x' * 2**28; print(a, peak())"
