@@ -8,7 +8,7 @@ run: .venv/requirements.installed
 	$(BIN)/python cli.py bed vr --items 60 $(ARGS)
 
 test: .venv/requirements-dev.installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(WORKERS) --dist loadfile -m "not slow" $(ARGS)
 
 test-slow: .venv/requirements-dev.installed
 	$(BIN)/python -m pytest -m slow $(ARGS)

@@ -2,7 +2,6 @@ import gc
 import os
 
 import pytest
-from filelock import FileLock
 
 from tests.cli import invoke, on
 from tests.tiny import MissingSharedData, build
@@ -20,10 +19,11 @@ def pytest_collection_finish():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Qwen3's real vocabulary makes every load and every pass of a tiny model slow."""
+    """Qwen3's real vocabulary makes every pass of a tiny model slow, and running every bed takes most of a minute."""
     for item in items:
         given = getattr(item, "callspec", None) and item.callspec.params.values()
-        if "real_templates" not in item.path.name and "qwen3" in map(str, given or ()):
+        real_vocabulary = "real_templates" not in item.path.name and "qwen3" in map(str, given or ())
+        if real_vocabulary or "everything" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
 
 
@@ -47,12 +47,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def everything(tiny, tmp_path_factory):
     """A folder in which every bed has run on a random model. Copy it before writing to it."""
-    base = tmp_path_factory.getbasetemp()
-    out = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "everything"
-    # Workers share it.
-    with FileLock(f"{out}.lock"):
-        if not (out / "verdicts" / "reason.json").exists():
-            invoke("bed", "all", "--items", 30, "--readout", "words", *on(tiny("plain"), out))
+    out = tmp_path_factory.mktemp("everything") / "run"
+    invoke("bed", "all", "--items", 30, "--readout", "words", *on(tiny("plain"), out))
     return out
 
 
