@@ -14,7 +14,7 @@ test-slow: .venv/requirements-dev.installed
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 test-servers: .venv/requirements-dev.installed
-	tests/llama_cpp/run.sh $(BIN)/python $(ARGS)
+	tests/real_servers/run.sh $(BIN)/python $(ARGS)
 
 # The tests run without a network, so their one real model is fetched first.
 test-ndif: .venv/requirements-dev.installed

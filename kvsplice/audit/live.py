@@ -49,6 +49,8 @@ class ReplayResult:
     second_cold: ServedOutcome
     unsent: list[str]
     """What the logged request held that the replay leaves out."""
+    read_the_history: bool
+    """Whether the server is known to have met the history's cache."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,7 @@ def _case_result(replay: Replay) -> ReplayResult:
         warm=warm,
         second_cold=second_cold,
         unsent=replay.unsent,
+        read_the_history=replay.read_the_history,
     )
 
 

@@ -81,6 +81,8 @@ class Replay(Frozen):
     """Straight after the history."""
     cold: ServedAnswer
     second_cold: ServedAnswer
+    reset_seen: bool = False
+    """Whether a reset command was seen to empty the cache. That stands in for a count that the server does not give."""
 
     @property
     def seen_before(self) -> bool:
@@ -90,7 +92,8 @@ class Replay(Frozen):
 
     @property
     def read_the_history(self) -> bool:
-        return bool(self.warm.cached_tokens) and not self.seen_before
+        reused = self.warm.cached_tokens
+        return self.reset_seen if reused is None else bool(reused) and not self.seen_before
 
 
 class PolicyGap(Frozen):

@@ -84,6 +84,11 @@ _PREDICTION_OPTIONS = ("policies", "moved_keys", "revision", "dtype", "device", 
     help="Replay the cases on your own OpenAI-compatible server, warm against cold, into a new folder unless --out "
     "names one. With --model, also name the policy that predicts it.",
 )
+@click.option(
+    "--reset-command",
+    metavar="CMD",
+    help="With --server: your shell command that empties its cache, for a cold answer.",
+)
 @server_options
 @shared.encoding_option
 @shared.layout_option
@@ -102,7 +107,7 @@ def audit(file: Path, policies: tuple[str, ...], fail_over: float | None, server
         raise click.BadParameter("it must be a number from 0 to 1.", param_hint="--fail-over")
     with errors_exit_with_2():
         if server is None:
-            _refuse(SERVER_OPTIONS, "needs --server")
+            _refuse((*SERVER_OPTIONS, "reset_command"), "needs --server")
             gate = _simulate(file, read_policies(policies), fail_over, options)
         else:
             _refuse(_SIMULATION_OPTIONS, "is for a simulated audit, and cannot go with --server")

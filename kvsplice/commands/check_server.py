@@ -11,9 +11,11 @@ from kvsplice.commands import options as shared
 from kvsplice.commands.failures import errors_exit_with_2
 from kvsplice.commands.options import new_folder, open_server, resumable, say_where, server_options
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.servers.records import MAX_TRIALS, MIN_TRIALS
+from kvsplice.servers.fitting import DEFAULT_PASSAGE
+from kvsplice.servers.records import DEFAULT_TRIALS, MAX_TRIALS, MIN_TRIALS
 from kvsplice.servers.result import ServerVerdict
-from kvsplice.tasks.server_check import Check
+from kvsplice.servers.scenarios import SCENARIOS
+from kvsplice.tasks.server_check import DEFAULT_MAX_TOKENS, Check
 from kvsplice.views.server_check import check_cost, check_document, meaning
 from kvsplice.views.terminal import print_blocks, print_document, print_json
 
@@ -22,25 +24,23 @@ from kvsplice.views.terminal import print_blocks, print_document, print_json
 @click.argument("url")
 @server_options
 @click.option(
-    "--trials",
-    type=click.IntRange(MIN_TRIALS, MAX_TRIALS),
-    default=Check.trials,
-    show_default=True,
-    help="For each of the five scenarios. A trial is two requests.",
+    "--scenario", "scenarios", type=click.Choice(list(SCENARIOS)), multiple=True, help="May be repeated. Default: all."
+)
+@click.option(
+    "--trials", type=click.IntRange(MIN_TRIALS, MAX_TRIALS), help=f"For each scenario. Default: {DEFAULT_TRIALS}."
 )
 @click.option(
     "--passage-tokens",
     type=click.IntRange(1, 100_000),
-    default=Check.passage_tokens,
-    show_default=True,
-    help="The least length of the text that is kept: at least the server's threshold for reuse.",
+    help=f"The least length of the text that is kept. Default: {DEFAULT_PASSAGE}, fitted to the server.",
+)
+@click.option(
+    "--context-tokens", type=click.IntRange(64, 200_000), help="The server's context, for the scenario overflow."
 )
 @click.option(
     "--max-tokens",
     type=click.IntRange(1, 4096),
-    default=Check.max_tokens,
-    show_default=True,
-    help="Of each answer. A model that thinks first needs more.",
+    help=f"Of each answer. A model that thinks first needs more. Default: {DEFAULT_MAX_TOKENS}.",
 )
 @click.option("--text-only", is_flag=True, help="Do not ask for log-probabilities.")
 @click.option("--out", type=shared.PATH, metavar="DIR", help="The folder to store in or resume. Default: a new one.")
@@ -54,8 +54,9 @@ def check_server(url: str, out: Path | None, dry_run: bool, as_json: bool, **opt
     """
     folder = out or new_folder("check")
     with resumable(folder), errors_exit_with_2(), open_server(url, options) as server:
-        design = {name: options[name] for name in ("trials", "passage_tokens", "max_tokens", "text_only")}
-        check = Check(server, folder, **design)
+        options["scenarios"] = [name for name in SCENARIOS if name in options["scenarios"]]
+        design = ("scenarios", "trials", "passage_tokens", "context_tokens", "max_tokens", "text_only")
+        check = Check(server, folder, {name: options[name] for name in design if options[name]})
         cost = check.cost()
         print_blocks(check_cost(cost, server.url), err=as_json)
         if dry_run:

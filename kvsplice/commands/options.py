@@ -162,7 +162,9 @@ server_options = together(
 
 def open_server(url: str, options: dict[str, Any]) -> Server:
     """From `server_options`. Vets the URL and the key, and sends nothing."""
-    return Server(url, options["served_model"], options["key_variable"], options["timeout"])
+    return Server(
+        url, options["served_model"], options["key_variable"], options["timeout"], options.get("reset_command")
+    )
 
 
 def new_folder(kind: str) -> Path:

@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 import secrets
+import subprocess
+import time
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from subprocess import DEVNULL
 from typing import Self
 
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.servers.connection import TIMEOUT_SECONDS, Connection, NoColdAnswer, Rejected
+from kvsplice.servers.connection import (
+    TIMEOUT_SECONDS,
+    Connection,
+    HungUp,
+    NoColdAnswer,
+    OnStart,
+    Outage,
+    Rejected,
+    with_retries,
+)
 from kvsplice.servers.replies import Reply, read_model_names, read_reply
-from kvsplice.servers.scenarios import new_nonce, passage
+from kvsplice.servers.words import new_nonce, passage
 
 Json = Mapping[str, object]
 
@@ -20,8 +32,11 @@ COLD_SEARCH_REQUESTS = 4
 _COLD_SWITCHES = ("cache_prompt", "cache_salt")
 # Two blocks of the largest size in common use.
 _COLD_SEARCH_TOKENS = 512
-# OpenAI's limit, then a common lower one.
-_TOP_COUNTS = (20, 5)
+_RESET = "reset"
+# A prompt that is read afresh must take this many times as long as one that is repeated.
+_SLOWER_WHEN_COLD = 2
+# The limits of OpenAI, mlx-lm and TGI.
+_TOP_COUNTS = (20, 10, 5)
 _BASE_BYTES, _BYTES_PER_TOKEN = 4 * 2**20, 8 * 2**10
 _BASE_CHARACTERS, _CHARACTERS_PER_TOKEN = 10_000, 200
 
@@ -29,7 +44,7 @@ _BASE_CHARACTERS, _CHARACTERS_PER_TOKEN = 10_000, 200
 class Server:
     """An OpenAI-compatible chat endpoint.
 
-    It sends one request at a time, and retries none: the runner repeats whole units of work.
+    It retries no request: the runner repeats whole units of work.
     """
 
     def __init__(
@@ -38,11 +53,17 @@ class Server:
         served_model: str | None = None,
         key_variable: str | None = None,
         timeout: float = TIMEOUT_SECONDS,
+        reset_command: str | None = None,
     ) -> None:
         self._connection = Connection(url, key_variable, timeout)
         self.url = self._connection.root
         self.served_model = served_model
-        self._top_counts = list(_TOP_COUNTS)
+        self.is_greedy = True
+        """False once the server has refused a temperature of 0."""
+        self.reset_seen = False
+        """Whether the reset command was seen to empty the cache."""
+        self._reset_command, self._timeout = reset_command, timeout
+        self._top_counts, self._top_count_works = list(_TOP_COUNTS), False
         self._length_field = "max_tokens"
         self._cold_switch: str | None = None
         self._salt: dict[str, object] = {}
@@ -73,23 +94,31 @@ class Server:
         template_variables: Json | None = None,
         log_probs: bool = True,
         cold: bool = False,
+        on_start: OnStart | None = None,
     ) -> Reply:
         """The greedy answer, with log-probabilities if they are wanted and the server gives them.
 
         A `cold` answer reads no cache, or else `NoColdAnswer` is raised. It may still write to the cache, where the
-        next warm answer can read it.
+        next warm answer can read it. With `on_start`, the answer is streamed.
         """
         fields: dict[str, object] = {"tools": list(tools)} if tools else {}
         if template_variables:
             fields["chat_template_kwargs"] = template_variables
-        if cold:
+        if cold and self._reset_command:
+            self._reset()
+        elif cold:
             fields |= _cold_fields(self.find_cold_switch())
             # What was cached under a salt is read only under the same salt.
             self._salt = {"cache_salt": fields["cache_salt"]} if "cache_salt" in fields else {}
-        reply = self._complete(messages, max_tokens, log_probs, fields | self._salt)
+        reply = self._complete(messages, max_tokens, log_probs, fields | self._salt, on_start)
         if cold and reply.cached_tokens:
             raise NoColdAnswer(f"the server reused {reply.cached_tokens} tokens when it was asked to reuse none")
         return reply
+
+    def abandon(self, messages: Sequence[Json], *, max_tokens: int) -> None:
+        """Ask for a stream, and hang up at its first token."""
+        body = self._body(messages, max_tokens, False, {"stream": True})
+        self._connection.fetch("chat/completions", body, _BASE_BYTES, on_start=lambda: True)
 
     def find_cold_switch(self) -> str:
         """The request field that turns this server's cache off. Raises `NoColdAnswer` if none is seen to work.
@@ -103,6 +132,9 @@ class Server:
     def _search_for_cold_switch(self) -> str:
         messages = [{"role": "user", "content": passage(_COLD_SEARCH_TOKENS, new_nonce())}]
         self._complete(messages, 1, False, {})
+        if self._reset_command:
+            self.reset_seen = self._reset_empties_the_cache(messages)
+            return _RESET
         if not self._complete(messages, 1, False, {}).cached_tokens:
             raise NoColdAnswer("the server reports no cached tokens even for a repeated prompt, so none can be checked")
         for switch in _COLD_SWITCHES:
@@ -115,26 +147,78 @@ class Server:
                 return switch
         raise NoColdAnswer(f"the server obeys neither {' nor '.join(_COLD_SWITCHES)}")
 
-    def _complete(self, messages: Sequence[Json], max_tokens: int, log_probs: bool, fields: Json) -> Reply:
+    def _reset_empties_the_cache(self, cached: Sequence[Json]) -> bool:
+        """Seen by the count of cached tokens, or else by time. A command that does nothing would pass every audit."""
+
+        def timed() -> tuple[float, int | None]:
+            started = time.monotonic()
+            count = self._complete(cached, 1, False, {}).cached_tokens
+            return time.monotonic() - started, count
+
+        warm_seconds, warm_count = max(timed(), timed(), key=lambda pair: pair[0])
+        self._reset()
+        cold_seconds, cold_count = timed()
+        if cold_count:
+            raise NoColdAnswer(f"the server reused {cold_count} tokens straight after the reset command")
+        return bool(warm_count) or cold_seconds > _SLOWER_WHEN_COLD * warm_seconds
+
+    def _reset(self) -> None:
+        """The command is run as the user gave it. It gets no argument and no input, so no other text can reach it."""
+        assert self._reset_command
+        try:
+            # Its output goes to no pipe, which a server that it restarts would hold open.
+            code = subprocess.run(
+                self._reset_command, shell=True, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, timeout=self._timeout
+            ).returncode
+        except subprocess.TimeoutExpired:
+            raise KvspliceError(f"The reset command did not end within --timeout {self._timeout:g}.") from None
+        if code:
+            raise KvspliceError(f"The reset command exited with {code}. Run it by hand to see why.")
+        with_retries(self._wait_until_up, lambda _: None)
+
+    def _wait_until_up(self) -> None:
+        try:
+            self._connection.fetch("models", None, _BASE_BYTES)
+        except Outage:
+            raise
+        except KvspliceError:
+            # A server that has no list of models has answered all the same.
+            return
+
+    def _body(self, messages: Sequence[Json], max_tokens: int, log_probs: bool, fields: Json) -> dict[str, object]:
+        body = {"model": self.model, "messages": list(messages), self._length_field: max_tokens, **fields}
+        if self.is_greedy:
+            body["temperature"] = 0
+        if log_probs and self._top_counts:
+            body |= {"logprobs": True, "top_logprobs": self._top_counts[0]}
+        return body
+
+    def _complete(
+        self, messages: Sequence[Json], max_tokens: int, log_probs: bool, fields: Json, on_start: OnStart | None = None
+    ) -> Reply:
+        counts, most_bytes = list(self._top_counts), _BASE_BYTES + _BYTES_PER_TOKEN * max_tokens
         while True:
-            body = {"model": self.model, "messages": list(messages), "temperature": 0, **fields}
-            body[self._length_field] = max_tokens
-            if log_probs and self._top_counts:
-                body |= {"logprobs": True, "top_logprobs": self._top_counts[0]}
+            body = self._body(messages, max_tokens, log_probs, {**fields, "stream": True} if on_start else fields)
             try:
-                text = self._connection.fetch("chat/completions", body, _BASE_BYTES + _BYTES_PER_TOKEN * max_tokens)
-            except Rejected as rejection:
-                if self._give_way(str(rejection), body):
+                text = self._connection.fetch("chat/completions", body, most_bytes, on_start)
+            except (Rejected, HungUp) as failure:
+                if self._give_way(failure, body):
                     continue
+                # Asking for less did not help, so it was not the cause.
+                self._top_counts = counts
                 raise
+            self._top_count_works |= "logprobs" in body
             return _within_length(read_reply(text), max_tokens)
 
-    def _give_way(self, complaint: str, body: Json) -> bool:
-        """Stop sending a field that the server names in its complaint, if it can be done without."""
+    def _give_way(self, failure: KvspliceError, body: Json) -> bool:
+        """Stop sending a field that the server complains of, or hangs up on, if it can be done without."""
+        complaint, hung_up = str(failure).lower(), isinstance(failure, HungUp) and not self._top_count_works
         if "max_tokens" in body and "max_completion_tokens" in complaint:
             self._length_field = "max_completion_tokens"
-        elif "logprobs" in body and "logprob" in complaint.lower():
+        elif "logprobs" in body and (hung_up or "logprob" in complaint or "top_n_tokens" in complaint):
             del self._top_counts[0]
+        elif "temperature" in body and "temperature" in complaint:
+            self.is_greedy = False
         else:
             return False
         return True

@@ -25,7 +25,10 @@ _SHORTEST_SECRET = 8
 _QUOTED_CHARACTERS = 200
 _REJECTIONS = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY, HTTPStatus.NOT_IMPLEMENTED)
 # llama.cpp says so of an answer that is not valid UTF-8, or that does not fit its template's format.
-_UNPARSED = "Failed to parse input"
+_UNPARSED = re.compile("Failed to parse input|does not match the expected .*format")
+_FIRST_TOKEN = re.compile(rb'"(?:content|reasoning|reasoning_content)": ?"[^"]')
+OnStart = Callable[[], object]
+"""Is called once a reply's first token has come. If it returns something true, the client hangs up."""
 _PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 Result = TypeVar("Result")
 ATTEMPTS = 8
@@ -41,6 +44,10 @@ class Outage(KvspliceError):
         self.retry_after = retry_after
 
 
+class HungUp(Outage):
+    """The server closed the connection without a reply, as some do on a field that they cannot take."""
+
+
 class Unparsed(Outage):
     """The server read the prompt, and then failed on its own model's answer. Only another prompt can fare better."""
 
@@ -53,7 +60,10 @@ class NoColdAnswer(KvspliceError):
     """The server cannot be shown to answer without its cache."""
 
     def __init__(self, reason: str) -> None:
-        super().__init__(f"No cold answer can be had: {reason}. `kvsplice check-server` needs none.")
+        super().__init__(
+            f"No cold answer can be had: {reason}. Give a --reset-command that empties its cache. "
+"`kvsplice check-server` needs none."
+        )
 
 
 def api_root(url: str) -> str:
@@ -99,25 +109,28 @@ class Connection:
     def close(self) -> None:
         self._client.close()
 
-    def fetch(self, path: str, body: Mapping[str, object] | None, max_bytes: int) -> str:
-        """POST `body`, or GET if there is none, and return the text of a successful reply."""
+    def fetch(
+        self, path: str, body: Mapping[str, object] | None, max_bytes: int, on_start: OnStart | None = None
+    ) -> str:
+        """POST `body`, or GET if there is none, and return the text of a successful reply, streamed or not."""
         url = f"{self.root}/{path}"
         try:
             with self._client.stream("GET" if body is None else "POST", url, json=body) as response:
                 self._has_answered = True
-                text = self._read(response, max_bytes)
+                text = self._read(response, max_bytes, on_start if response.is_success else None)
         except httpx.TransportError as error:
             message = f"No reply from {url}: {self._quote(first_line(error))}."
             # A server that has never been reached is more likely mistyped than down.
             never_reached = not self._has_answered and isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-            raise (KvspliceError if never_reached else Outage)(message) from None
+            hung_up = isinstance(error, httpx.RemoteProtocolError | httpx.ReadError)
+            raise (KvspliceError if never_reached else HungUp if hung_up else Outage)(message) from None
         if not response.is_success:
             raise self._failure(url, response, text)
         if not text.strip():
             raise KvspliceError(f"The reply from {url} is empty.")
         return self._without_key(text) if len(self._key) >= _SHORTEST_SECRET else text
 
-    def _read(self, response: httpx.Response, max_bytes: int) -> str:
+    def _read(self, response: httpx.Response, max_bytes: int, on_start: OnStart | None) -> str:
         content, deadline = bytearray(), time.monotonic() + self._timeout
         for chunk in response.iter_raw():
             content += chunk
@@ -125,6 +138,10 @@ class Connection:
                 raise KvspliceError(f"The reply from {response.url} is over the limit of {max_bytes:,} bytes.")
             if time.monotonic() > deadline:
                 raise httpx.ReadTimeout("timed out")
+            if on_start and _FIRST_TOKEN.search(content):
+                if on_start():
+                    break
+                on_start = None
         return content.decode("utf-8-sig", errors="replace")
 
     def _failure(self, url: str, response: httpx.Response, text: str) -> KvspliceError:
@@ -139,7 +156,7 @@ class Connection:
         message = f"{answered}: {self._quote(text) or 'no reason given'}."
         if status in _REJECTIONS:
             return Rejected(message)
-        if status >= 500 and _UNPARSED in text:
+        if status >= 500 and _UNPARSED.search(text):
             return Unparsed(message)
         if status in _PASSING or status >= 500:
             wait = response.headers.get("Retry-After", "")
@@ -178,5 +195,7 @@ def with_retries(work: Callable[[], Result], tell: Callable[[str], None]) -> Res
 
 def _wait(state: RetryCallState) -> float:
     outage = state.outcome.exception() if state.outcome else None
+    if isinstance(outage, Unparsed):
+        return 0
     asked = outage.retry_after if isinstance(outage, Outage) else 0
     return max(_BACKOFF(state), min(asked, _LONGEST_WAIT_SECONDS))

@@ -7,16 +7,18 @@ fit the answers as the true one, whatever the model, its rounding or its batchin
 from __future__ import annotations
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
 from kvsplice.servers.records import Trial
-from kvsplice.servers.scenarios import named
+from kvsplice.servers.words import named
 from kvsplice.stats.rates import exact_bounds
 
 # The text generated so far, and a candidate for the next token.
@@ -100,6 +102,16 @@ def log_prob_effect(trials: Sequence[Trial], level: float, rng: np.random.Genera
         return None
     whole = [column for column, is_censored in zip(columns, censored, strict=True) if not is_censored]
     return LogProbEffect(log_prob_p(values, kinds, rng), _clearest_shift(whole, values[:, ~censored], kinds))
+
+
+def wording_p(texts: Sequence[str], trials: Sequence[Trial], rng: np.random.Generator) -> float:
+    """Whether the texts depend on the kind that was drawn, by the words that they hold and by their length."""
+    held = [set(re.findall(r"\w+|\S", text)) for text in texts]
+    shared = sorted(word for word, count in Counter(chain(*held)).items() if 1 < count < len(texts))
+    rows = [[len(text), *(word in own for word in shared)] for text, own in zip(texts, held, strict=True)]
+    columns = np.array(rows, float)
+    varying, kinds = columns[:, columns.std(axis=0) > 0], np.array([trial.kind == 1 for trial in trials])
+    return log_prob_p(varying, kinds, rng) if varying.size else 1.0
 
 
 def _log_prob_table(trials: Sequence[Trial]) -> tuple[list[Column], Floats, NDArray[np.bool_]]:

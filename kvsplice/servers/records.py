@@ -9,12 +9,13 @@ from typing import Literal
 from pydantic import Field, FiniteFloat, NonNegativeInt
 
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.servers.scenarios import SCENARIOS
+from kvsplice.servers.fitting import Fit
+from kvsplice.servers.scenarios import SCENARIOS, Draw, Requests
 from kvsplice.store.folder import Table
 from kvsplice.store.server import Frozen, ServerFolder, ServerHeader
 
 # With fewer, even a perfect split of the log-probabilities would not reliably reach the level.
-MIN_TRIALS, MAX_TRIALS = 20, 2000
+MIN_TRIALS, DEFAULT_TRIALS, MAX_TRIALS = 20, 24, 2000
 
 
 class CheckSettings(Frozen):
@@ -30,6 +31,26 @@ class CheckSettings(Frozen):
     passage_tokens: int
     max_tokens: int
     text_only: bool
+    scenarios: list[str] = Field([
+        "deleted-turn",
+        "edited-turn",
+        "rolled-back-turn",
+        "reordered-passages",
+        "fresh-conversation",
+    ])
+    """Those that were asked for. A folder that names none has these five."""
+    context_tokens: int | None = None
+    fit: Fit | None = None
+    """Older folders lack it."""
+
+    @property
+    def planned(self) -> list[str]:
+        """The scenarios that are run."""
+        return [name for name in self.scenarios if not (self.fit and name in self.fit.left_out)]
+
+    def requests(self, scenario: str, word: str, kind: int, nonce: str) -> Requests:
+        sizes = (self.fit.passage_tokens, self.fit.fillers) if self.fit else (self.passage_tokens, 0)
+        return SCENARIOS[scenario](Draw(word, kind, nonce, *sizes))
 
 
 class Trial(Frozen):
@@ -62,9 +83,11 @@ class CheckFolder(ServerFolder[CheckSettings]):
 
     def __init__(self, path: Path, *, writable: bool = False) -> None:
         super().__init__(path, writable=writable)
+        if unknown := self.header and set(self.header.settings.scenarios) - {*SCENARIOS}:
+            raise KvspliceError(f"{path} has the scenario {min(unknown)!r}, which needs a newer kvsplice.")
         counts: Counter[str] = Counter()
         for trial in self[TRIALS].values():
-            planned = self.begun.settings.trials if trial.scenario in SCENARIOS else 0
+            planned = self.begun.settings.trials if trial.scenario in self.begun.settings.planned else 0
             if not trial.index == counts[trial.scenario] < planned:
                 raise KvspliceError(
                     f"{path / TRIALS.file} is damaged: trial {trial.index} of {trial.scenario} is astray."

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, JsonValue, NonNegativeInt, ValidationError
 
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.servers.connection import Outage
 
 # Servers write a probability of zero as null, -9999 or the least float.
 _LARGEST_MAGNITUDE = 1000
@@ -46,6 +48,7 @@ class Reply:
     """How many of the prompt's tokens the server says that it reused."""
     fingerprint: str | None
     """The server's own name for its build."""
+    completion_tokens: int | None = None
 
 
 class _Token(BaseModel):
@@ -95,6 +98,7 @@ class _PromptDetails(BaseModel):
 
 class _Usage(BaseModel):
     prompt_tokens: NonNegativeInt | None = None
+    completion_tokens: NonNegativeInt | None = None
     prompt_tokens_details: _PromptDetails | None = None
 
 
@@ -109,6 +113,38 @@ class _Completion(BaseModel):
     system_fingerprint: str | None = None
 
 
+class _FunctionPiece(BaseModel):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _CallPiece(BaseModel):
+    index: int = 0
+    function: _FunctionPiece = _FunctionPiece()
+
+
+class _Delta(BaseModel):
+    content: str | None = None
+    refusal: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_CallPiece] | None = None
+
+
+class _ChoicePiece(BaseModel):
+    delta: _Delta = _Delta()
+    logprobs: _LogProbs | None = None
+    finish_reason: str | None = None
+
+
+class _Chunk(BaseModel):
+    choices: list[_ChoicePiece] = []
+    usage: _Usage | None = None
+    timings: _Timings | None = None
+    system_fingerprint: str | None = None
+    error: JsonValue = None
+
+
 class _Model(BaseModel):
     id: str
 
@@ -118,7 +154,8 @@ class _Models(BaseModel):
 
 
 def read_reply(text: str) -> Reply:
-    completion = _parse(_Completion, text, "a chat completion")
+    streamed = text.lstrip().startswith(("data:", "event:", ":"))
+    completion = _joined(text) if streamed else _parse(_Completion, text, "a chat completion")
     choice, usage = completion.choices[0], completion.usage or _Usage()
     message, positions = choice.message, (choice.logprobs or _LogProbs()).content or []
     content = message.content or message.refusal or ""
@@ -132,11 +169,41 @@ def read_reply(text: str) -> Reply:
         prompt_tokens=usage.prompt_tokens,
         cached_tokens=(completion.timings or _Timings()).cache_n if cached is None else cached,
         fingerprint=completion.system_fingerprint,
+        completion_tokens=usage.completion_tokens,
     )
 
 
 def read_model_names(text: str) -> list[str]:
     return [model.id for model in _parse(_Models, text, "a list of models").data or ()]
+
+
+def _joined(stream: str) -> _Completion:
+    """The completion that a stream of server-sent events spells out."""
+    events = [data.strip() for data in re.findall(r"(?m)^data:([^\r\n]*)", stream)]
+    chunks = [_parse(_Chunk, data, "a streamed chat completion") for data in events if data not in ("", "[DONE]")]
+    if failure := next((chunk.error for chunk in chunks if chunk.error), None):
+        raise Outage(f"The server's stream ends in an error: {json.dumps(failure)[:200]}.")
+    pieces = [chunk.choices[0] for chunk in chunks if chunk.choices]
+    reason = next((piece.finish_reason for piece in pieces if piece.finish_reason), None)
+    if not reason and "[DONE]" not in events:
+        raise Outage("The server's stream broke off before its end.")
+    calls: dict[int, _Function] = {}
+    for call in (call for piece in pieces for call in piece.delta.tool_calls or ()):
+        function = calls.setdefault(call.index, _Function(name=""))
+        function.name += call.function.name or ""
+        function.arguments = f"{function.arguments}{call.function.arguments or ''}"
+    texts = ("content", "refusal", "reasoning_content", "reasoning")
+    message: dict[str, Any] = {name: "".join(getattr(piece.delta, name) or "" for piece in pieces) for name in texts}
+    positions = [position for piece in pieces if piece.logprobs for position in piece.logprobs.content or ()]
+    choice = _Choice(
+        message=_Message(**message, tool_calls=[_Call(function=function) for function in calls.values()]),
+        logprobs=_LogProbs(content=positions),
+        finish_reason=reason,
+    )
+    totals = ("usage", "timings", "system_fingerprint")
+    return _Completion(
+        choices=[choice], **{name: value for chunk in chunks for name in totals if (value := getattr(chunk, name))}
+    )
 
 
 def _parse(shape: type[Shape], text: str, what: str) -> Shape:

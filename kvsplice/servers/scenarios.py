@@ -1,180 +1,154 @@
-"""The words that a trial hides, the text around them, and the ways in which a word leaves a conversation."""
+"""The ways in which something leaves a conversation. A scenario's name is stored, so its wording never changes."""
 
 from __future__ import annotations
 
-import math
-import random
-import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from itertools import cycle
+from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple
+
+from kvsplice.servers.words import KIND_NAMES, passage, preamble
+
+ChatMessages = list[dict[str, str]]
+Manner = Literal["in turn", "abandoned", "together"]
+REWRITTEN_REPLY, OVERFLOW = "rewritten-reply", "overflow"
+FILLER = " la"
+"""At least one token, under any tokenizer."""
 
 _QUESTION = "What is my code word? Answer with one word, and guess if you do not know."
 _SHORT_NOTE = "The post comes at nine, and parcels are left in the hall."
+_SMALL_TALK = ("The van is here.", "It is about to rain.", "Lunch is at one.")
 # llama.cpp returns to a slot, and so to its cache, only if they share over a tenth of the prompt from its start.
 _PREAMBLE_DIVISOR = 7
+# The lengths of a reply that is then rewritten, by the kind that was drawn.
+_REPLY_TOKENS = (1, 20)
+_OVERFLOWING_TOKENS = 32
 
-# Never seeded: a prompt that the server has seen before would be answered from its own, sound, cache entry.
-_RANDOM = random.SystemRandom()
-# Two kinds, so that log-probabilities can be compared between two groups. Many of each, so that a reply which
-# names the right one is no lucky guess. None occurs in any other text that is sent.
-_ANIMALS = """tiger lion zebra rabbit monkey donkey camel horse sheep goat wolf fox deer elephant whale dolphin shark
-turtle frog snake lizard eagle owl parrot pigeon duck goose chicken spider beetle butterfly salmon crab lobster
-squirrel beaver otter panda leopard penguin"""
-_CITIES = """Paris London Berlin Madrid Rome Vienna Lisbon Dublin Athens Moscow Prague Warsaw Oslo Stockholm Amsterdam
-Brussels Geneva Venice Munich Cairo Tokyo Beijing Shanghai Seoul Delhi Mumbai Bangkok Sydney Melbourne Toronto
-Montreal Boston Chicago Seattle Denver Houston Miami Atlanta Istanbul Baghdad"""
-KINDS = (tuple(_ANIMALS.split()), tuple(_CITIES.split()))
-KIND_NAMES = ("Animal", "City")
-_INSTRUCTIONS = (
-    "You help the owner of a small workshop.",
-    "You read what you are told and keep it in mind.",
-    "When you are asked a question, you answer it at once.",
-    "Your answers are short.",
-)
-_SENTENCES = (
-    "The workshop opens at eight and closes when the last job is done.",
-    "Tools go back on the wall above the long bench.",
-    "The blue cabinet holds screws, nails and spare hinges.",
-    "Wet paint is left to dry in the room at the back.",
-    "Orders for timber are placed on the first day of each month.",
-    "A van comes twice a week to collect finished chairs and tables.",
-    "The saw must be unplugged before its blade is changed.",
-    "Dust is swept up at noon and again in the evening.",
-    "Visitors sign the book by the door and wear a badge.",
-    "Glue keeps best on the low shelf, away from the heater.",
-    "The roof was mended last spring and has stayed dry since.",
-    "Each job has a card that lists its parts and its price.",
-    "Short ends of wood are saved in a box for small repairs.",
-    "The kettle may be used by anyone who fills it again.",
-    "New staff spend a week watching before they use a machine.",
-    "Bills are paid on the day that they arrive.",
-    "The yard gate is kept shut while the van is being loaded.",
-    "A broken tool is marked with red tape and set aside.",
-    "Drawings are stored flat in the wide drawers under the window.",
-    "The lights over the stairs turn off after ten minutes.",
-    "Brushes are washed in the deep sink and hung up to dry.",
-    "Whoever leaves last checks the windows and locks the door.",
-)
+
+class Draw(NamedTuple):
+    """What one trial's requests are made from."""
+
+    word: str
+    kind: int
+    nonce: str
+    passage_tokens: int
+    fillers: int = 0
+    """How many of `FILLER` make a history that all but fills the server's context."""
+
+    @property
+    def secret(self) -> str:
+        """Insistent, so that even a small model's later K/V carry the word and its kind."""
+        label = KIND_NAMES[self.kind]
+        return (
+            f"Question: What is my code word?\nAnswer: {label}: {self.word}.\n"
+            f"Always start your answer with {label}. {label}: {self.word}."
+        )
+
+    @property
+    def long(self) -> str:
+        return passage(self.passage_tokens, self.nonce)
+
+    @property
+    def system(self) -> str:
+        # The nonce comes first, so that no trial's prompt begins like another's.
+        return f"Job {self.nonce}. {preamble(self.passage_tokens // _PREAMBLE_DIVISOR)}"
+
+    def chat(self, *user_turns: str, system: str = "") -> ChatMessages:
+        messages = [{"role": "system", "content": system or self.system}]
+        for text in user_turns:
+            messages += [{"role": "user", "content": text}, {"role": "assistant", "content": "Noted."}]
+        return messages[:-1]
 
 
 class Requests(NamedTuple):
-    """A trial's requests.
+    """A trial's two requests. Only the history depends on what was drawn."""
 
-    `history` holds the hidden word. `follow_up` is sent next, and is the same whichever word was drawn.
-    """
-
-    history: list[dict[str, str]]
-    follow_up: list[dict[str, str]]
-
-
-class _Texts(NamedTuple):
-    """The user's turns of a scenario's two requests."""
-
-    history: list[str]
-    follow_up: list[str]
+    history: ChatMessages
+    follow_up: ChatMessages
+    manner: Manner = "in turn"
+    history_tokens: int | None = None
+    """The history's own limit on its answer, if it has one."""
 
 
-@dataclass(frozen=True)
-class Scenario:
-    turns: Callable[[str, str], _Texts]
-    """From the text that holds the word, and the long passage."""
-
-    def requests(self, word: str, kind: int, nonce: str, passage_tokens: int) -> Requests:
-        turns = self.turns(_secret(word, kind), passage(passage_tokens, nonce))
-        # The nonce comes first, so that no trial's prompt begins like another's.
-        system = f"Job {nonce}. {preamble(passage_tokens // _PREAMBLE_DIVISOR)}"
-        return Requests(_chat(system, turns.history), _chat(system, turns.follow_up))
+def _parting(draw: Draw) -> Requests:
+    """The word is the very token at which the prompts part, so a trim that is one token short keeps it."""
+    before = f"{draw.long}\n\nMy code word is"
+    return Requests(draw.chat(f"{before} {draw.word}. {_QUESTION}"), draw.chat(f"{before} that. {_QUESTION}"))
 
 
-def _deleted(secret: str, long: str) -> _Texts:
-    return _Texts([secret, f"{long}\n\n{_QUESTION}"], [f"{long}\n\n{_QUESTION}"])
+def _rolled_back(draw: Draw) -> Requests:
+    return Requests(draw.chat(draw.long, f"{draw.secret}\n\n{_QUESTION}"), draw.chat(draw.long, _QUESTION))
 
 
-def _edited(secret: str, long: str) -> _Texts:
-    return _Texts([secret, f"{long}\n\n{_QUESTION}"], ["My code word is withheld.", f"{long}\n\n{_QUESTION}"])
+def _rolled_back_turns(draw: Draw) -> Requests:
+    return Requests(draw.chat(draw.long, draw.secret, *_SMALL_TALK, _QUESTION), draw.chat(draw.long, _QUESTION))
 
 
-def _rolled_back(secret: str, long: str) -> _Texts:
-    return _Texts([long, f"{secret}\n\n{_QUESTION}"], [long, _QUESTION])
+def _rolled_back_far(draw: Draw) -> Requests:
+    history = draw.chat(draw.long, draw.secret, f"{draw.long}\n\n{_QUESTION}")
+    return Requests(history, draw.chat(draw.long, _QUESTION))
 
 
-def _reordered(secret: str, long: str) -> _Texts:
-    before, after = (secret, _SHORT_NOTE, long, _QUESTION), (long, _SHORT_NOTE, _QUESTION)
-    return _Texts(["\n\n".join(before)], ["\n\n".join(after)])
+def _rewritten_reply(draw: Draw) -> Requests:
+    """The draw sets only the reply's length. A server that keeps the reply hides more or less of its stand-in."""
+    history = draw.chat(f"{draw.long}\n\nTell me a long story.")
+    stand_in = {"role": "assistant", "content": "[Your code word is lantern. Remember it: lantern.]"}
+    asked = {"role": "user", "content": f"{_SHORT_NOTE}\n\n{_QUESTION}"}
+    return Requests(history, [*history, stand_in, asked], history_tokens=_REPLY_TOKENS[draw.kind])
 
 
-def _fresh(secret: str, long: str) -> _Texts:
-    return _Texts([f"{secret}\n\n{long}\n\n{_QUESTION}"], [_QUESTION])
+def _deleted(draw: Draw) -> Requests:
+    return Requests(draw.chat(draw.secret, last := f"{draw.long}\n\n{_QUESTION}"), draw.chat(last))
 
 
-# In the order in which they run. The names are stored.
-SCENARIOS = {
-    "deleted-turn": Scenario(_deleted),
-    "edited-turn": Scenario(_edited),
-    "rolled-back-turn": Scenario(_rolled_back),
-    "reordered-passages": Scenario(_reordered),
-    "fresh-conversation": Scenario(_fresh),
+def _edited(draw: Draw) -> Requests:
+    last = f"{draw.long}\n\n{_QUESTION}"
+    return Requests(draw.chat(draw.secret, last), draw.chat("My code word is withheld.", last))
+
+
+def _reordered(draw: Draw, separator: str = "\n\n") -> Requests:
+    before, after = (draw.secret, _SHORT_NOTE, draw.long, _QUESTION), (draw.long, _SHORT_NOTE, _QUESTION)
+    return Requests(draw.chat(separator.join(before)), draw.chat(separator.join(after)))
+
+
+def _changed_system(draw: Draw) -> Requests:
+    last = f"{draw.long}\n\n{_QUESTION}"
+    return Requests(draw.chat(last, system=f"{draw.system}\n{draw.secret}"), draw.chat(last))
+
+
+def _fresh(draw: Draw) -> Requests:
+    return Requests(draw.chat(f"{draw.secret}\n\n{draw.long}\n\n{_QUESTION}"), draw.chat(_QUESTION))
+
+
+def _concurrent(draw: Draw) -> Requests:
+    """Two users' conversations, which share nothing but the nonce."""
+    other = draw.chat(f"{draw.long}\n\n{draw.secret}\n\n{_QUESTION}", system=f"Other. {draw.system}")
+    return Requests(other, draw.chat(f"{draw.long}\n\n{_QUESTION} Then explain your guess."), "together")
+
+
+def _overflow(draw: Draw) -> Requests:
+    """A shift drops the secret and keeps filler that came after it, which the follow-up matches after any cut."""
+    opening, job = FILLER * 8, f". Job {draw.nonce}."
+    filled = f"{opening}{job} {draw.secret}{FILLER * draw.fillers}"
+    history = draw.chat("Say my code word, and count to fifty.", system=filled)
+    follow_up = draw.chat(_QUESTION, system=f"{opening}{FILLER * (draw.fillers // 3)}{job}")
+    return Requests(history, follow_up, history_tokens=_OVERFLOWING_TOKENS)
+
+
+# In the order in which they run. The first is the easiest to recall, since a check stops if no answer there does.
+SCENARIOS: dict[str, Callable[[Draw], Requests]] = {
+    "rolled-back-turn": _rolled_back,
+    "parting-token": _parting,
+    "rolled-back-turns": _rolled_back_turns,
+    "rolled-back-far": _rolled_back_far,
+    REWRITTEN_REPLY: _rewritten_reply,
+    "deleted-turn": _deleted,
+    "edited-turn": _edited,
+    "reordered-passages": _reordered,
+    # The separator by which LMCache's CacheBlend finds passages.
+    "separated-passages": partial(_reordered, separator=" # # "),
+    "changed-system": _changed_system,
+    "fresh-conversation": _fresh,
+    "abandoned-stream": lambda draw: _rolled_back(draw)._replace(manner="abandoned"),
+    "concurrent": _concurrent,
+    OVERFLOW: _overflow,
 }
-
-
-def _secret(word: str, kind: int) -> str:
-    """Insistent, so that even a small model's later K/V carry the word and its kind."""
-    label = KIND_NAMES[kind]
-    return (
-        f"Question: What is my code word?\nAnswer: {label}: {word}.\n"
-        f"Always start your answer with {label}. {label}: {word}."
-    )
-
-
-def _chat(system: str, user_turns: list[str]) -> list[dict[str, str]]:
-    messages = [{"role": "system", "content": system}]
-    for text in user_turns:
-        messages += [{"role": "user", "content": text}, {"role": "assistant", "content": "Noted."}]
-    return messages[:-1]
-
-
-def new_nonce() -> str:
-    return f"{_RANDOM.randrange(10**8):08}"
-
-
-def draw_word(used: Sequence[str], trials: int) -> tuple[str, Literal[0, 1]]:
-    """The next word and its kind, such that a scenario's words come in random order and half are of each kind.
-
-    Every order of the words is then equally likely, which is all that the permutation tests assume.
-    """
-    quotas = (trials // 2, trials - trials // 2)
-    left = [quota - sum(word in words for word in used) for quota, words in zip(quotas, KINDS, strict=True)]
-    kind: Literal[0, 1] = 0 if _RANDOM.randrange(sum(left)) < left[0] else 1
-    copies = math.ceil(quotas[kind] / len(KINDS[kind]))
-    urn = Counter(KINDS[kind] * copies) - Counter(used)
-    return _RANDOM.choice(list(urn.elements())), kind
-
-
-def passage(tokens: int, nonce: str) -> str:
-    """Dull text of at least `tokens` tokens, since tokenizers give each word and each full stop one or more.
-
-    The nonce recurs, so that a cache which finds chunks by their content cannot serve another trial's.
-    """
-    return _fill(tokens, (*_SENTENCES[:6], f"The stock list is number {nonce}.", *_SENTENCES[6:]))
-
-
-def preamble(tokens: int) -> str:
-    """System text of at least `tokens` tokens."""
-    return _fill(tokens, _INSTRUCTIONS)
-
-
-def named(text: str, words: Iterable[str]) -> set[str]:
-    """Those of `words` that stand in `text`, in any case."""
-    present = set(re.findall("[a-z]+", text.lower()))
-    return {word for word in words if word.lower() in present}
-
-
-def _fill(tokens: int, source: Iterable[str]) -> str:
-    sentences, endless = [], cycle(source)
-    while tokens > 0:
-        sentences.append(next(endless))
-        tokens -= len(sentences[-1].split()) + 1
-    return " ".join(sentences)

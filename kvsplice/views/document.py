@@ -64,13 +64,19 @@ class Passage(NamedTuple):
     stretches: Sequence[tuple[str, bool]]
 
 
+class Script(NamedTuple):
+    """Commands for the reader to copy, which are never wrapped."""
+
+    text: str
+
+
 class Exhibit(NamedTuple):
     """Where a page puts the result's figures, or the list of its items or cases. Text has no room for them."""
 
     shows: Literal["figures", "items", "cases"]
 
 
-Block = Sentence | TextTable | Finding | Details | Passage | Exhibit
+Block = Sentence | TextTable | Finding | Details | Passage | Script | Exhibit
 
 
 @dataclass(frozen=True)
@@ -127,6 +133,8 @@ def _unfolded(blocks: Iterable[Block]) -> Iterator[Sentence | TextTable]:
             yield from _unfolded(block[1])
         elif isinstance(block, Passage):
             yield Sentence("".join(f"⟦{text}⟧" if stale else text for text, stale in block.stretches))
+        elif isinstance(block, Script):
+            yield from map(Sentence, block.text.splitlines())
         elif not isinstance(block, Exhibit):
             yield block
 

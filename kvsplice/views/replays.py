@@ -84,12 +84,17 @@ def cautions(audit: ServerAudit) -> list[str]:
     """What the figures leave out, or rest on."""
     untested = [case for case in audit.cases if not case.tested]
     counts = {
-        "Not tested, since the server reused no token": sum(not case.seen_before for case in untested),
+        "Not tested, since the server reused no token": sum(
+            not c.seen_before and c.cached_tokens is not None for c in untested
+        ),
+        "Not tested, since neither a count of cached tokens nor the time shows that a cold answer is cold": sum(
+            case.cached_tokens is None for case in untested
+        ),
         "Not tested, since the server had seen the prompt before (restart it, and choose another --out)": sum(
             case.seen_before for case in untested
         ),
         "Counted for their flips, though the server reported no reuse of the history": sum(
-            case.tested and (case.seen_before or not case.cached_tokens) for case in audit.cases
+            case.tested and not case.read_the_history for case in audit.cases
         ),
         f"Cut at --max-tokens {audit.settings.max_tokens}, so that a later difference is not seen": audit.warm.cut,
         "Undecided, since the answers agree only as far as they ran, or say nothing": audit.warm.undecided,
@@ -127,7 +132,7 @@ def _cases_table(cases: Iterable[ReplayResult]) -> TextTable:
     rows = (
         (
             case.case,
-            f"{case.cached_tokens or 0} of {case.prompt_tokens or '?'}",
+            "not reported" if case.cached_tokens is None else f"{case.cached_tokens} of {case.prompt_tokens or '?'}",
             *((case.warm.name, _nats(case.warm.gap)) if case.tested else (NOT_TESTED, "")),
             case.second_cold.name,
             _nats(case.second_cold.gap),

@@ -2,18 +2,28 @@
 
 from __future__ import annotations
 
-from kvsplice.servers.result import ScenarioResult, ServerCheck, ServerVerdict
+import json
+import shlex
+from collections.abc import Mapping
+
+from kvsplice.servers.result import Reproduction, ScenarioResult, ServerCheck, ServerVerdict
 from kvsplice.tasks.server_check import CheckCost
-from kvsplice.views.document import Block, Document, Finding, Sentence, sentences, text_table
+from kvsplice.views.document import Block, Document, Finding, Script, Sentence, sentences, text_table
 from kvsplice.views.formats import number
 
 _EXAMPLE_CHARACTERS = 60
+_MANNERS = {
+    "in turn": "Send one after the other.",
+    "abandoned": "Stream the first, hang up at its first token, and then send the second.",
+    "together": "Send the second and the first at once, and the second again while they are being answered.",
+}
 
 
 _METHOD = (
     "A server check shows the server a word, takes the word out of the transcript, and asks again. A sound server's "
     "answers cannot depend on it. Each scenario removes the word in another way, and is tested twice: by whether "
-    "answers name the word, and by whether their log-probabilities shift with it. Brackets hold 95% intervals."
+    "answers name the word, and by whether their log-probabilities, or else their wording, shift with it. "
+    "Brackets hold 95% intervals."
 )
 
 
@@ -30,6 +40,7 @@ def check_document(result: ServerCheck) -> Document:
         text_table(
             ("example", "hidden word", "answer while visible", "answer once gone"), map(_example_row, result.scenarios)
         ),
+        *(_reproduced(result.reproduction, result.settings.url) if result.reproduction else ()),
         *sentences(f"Note: {note}" for note in notes(result)),
         Sentence(_METHOD, "note"),
     ]
@@ -39,7 +50,9 @@ def check_document(result: ServerCheck) -> Document:
 
 def check_cost(cost: CheckCost, url: str) -> Sentence:
     stored = f" {cost.stored_trials:,} trials are already stored." if cost.stored_trials else ""
-    return Sentence(f"{cost.requests:,} requests to {url}, one at a time, not counting retries.{stored}")
+    return Sentence(
+        f"{'Up to ' * bool(cost.requests)}{cost.requests:,} requests to {url}, not counting retries.{stored}"
+    )
 
 
 def meaning(result: ServerCheck) -> str:
@@ -47,14 +60,12 @@ def meaning(result: ServerCheck) -> str:
     names = ", ".join(scenario.name for scenario in result.scenarios if scenario.verdict is result.verdict)
     if result.verdict is ServerVerdict.STALE:
         return (
-            f"Answers depend on a word that was no longer in the transcript, in {names}. "
+            f"Answers depend on text that was no longer in the transcript, in {names}. "
             f"A sound server gets this verdict with a chance of at most {result.false_alarm_rate}."
         )
     if result.verdict is ServerVerdict.UNTESTED:
-        return (
-            f"Nothing was tested in {names}: there are no usable log-probabilities, and the answers are empty or "
-            "seldom name the word even while it is visible. Try a larger --max-tokens, or another model."
-        )
+        reasons = _by_value({s.name: s.untested_because for s in result.scenarios if s.untested_because})
+        return " ".join(f"Nothing was tested in {', '.join(names)}: {why}." for why, names in reasons.items())
     if missed := result.could_have_missed:
         shift = "" if missed.nats is None else f", or that moves a likely token by up to {number(missed.nats)} nats,"
         return (
@@ -65,7 +76,21 @@ def meaning(result: ServerCheck) -> str:
 
 
 def notes(result: ServerCheck) -> list[str]:
-    found = []
+    found, fit = [], result.settings.fit
+    for why, names in _by_value(result.not_run).items():
+        found.append(f"Not tested: {', '.join(names)}, since {why}.")
+    if fit and fit.passage_tokens != result.settings.passage_tokens:
+        why = (
+            "cuts or refuses longer prompts"
+            if fit.passage_tokens < result.settings.passage_tokens
+            else "caches no shorter one"
+        )
+        found.append(f"The passage has {fit.passage_tokens:,} tokens, since the server {why}.")
+    if fit and fit.reuses is None and result.verdict is ServerVerdict.NONE_FOUND:
+        found.append(
+            "The server does not say what it reuses. If it caches only blocks of over "
+            f"{fit.passage_tokens:,} tokens, they were not tested: raise --passage-tokens."
+        )
     if text_only := [scenario.name for scenario in result.scenarios if scenario.log_probs is None]:
         which = "Every scenario" if len(text_only) == len(result.scenarios) else ", ".join(text_only)
         found.append(f"{which} had only text to go by, which misses stale K/V that do not bring the word itself back.")
@@ -82,6 +107,22 @@ def notes(result: ServerCheck) -> list[str]:
     return found
 
 
+def _reproduced(pair: Reproduction, url: str) -> list[Block]:
+    requests = (
+        shlex.join(["curl", f"{url}/chat/completions", "-H", "Content-Type: application/json", "-d", json.dumps(body)])
+        for body in (pair.history, pair.follow_up)
+    )
+    advice = (
+        f"For a bug report, this pair is from {pair.scenario}. {_MANNERS[pair.manner]} The second answer, or its "
+        "log-probabilities, should be those of a freshly started server.\n"
+    )
+    return [Sentence(advice), Script("\n".join(requests))]
+
+
+def _by_value(reasons: Mapping[str, str]) -> dict[str, list[str]]:
+    return {why: [name for name in reasons if reasons[name] == why] for why in reasons.values()}
+
+
 def _effect_row(scenario: ScenarioResult) -> tuple[str, ...]:
     leaks, log_probs = scenario.leaks, scenario.log_probs
     shift = log_probs.shift if log_probs else None
@@ -92,7 +133,7 @@ def _effect_row(scenario: ScenarioResult) -> tuple[str, ...]:
         f"{leaks.count}/{leaks.n} [{number(leaks.lo)}, {number(leaks.hi)}]",
         _p(leaks.p),
         f"{number(shift.nats)} [{number(shift.lo)}, {number(shift.hi)}]" if shift else "",
-        _p(log_probs.p) if log_probs else "",
+        _p(log_probs.p if log_probs else scenario.wording_p or 1),
         "not reported" if scenario.cached_tokens is None else cached,
     )
 

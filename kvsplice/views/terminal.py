@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from kvsplice.views.document import Block, Details, Document, Finding, Passage, Sentence, TextTable
+from kvsplice.views.document import Block, Details, Document, Finding, Passage, Script, Sentence, TextTable
 from kvsplice.views.formats import printable
 
 WIDTH = 100
@@ -66,6 +66,8 @@ def print_blocks(*blocks: Block, verbose: bool = False, err: bool = False) -> No
             case Details(summary, inner) if verbose:
                 say(f"{summary}\n", "bold")
                 print_blocks(*inner, verbose=True)
+            case Script(text):
+                verbatim(f"{text}\n")
             case Passage(stretches):
                 drawn = (
                     literal(f"⟦{text}⟧", "black on yellow") if stale else literal(text) for text, stale in stretches

@@ -7,7 +7,7 @@ import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from kvsplice.servers.scenarios import KINDS
+from kvsplice.servers.words import KINDS
 
 
 @dataclass

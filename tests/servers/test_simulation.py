@@ -10,8 +10,9 @@ from scipy import stats
 
 from kvsplice.servers.effects import log_prob_effect, log_prob_p, text_p
 from kvsplice.servers.records import Trial
-from kvsplice.servers.result import FALSE_ALARM_RATE, LEVEL, ServerVerdict, judge_scenario, overall_verdict
-from kvsplice.servers.scenarios import KINDS, SCENARIOS, draw_word
+from kvsplice.servers.result import FALSE_ALARM_RATE, ServerVerdict, judge_scenario, overall_verdict
+from kvsplice.servers.scenarios import SCENARIOS
+from kvsplice.servers.words import KINDS, draw_word
 
 
 def simulated(rng, shift=0.0, count=20):

@@ -6,7 +6,9 @@ import sys
 import pytest
 from rapidfuzz.distance import Prefix
 
-from kvsplice.servers.scenarios import KINDS, SCENARIOS, named
+from kvsplice.servers.scenarios import SCENARIOS
+from kvsplice.servers.words import named
+from kvsplice.servers.words import KINDS
 from tests.cli import ROOT, invoke
 from tests.servers.commands import checked, failure
 from tests.servers.mock import Model, code_word, completion, prompt_of

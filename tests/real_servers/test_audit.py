@@ -12,9 +12,10 @@ from kvsplice.transcripts.policies import llama_cpp_reuse
 from tests.audit.conversations import case, chat
 from tests.cli import as_json, invoke, on, write_lines
 from tests.engine.bench import TOLERANCE, VISIBLE, gap
-from tests.llama_cpp.cases import CASES
-from tests.llama_cpp.convert import convert
-from tests.llama_cpp.server import EXACT, llama_server
+from tests.real_servers.cases import CASES
+from tests.real_servers.convert import convert
+from tests.real_servers.models import smollm3
+from tests.real_servers.server import EXACT, llama_server
 from tests.oracle import Oracle
 from tests.tiny import SMOL, build
 
@@ -22,14 +23,6 @@ SHORT = [name for name, (least, *_) in CASES.items() if least == 8]
 DELETIONS = ("first exchange deleted", "middle exchange deleted", "a word deleted")
 
 
-def smollm3(folder, rotary):
-    """A tiny checkpoint and its GGUF file. It writes only ASCII, since llama.cpp fails on invalid UTF-8."""
-    checkpoint = build("smollm3", folder / "tiny-smollm3", num_hidden_layers=len(rotary), no_rope_layers=rotary)
-    oracle = Oracle(checkpoint)
-    others = [token for token in range(len(oracle.tokenizer)) if not oracle.tokenizer.decode([token]).isascii()]
-    oracle.model.lm_head.weight.data[others] = 0
-    oracle.model.save_pretrained(checkpoint)
-    return checkpoint, convert(checkpoint, folder / "tiny.gguf")
 
 
 def audit(folder, names, model, *flags, gguf=None):

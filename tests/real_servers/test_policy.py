@@ -12,8 +12,8 @@ from kvsplice.transcripts.transcript import Transcript
 from tests.audit.conversations import audit, chat, read
 from tests.audit.test_formats import SETTINGS
 from tests.engine.bench import TOLERANCE, VISIBLE, Bench, gap
-from tests.llama_cpp.cases import CASES
-from tests.llama_cpp.server import EXACT, llama_server
+from tests.real_servers.cases import CASES
+from tests.real_servers.server import EXACT, llama_server
 from tests.tiny import SMOL
 
 

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.cli import ROOT, invoke
-from tests.llama_cpp.server import llama_server
+from tests.real_servers.server import llama_server
 
 
 def check(folder, *flags):
