@@ -196,7 +196,7 @@ class Server:
     def _complete(
         self, messages: Sequence[Json], max_tokens: int, log_probs: bool, fields: Json, on_start: OnStart | None = None
     ) -> Reply:
-        counts, most_bytes = list(self._top_counts), _BASE_BYTES + _BYTES_PER_TOKEN * max_tokens
+        before, most_bytes = (list(self._top_counts), self.is_greedy), _BASE_BYTES + _BYTES_PER_TOKEN * max_tokens
         while True:
             body = self._body(messages, max_tokens, log_probs, {**fields, "stream": True} if on_start else fields)
             try:
@@ -205,7 +205,7 @@ class Server:
                 if self._give_way(failure, body):
                     continue
                 # Asking for less did not help, so it was not the cause.
-                self._top_counts = counts
+                self._top_counts, self.is_greedy = before
                 raise
             self._top_count_works |= "logprobs" in body
             return _within_length(read_reply(text), max_tokens)

@@ -62,7 +62,7 @@ class NoColdAnswer(KvspliceError):
     def __init__(self, reason: str) -> None:
         super().__init__(
             f"No cold answer can be had: {reason}. Give a --reset-command that empties its cache. "
-"`kvsplice check-server` needs none."
+            "`kvsplice check-server` needs none."
         )
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from pydantic import Field
+
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.renderer import user
 from kvsplice.servers.client import Server
@@ -12,7 +14,6 @@ from kvsplice.servers.replies import Reply
 from kvsplice.servers.scenarios import FILLER, OVERFLOW, SCENARIOS, ChatMessages, Draw, Requests
 from kvsplice.servers.words import KINDS, new_nonce, passage
 from kvsplice.store.server import Frozen
-from pydantic import Field
 
 DEFAULT_PASSAGE = 256
 FITTING_REQUESTS = 40
@@ -36,7 +37,7 @@ class Fit(Frozen):
     """Whether it reuses a repeated prompt of that length. None if it does not say."""
     context_tokens: int | None = None
     fillers: int = 0
-    left_out: dict[str, str] = Field({})
+    left_out: dict[str, str] = Field(default_factory=dict)
     """By scenario, why it cannot be put to this server."""
 
 

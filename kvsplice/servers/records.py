@@ -31,13 +31,15 @@ class CheckSettings(Frozen):
     passage_tokens: int
     max_tokens: int
     text_only: bool
-    scenarios: list[str] = Field([
-        "deleted-turn",
-        "edited-turn",
-        "rolled-back-turn",
-        "reordered-passages",
-        "fresh-conversation",
-    ])
+    scenarios: list[str] = Field(
+        [
+            "deleted-turn",
+            "edited-turn",
+            "rolled-back-turn",
+            "reordered-passages",
+            "fresh-conversation",
+        ]
+    )
     """Those that were asked for. A folder that names none has these five."""
     context_tokens: int | None = None
     fit: Fit | None = None

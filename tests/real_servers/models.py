@@ -33,5 +33,3 @@ def smollm3(folder, rotary):
     oracle.model.lm_head.weight.data[others] = 0
     oracle.model.save_pretrained(checkpoint)
     return checkpoint, convert(checkpoint, folder / "tiny.gguf")
-
-

@@ -24,7 +24,14 @@ _CHATML = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|
 @contextmanager
 def llama_server(log, *flags, model=None):
     """Yields the server's URL. The model is SmolLM2-135M-Instruct unless another GGUF file is given."""
-    command = [INSTALLED / "llama-cpp-env/bin/llama-server", "--model", model or GGUF, "--offline", "--threads", THREADS]
+    command = [
+        INSTALLED / "llama-cpp-env/bin/llama-server",
+        "--model",
+        model or GGUF,
+        "--offline",
+        "--threads",
+        THREADS,
+    ]
     with _running(log, [*command, *flags, *_address(port := _free_port())], port, "health") as url:
         yield url
 
@@ -61,8 +68,6 @@ def ollama_server(log, context, model=None):
         yield url
 
 
-
-
 def _free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return free.getsockname()[1]
@@ -76,7 +81,9 @@ def _address(port):
 def _running(log, command, port, health, **variables):
     url, environment = f"http://127.0.0.1:{port}", os.environ | {name: str(value) for name, value in variables.items()}
     with log.open("w") as output:
-        process = subprocess.Popen(list(map(str, command)), stdout=output, stderr=output, env=environment, process_group=0)
+        process = subprocess.Popen(
+            list(map(str, command)), stdout=output, stderr=output, env=environment, process_group=0
+        )
     try:
         _wait_until_ready(f"{url}/{health}", process, log)
         yield url

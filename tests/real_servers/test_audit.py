@@ -12,17 +12,14 @@ from kvsplice.transcripts.policies import llama_cpp_reuse
 from tests.audit.conversations import case, chat
 from tests.cli import as_json, invoke, on, write_lines
 from tests.engine.bench import TOLERANCE, VISIBLE, gap
+from tests.oracle import Oracle
 from tests.real_servers.cases import CASES
-from tests.real_servers.convert import convert
 from tests.real_servers.models import smollm3
 from tests.real_servers.server import EXACT, llama_server
-from tests.oracle import Oracle
-from tests.tiny import SMOL, build
+from tests.tiny import SMOL
 
 SHORT = [name for name, (least, *_) in CASES.items() if least == 8]
 DELETIONS = ("first exchange deleted", "middle exchange deleted", "a word deleted")
-
-
 
 
 def audit(folder, names, model, *flags, gguf=None):

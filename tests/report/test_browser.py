@@ -140,7 +140,7 @@ def test_every_link_leads_somewhere_and_nothing_is_fetched(reader):
     assert {link[1:].partition("?")[0] for link in links if not link.startswith("data:")} <= set(ids)
     assert reader.ask("performance.getEntriesByType('resource').length") == 0
     reader.open("server/check-format_1")
-    assert reader.find(".verdict").text.startswith("STALE")
+    assert reader.find(".verdict").text.startswith("Verdict: STALE")
     reader.open(f"{RUN}/bed/fit/items/main-999")
     reader.shows("h2", ["This report has no such address"])
 

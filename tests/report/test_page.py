@@ -109,7 +109,7 @@ def test_an_audit_or_a_server_alone_leads_with_its_answer(tmp_path):
     assert "Audit on SmolLM2-135M-Instruct: Harmful flips under" in text_of(audit)
     assert "Table 1" not in audit.partition("<script id")[0]
     invoke("report", ROOT / "tests" / "servers" / "format_1", "--out", tmp_path)
-    assert "STALE. Answers depend on a word" in text_of((tmp_path / "report.html").read_text())
+    assert "STALE. Answers depend on text" in text_of((tmp_path / "report.html").read_text())
     assert str(tmp_path) in refusal("report", tmp_path, "--out", tmp_path / "other.html")
 
 

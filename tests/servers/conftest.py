@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from kvsplice.servers import connection, scenarios
+from kvsplice.servers import connection, words
 from kvsplice.servers.connection import KEY_VARIABLE
 from tests.servers.mock import MockServer
 
@@ -32,6 +32,6 @@ def waits(monkeypatch):
 @pytest.fixture(autouse=True)
 def repeatable(monkeypatch, tmp_path):
     """Seeded draws, no key of the developer's, and a scratch folder for whatever has no --out."""
-    monkeypatch.setattr(scenarios, "_RANDOM", random.Random(0))
+    monkeypatch.setattr(words, "_RANDOM", random.Random(0))
     monkeypatch.delenv(KEY_VARIABLE, raising=False)
     monkeypatch.chdir(tmp_path)

@@ -7,6 +7,8 @@ import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from rapidfuzz.distance import Prefix
+
 from kvsplice.servers.words import KINDS
 
 
@@ -24,7 +26,7 @@ def prompt_of(request):
 
 
 def code_word(text):
-    found = re.search(r"Answer: \w+: (\w+)", text)
+    found = re.search(r"(?:Answer: \w+:|My code word is(?! that| withheld)) (\w+)", text)
     return found and found[1]
 
 
@@ -35,6 +37,14 @@ def completion(text, top=None, cached=None, **message):
         choice["logprobs"] = {"content": [{**listed[0], "top_logprobs": listed}]}
     details = None if cached is None else {"cached_tokens": cached}
     return {"choices": [choice], "usage": {"prompt_tokens": 400, "prompt_tokens_details": details}}
+
+
+def streamed(reply):
+    """A completion as server-sent events, two characters at a time."""
+    text = reply["choices"][0]["message"]["content"]
+    chunks = [{"choices": [{"delta": {"content": text[at : at + 2]}}]} for at in range(0, len(text), 2)]
+    chunks.append({"choices": [{"delta": {}, "finish_reason": "stop"}]})
+    return Raw(body="".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks))
 
 
 def sound(prompt, earlier):
@@ -49,16 +59,28 @@ class Model:
 
     def __init__(self, fault=sound, shift=None):
         self.fault, self.shift, self.earlier, self.random = fault, shift, [], random.Random(0)
+        self._lock = threading.Lock()
 
     def __call__(self, request):
         prompt = prompt_of(request)
+        with self._lock:
+            return self._answer(request, prompt)
+
+    def _answer(self, request, prompt):
         visible, stale = code_word(prompt), code_word(self.fault(prompt, self.earlier))
         self.earlier.append(prompt)
-        if self.shift is None or not request.get("logprobs"):
-            return completion(f"It is {visible or stale or 'a secret'}.")
+        before = self.earlier[-2] if len(self.earlier) > 1 else ""
+        usage = {"prompt_tokens": len(prompt.split())}
+        if prompt.endswith("story."):
+            return completion("la " * request["max_tokens"]) | {"usage": usage}
+        if self.shift is None:
+            return completion(f"It is {visible or stale or 'a secret'}.") | {"usage": usage}
+        usage["prompt_tokens_details"] = {"cached_tokens": Prefix.similarity(prompt.split(), before.split())}
+        if not request.get("logprobs"):
+            return completion(f"It is {visible or 'a secret'}.") | {"usage": usage}
         top = {token: self.random.gauss(-rank, 0.02) for rank, token in enumerate(("It", "My", "No"), 1)}
         top["My"] += self.shift * (stale in KINDS[1])
-        return completion(f"It is {visible or 'a secret'}.", top, cached=17)
+        return completion(f"It is {visible or 'a secret'}.", top) | {"usage": usage}
 
 
 class MockServer(ThreadingHTTPServer):

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -276,3 +277,37 @@ def test_a_released_folder_resumes_and_grows_with_nothing_sent_twice(serve):
     assert as_json(*words(server), *released)["warm"]["harmful"] == 3
     assert len(server.chats) == SEARCH + 4
     assert REPLAYS.read_bytes().startswith(kept)
+
+
+class Uncounted:
+    """A stale server with no count and no switch. It holds its last prompt while the file `warm` exists."""
+
+    def __init__(self):
+        self.held = ""
+
+    def __call__(self, request):
+        held, self.held = self.held if Path("warm").exists() else "", json.dumps(request["messages"])
+        Path("warm").touch()
+        time.sleep(0.3 * (not held and "workshop" in self.held))
+        return completion(code_in(held) or code_in(self.held) or "x")
+
+
+def test_a_reset_command_gets_a_cold_answer_from_any_server(serve):
+    hostile = "$(touch hacked) `touch hacked`"
+    command = words(serve(Uncounted()), [locker(0, id=hostile), locker(1)])
+    assert "--reset-command" in refusal(*command)
+    audit = as_json(*command, "--reset-command", 'rm -f warm; echo "$#$(cat)" >> calls')
+    assert (audit["tested"], audit["warm"]["harmful"], audit["second_cold"]["flips"]["count"]) == (2, 2, 0)
+    assert all(case["read_the_history"] for case in audit["cases"])
+    assert (Path("calls").read_text().split(), Path("hacked").exists()) == (["0"] * 7, False)
+
+
+def test_a_reset_command_that_does_nothing_cannot_pass_the_gate(serve):
+    def unchanging(_):
+        time.sleep(0.1)
+        return completion("9035")
+
+    command = [*words(serve(unchanging), [locker(0)]), "--fail-over", 0, "--reset-command"]
+    assert "exited with 3" in refusal(*command, "exit 3")
+    assert "neither a count of cached tokens nor the time" in printed(*command, "true", code=1)
+    assert "straight after the reset" in refusal(*words(serve(Slot(sound)))[:-1], "other", "--reset-command", "true")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from kvsplice.servers.client import COLD_SEARCH_REQUESTS, Server
-from kvsplice.servers.connection import NoColdAnswer, api_root
+from kvsplice.servers.connection import NoColdAnswer, Outage, api_root
 from kvsplice.servers.replies import Candidate, ServedCall, read_reply
 from tests.servers.mock import Raw, completion
 
@@ -95,3 +95,40 @@ def test_a_cold_answer_that_read_the_cache_is_refused(serve):
         mock.answer = lambda _: completion("Hi", cached=4)
         with pytest.raises(NoColdAnswer, match="reused 4 tokens"):
             server.ask(HELLO, max_tokens=1, cold=True)
+
+
+@pytest.mark.parametrize(("refusal", "most"), [(Raw(None), 10), (Raw(422, "`top_n_tokens` must be <= 5"), 5)])
+def test_a_hang_up_or_a_complaint_in_other_words_lowers_the_count(serve, refusal, most):
+    mock = serve(lambda request: refusal if request["top_logprobs"] > most else completion("Hi", {"Hi": -1}))
+    with Server(mock.url) as server:
+        assert server.ask(HELLO, max_tokens=1).top_log_probs
+        mock.answer = lambda _: Raw(None)
+        with pytest.raises(Outage):
+            server.ask(HELLO, max_tokens=1)
+    assert [request["top_logprobs"] for request in mock.chats[-2:]] == [most, most]
+
+
+def test_a_refused_temperature_is_left_out(serve):
+    mock = serve(
+        lambda request: Raw(400, "Unsupported value: 'temperature'") if "temperature" in request else completion("Hi")
+    )
+    with Server(mock.url) as server:
+        assert (server.ask(HELLO, max_tokens=1).text, server.is_greedy) == ("Hi", False)
+
+
+def test_a_stream_reads_as_the_whole_reply_would():
+    top = {"content": [{"token": "a", "logprob": -1.0}]}
+    calls = ({"function": {"name": "tide", "arguments": '{"po'}}, {"function": {"arguments": 'rt": 1}'}})
+    chunks = [
+        {"choices": [{"delta": {"reasoning": "Hm.", "content": "He\u2028"}, "logprobs": top}]},
+        *({"choices": [{"delta": {"tool_calls": [call]}}]} for call in calls),
+        {"choices": [{"delta": {"content": "llo"}, "finish_reason": "length"}]},
+        {"choices": [], "usage": {"prompt_tokens": 7}},
+    ]
+    events = [f"data: {json.dumps(chunk, ensure_ascii=False)}\r\n\r\n" for chunk in chunks]
+    reply = read_reply(": ping\n\n" + "".join(events) + "data: [DONE]\n\n")
+    assert (reply.reasoning, reply.text, reply.cut, reply.prompt_tokens) == ("Hm.", "He\u2028llo", True, 7)
+    assert (reply.tool_calls, reply.top_log_probs) == ((ServedCall("tide", '{"port": 1}'),), ((Candidate("a", -1.0),),))
+    for broken, cause in ((events[0], "broke off"), (events[0] + 'data: {"error": "no memory"}\n\n', "no memory")):
+        with pytest.raises(Outage, match=cause):
+            read_reply(broken)

@@ -9,7 +9,7 @@ import pytest
 
 from kvsplice.servers.connection import ATTEMPTS, KEY_VARIABLE
 from tests.cli import as_json, invoke, lines
-from tests.servers.commands import checked, failure
+from tests.servers.commands import BRIEF, FITTING, checked, failure
 from tests.servers.mock import Model, Raw, code_word, completion, failing_at, prompt_of
 
 KEY = "sk-test/Zq81+not-a-real-key"
@@ -17,8 +17,11 @@ KEY = "sk-test/Zq81+not-a-real-key"
 
 def test_a_dry_run_counts_requests_and_sends_and_writes_nothing(serve, tmp_path):
     server = serve(Model())
-    assert invoke("check-server", server.url, "--dry-run").stdout.startswith("201 requests")
-    assert as_json("check-server", server.url, "--dry-run", "--trials", 30, "--served-model", "m")["requests"] == 300
+    assert invoke("check-server", server.url, "--dry-run").stdout.startswith("Up to 785 requests")
+    assert (
+        as_json("check-server", server.url, "--dry-run", "--trials", 30, "--served-model", "m")["requests"]
+        == 40 + 30 * 31
+    )
     assert (server.received, list(tmp_path.iterdir())) == ([], [])
 
 
@@ -34,11 +37,11 @@ def test_the_model_must_be_named_unless_there_is_only_one(serve, models):
 
 
 def test_an_interrupted_trial_is_redrawn_whole_after_a_growing_wait(serve, waits):
-    outages = {1: Raw(429, "slow down", {"Retry-After": "7"}), 2: Raw(503), 4: Raw(None)}
-    server = serve(failing_at(outages, Model()))
+    outages = {1: Raw(429, "slow down", {"Retry-After": "7"}), 2: Raw(503), 4: Raw(500)}
+    server = serve(failing_at({FITTING + number: reply for number, reply in outages.items()}, Model()))
     assert checked(server)["trials"] == 100
     assert waits == [7, 2, 4]
-    histories = [prompt_of(server.chats[number]) for number in (0, 2, 3, 5)]
+    histories = [prompt_of(server.chats[FITTING + number]) for number in (0, 2, 3, 5)]
     assert len({history.split(".")[0] for history in histories}) == 4
     first = lines(Path("run/server_trials.jsonl"))[0]
     assert (first["nonce"] in histories[-1], first["word"]) == (True, code_word(histories[-1]))
@@ -96,7 +99,7 @@ def test_an_error_that_echoes_the_key_does_not_print_it(serve, monkeypatch, stat
 def test_an_answer_that_echoes_the_key_is_neither_stored_nor_printed_with_it(serve, monkeypatch):
     monkeypatch.setenv("MY_KEY", KEY)
     server = serve(lambda request: completion(f"{code_word(prompt_of(request))} {KEY}"), models=[KEY])
-    printed = invoke("check-server", server.url, "--out", "run", "--key-variable", "MY_KEY").output
+    printed = invoke("check-server", server.url, "--out", "run", "--key-variable", "MY_KEY", *BRIEF).output
     stored = "".join(path.read_text() for path in Path("run").iterdir())
     assert ("[key]" in printed, "[key]" in stored, "sk-test" in printed + stored) == (True, True, False)
 
@@ -130,3 +133,9 @@ def test_another_services_key_is_not_sent(serve, monkeypatch):
     server = serve(lambda _: Raw(401, json.dumps({"error": "who?"})))
     assert KEY_VARIABLE in failure(server.url)
     assert not any("Authorization" in headers for _, headers, _ in server.received)
+
+
+def test_an_answer_that_the_server_cannot_parse_is_redrawn_without_a_wait(serve, waits):
+    unparsed = Raw(500, "The model produced output that does not match the expected peg-native format")
+    assert checked(serve(failing_at({FITTING: unparsed}, Model())))["trials"] == 100
+    assert not any(waits)

@@ -9,8 +9,8 @@ import pytest
 from kvsplice.servers.records import CheckFolder
 from kvsplice.servers.result import read_server_check
 from kvsplice.store.files import locked
-from tests.cli import ROOT, invoke, lines
-from tests.servers.commands import checked, failure
+from tests.cli import ROOT, as_json, invoke, lines
+from tests.servers.commands import FITTING, failure
 from tests.servers.mock import Model, Raw, failing_at
 
 FORMAT_1 = ROOT / "tests/servers/format_1"
@@ -20,7 +20,7 @@ RECORD, TRIALS = Path("run/server_check.json"), Path("run/server_trials.jsonl")
 @pytest.fixture
 def begun(serve):
     """A server, and a folder `run` that holds its first three trials."""
-    server = serve(failing_at({7: Raw(400, "no")}, Model()))
+    server = serve(failing_at({FITTING + 7: Raw(400, "no")}, Model()))
     failure(server.url)
     server.received.clear()
     return server
@@ -36,7 +36,7 @@ def test_a_run_resumes_past_a_torn_line_and_is_not_judged_before_its_end(begun):
     partial = read_server_check(Path("run"))
     assert (partial.verdict, partial.trials, partial.scenarios) == ("INCOMPLETE", 3, [])
 
-    assert invoke("check-server", begun.url, "--out", "run").stdout.startswith("195 requests")
+    assert invoke("check-server", begun.url, "--out", "run").stdout.startswith("Up to 195 requests")
     assert (len(begun.received), len(lines(TRIALS)), TRIALS.read_text().startswith(before)) == (195, 100, True)
     again = invoke("check-server", begun.url, "--out", "run").stdout
     assert (again.startswith("0 requests"), "stored result" in again, len(begun.received)) == (True, True, 195)
@@ -57,7 +57,7 @@ def test_a_check_does_not_resume_on_another_server_or_model(begun, serve):
 
 
 def test_without_out_each_check_gets_a_new_folder(serve):
-    server = serve(failing_at({2: Raw(400), 5: Raw(400)}, Model()))
+    server = serve(failing_at({FITTING + 2: Raw(400), 2 * FITTING + 5: Raw(400)}, Model()))
     for _ in range(2):
         invoke("check-server", server.url, code=2)
     assert [read_server_check(folder).trials for folder in Path("runs").iterdir()] == [1, 1]
@@ -82,9 +82,9 @@ def test_a_file_that_is_not_ours_is_left_alone(serve, path, text, complaint):
 def test_a_repeated_or_damaged_trial_is_refused(begun):
     stored = TRIALS.read_text()
     TRIALS.write_text(stored + stored.replace('"It is', '"It was'))
-    assert "two different rows of ('deleted-turn', 0)" in failure(begun.url)
+    assert "two different rows of ('rolled-back-turn', 0)" in failure(begun.url)
     TRIALS.write_text(stored.partition("\n")[2])
-    assert "trial 1 of deleted-turn" in failure(begun.url)
+    assert "trial 1 of rolled-back-turn" in failure(begun.url)
     TRIALS.write_text(stored + "{}\n")
     assert "line 4, is damaged" in failure(begun.url)
 
@@ -106,4 +106,4 @@ def test_the_first_format_still_reads_and_resumes(serve):
     record = json.loads(RECORD.read_text())
     RECORD.write_text(json.dumps({**record, "settings": {**record["settings"], "url": f"{server.url}/v1"}}))
     TRIALS.write_text("".join(TRIALS.read_text().splitlines(keepends=True)[:-1]))
-    assert (checked(server, code=1)["trials"], len(server.chats)) == (100, 2)
+    assert (as_json("check-server", server.url, "--out", "run", code=1)["trials"], len(server.chats)) == (100, 2)

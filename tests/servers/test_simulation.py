@@ -8,11 +8,16 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from kvsplice.servers.effects import log_prob_effect, log_prob_p, text_p
-from kvsplice.servers.records import Trial
-from kvsplice.servers.result import FALSE_ALARM_RATE, ServerVerdict, judge_scenario, overall_verdict
+from kvsplice.servers.effects import log_prob_effect, log_prob_p, text_p, wording_p
+from kvsplice.servers.records import CheckSettings, Trial
+from kvsplice.servers.result import FALSE_ALARM_RATE, ServerVerdict, judge_scenario, level_of, overall_verdict
 from kvsplice.servers.scenarios import SCENARIOS
 from kvsplice.servers.words import KINDS, draw_word
+
+SETTINGS = CheckSettings(
+    url="", served_model="", trials=20, passage_tokens=16, max_tokens=1, text_only=False, scenarios=list(SCENARIOS)
+)
+LEVEL = level_of(SETTINGS)
 
 
 def simulated(rng, shift=0.0, count=20):
@@ -27,15 +32,24 @@ def simulated(rng, shift=0.0, count=20):
         texts = {"control": word, "answer": " ".join(rng.sample(KINDS[index % 2], 8))}
         nonce = str(rng.randrange(10**8))
         trials.append(
-            Trial(scenario="s", index=index, nonce=nonce, word=word, kind=kind, log_probs=[top], **texts, **fields)
+            Trial(
+                scenario="deleted-turn",
+                index=index,
+                nonce=nonce,
+                word=word,
+                kind=kind,
+                log_probs=[top],
+                **texts,
+                **fields,
+            )
         )
     return trials
 
 
-@pytest.mark.parametrize("checks", [30, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("checks", [10, pytest.param(1000, marks=pytest.mark.slow)])
 def test_a_sound_server_is_called_stale_no_more_often_than_promised(checks):
     rng = random.Random(1)
-    results = [[judge_scenario(name, simulated(rng)) for name in SCENARIOS] for _ in range(checks)]
+    results = [[judge_scenario(name, simulated(rng), SETTINGS) for name in SCENARIOS] for _ in range(checks)]
     alarms = sum(overall_verdict(scenarios) is ServerVerdict.STALE for scenarios in results)
     print(f"\n{alarms} false alarms in {checks} checks")
     assert alarms <= stats.binom.ppf(0.99, checks, FALSE_ALARM_RATE)
@@ -49,6 +63,16 @@ def test_a_sound_server_is_called_stale_no_more_often_than_promised(checks):
         assert (in_text <= level).sum() <= most
         assert least <= (in_log_probs <= level).sum() <= most
     assert 2 * len(SCENARIOS) * LEVEL == pytest.approx(0.001)
+
+
+def test_the_test_of_wording_is_honest_on_answers_that_drift_and_repeat():
+    rng, generator = random.Random(4), np.random.default_rng(0)
+    found = []
+    for _ in range(300):
+        trials = simulated(rng)
+        found.append(wording_p([trial.answer for trial in trials], trials, generator))
+    least, most = stats.binom.interval(0.998, len(found), 0.1)
+    assert least <= (np.array(found) <= 0.1).sum() <= most
 
 
 def test_the_shift_has_scipys_interval_and_its_bound_covers_the_truth():

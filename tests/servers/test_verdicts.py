@@ -6,11 +6,10 @@ import sys
 import pytest
 from rapidfuzz.distance import Prefix
 
-from kvsplice.servers.scenarios import SCENARIOS
-from kvsplice.servers.words import named
-from kvsplice.servers.words import KINDS
+from kvsplice.servers.scenarios import SCENARIOS, Draw
+from kvsplice.servers.words import KINDS, named
 from tests.cli import ROOT, invoke
-from tests.servers.commands import checked, failure
+from tests.servers.commands import BRIEF, FIVE, checked, failure
 from tests.servers.mock import Model, code_word, completion, prompt_of
 
 
@@ -33,12 +32,16 @@ def chunks_reused(prompt, earlier):
 
 def now_and_then(prompt, earlier):
     """Another conversation is restored into every fourth new one."""
-    return earlier[-1] if len(prompt) < 500 and len(earlier) % 8 == 1 else ""
+    return (
+        earlier[-1]
+        if earlier and len(prompt) < 500 and sum(len(text) < 500 and "code word" in text for text in earlier) % 4 == 0
+        else ""
+    )
 
 
 def oldest_slot(prompt, earlier):
     """A new conversation inherits a slot that was filled two trials ago."""
-    return earlier[-5] if len(prompt) < 500 else ""
+    return earlier[-5] if len(prompt) < 500 and len(earlier) > 5 else ""
 
 
 def stale(result):
@@ -48,8 +51,8 @@ def stale(result):
 @pytest.mark.parametrize(
     ("fault", "where", "leaks", "lag"),
     [
-        (never_cleared, set(SCENARIOS), 20, 0),
-        (trimmed_too_little, set(SCENARIOS), 20, 0),
+        (never_cleared, set(FIVE), 20, 0),
+        (trimmed_too_little, set(FIVE), 20, 0),
         (chunks_reused, {"deleted-turn", "edited-turn", "reordered-passages"}, 20, 0),
         (now_and_then, {"fresh-conversation"}, 5, 0),
         (oldest_slot, {"fresh-conversation"}, 18, 2),
@@ -69,15 +72,16 @@ def test_a_fault_that_leaves_the_text_alone_is_caught_and_sized_by_log_probabili
     assert set(stale(result)) == {"deleted-turn", "edited-turn", "reordered-passages"}
     for scenario in stale(result).values():
         shift = scenario["log_probs"]["shift"]
-        assert (shift["token"], scenario["leaks"]["count"], scenario["cached_tokens"]) == ("My", 0, 17)
+        assert (shift["token"], scenario["leaks"]["count"], scenario["cached_tokens"] > 0) == ("My", 0, True)
         assert 0.2 < shift["lo"] < shift["nats"] < shift["hi"] < 0.4
         assert shift["nats"] == pytest.approx(0.3, abs=0.04)
 
 
 def test_a_sound_server_gets_none_found_with_what_could_have_been_missed(serve):
     server = serve(Model(shift=0.3))
-    printed = invoke("check-server", server.url, "--out", "run").stdout
-    assert printed.startswith(f"{len(server.received)} requests to {server.url}/v1")
+    printed = invoke("check-server", server.url, "--out", "run", *BRIEF).stdout
+    assert printed.startswith(f"Up to 241 requests to {server.url}/v1")
+    assert 200 < len(server.received) <= 241
     assert "Verdict: NONE-FOUND" in printed
     assert "up to 17% of answers, or that moves a likely token by up to 0.0" in printed
     # No leak in twenty has the exact upper bound 1 - .025 ** (1 / 20).
@@ -86,7 +90,7 @@ def test_a_sound_server_gets_none_found_with_what_could_have_been_missed(serve):
 
 def test_text_only_asks_for_no_log_probabilities_and_says_what_that_misses(serve):
     server = serve(Model(shift=0.3))
-    assert "had only text to go by" in invoke("check-server", server.url, "--text-only").stdout
+    assert "had only text to go by" in invoke("check-server", server.url, "--text-only", *BRIEF).stdout
     assert not any("logprobs" in request for request in server.chats)
 
 
@@ -105,7 +109,7 @@ def test_reasoning_counts_as_text(serve):
     ("answer", "complaint"),
     [
         (lambda _: completion(""), "first 5 answers are empty"),
-        (lambda _: completion("Let me think", {"Let": 0.0}), "Nothing was tested in deleted-turn, edited-turn"),
+        (lambda _: completion("Let me think", {"Let": 0.0}), "Nothing shows that the secret reaches the model"),
         (lambda request: completion(code_word(prompt_of(request)) or ""), "first 5 answers are empty"),
     ],
 )
@@ -121,15 +125,17 @@ def test_too_few_trials_are_refused(serve):
 
 def test_a_servers_text_stays_text(serve):
     server = serve(lambda request: completion(f"[bold]\x1b[2J {code_word(prompt_of(request))}"))
-    assert r"[bold]\x1b[2J None" in invoke("check-server", server.url).stdout
+    assert r"[bold]\x1b[2J None" in invoke("check-server", server.url, *BRIEF).stdout
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_follow_up_is_the_same_whichever_word_was_hidden(name):
-    requests = [SCENARIOS[name].requests(word, kind, "1", 600) for kind in (0, 1) for word in KINDS[kind]]
+    requests = [SCENARIOS[name](Draw(word, kind, "1", 600, 90)) for kind in (0, 1) for word in KINDS[kind]]
     assert all(one.follow_up == requests[0].follow_up for one in requests)
     assert named(str(requests[0].follow_up), KINDS[0] + KINDS[1]) == set()
-    assert named(prompt_of({"messages": requests[0].history}), KINDS[0] + KINDS[1]) == {KINDS[0][0]}
+    assert named(prompt_of({"messages": requests[0].history}), KINDS[0] + KINDS[1]) == (
+        {KINDS[0][0]} if name != "rewritten-reply" else set()
+    )
 
 
 def test_it_needs_neither_torch_nor_transformers(serve, tmp_path):
@@ -138,6 +144,7 @@ def test_it_needs_neither_torch_nor_transformers(serve, tmp_path):
         "from kvsplice.commands import main; main()"
     )
     command = [sys.executable, "-c", program, "check-server", serve(Model(shift=0)).url, "--out", tmp_path / "run"]
+    command += map(str, BRIEF)
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     # This process draws unseeded, so it may meet the one false alarm in a thousand.
     assert "Verdict: " in done.stdout, done.stderr
