@@ -90,10 +90,12 @@ class DecodeRow(TypedDict):
     stops: Ids
     # The fields of a `Closing`: natural, forced, candidates, only_after.
     closing: tuple[Ids, Ids, Ids, Ids] | None
+    # A temperature and a seed for each token, unless it is greedy.
+    sampling: tuple[float, list[int]] | None
 
 
 class Decode(TypedDict, closed=True):
-    """Greedy decoding of a batch. `reads` holds the rows' contexts, one after another."""
+    """Decoding of a batch. `reads` holds the rows' contexts, one after another."""
 
     op: Literal["decode"]
     rows: list[DecodeRow]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import random
 from dataclasses import dataclass
 
 from kvsplice.interventions.states import Ids, State
@@ -31,13 +32,26 @@ class Closing:
 
 
 @dataclass(frozen=True)
+class Sampler:
+    """Draws each token at `temperature`. The noise at each step follows from `seed` alone, and not from the batch."""
+
+    temperature: float
+    seed: str
+
+    def step_seeds(self, steps: int) -> list[int]:
+        draw = random.Random(self.seed)
+        return [draw.getrandbits(32) for _ in range(steps)]
+
+
+@dataclass(frozen=True)
 class Generate:
-    """A request for text. It is answered by the greedy continuation, as a `Generation`."""
+    """A request for text. It is answered by the greedy or sampled continuation, as a `Generation`."""
 
     state: State
     max_tokens: int
     stops: Ids
     closing: Closing | None = None
+    sampler: Sampler | None = None
 
 
 @dataclass(frozen=True)

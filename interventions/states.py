@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -175,6 +176,15 @@ class State:
     def then(self, ids: Ids) -> State:
         """This state with `ids` encoded fresh on top."""
         return replace(self, ids=self.ids + ids)
+
+    def frozen(self) -> State:
+        """The same K/V, as one span: whatever is then done to some tokens, no other responds."""
+        return State(self.ids, (Span(0, len(self.ids), self, 0),))
+
+    def refreshed(self, indices: Collection[int]) -> State:
+        """With these tokens encoded again, on top of what precedes them. Every other keeps its K/V."""
+        edges = pairwise([-1, *sorted(indices), len(self.ids)])
+        return State(self.ids, tuple(Span(a + 1, b - a - 1, self, a + 1) for a, b in edges if b - a > 1))
 
     def overlaid(self, span: Span) -> State:
         """This state with `span` applied last: after any steering too."""

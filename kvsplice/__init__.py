@@ -8,10 +8,10 @@ if not (_Path(__file__).parent / "interventions").is_dir():
 
 from kvsplice.api.model import Model, load
 from kvsplice.api.questions import Answer
-from kvsplice.api.runs import load_run, run_bed
+from kvsplice.api.runs import load_run, plot_bed, run_audit, run_bed
 from kvsplice.api.state import StaleState
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.provenance import VERSION
 
 __version__ = VERSION
-__all__ = ["Answer", "KvspliceError", "Model", "StaleState", "load", "load_run", "run_bed"]
+__all__ = ["Answer", "KvspliceError", "Model", "StaleState", "load", "load_run", "plot_bed", "run_audit", "run_bed"]

@@ -21,8 +21,9 @@ def pytest_collection_finish():
 def pytest_collection_modifyitems(items):
     """Qwen3's real vocabulary makes every pass of a tiny model slow, and running every bed takes most of a minute."""
     for item in items:
-        given = getattr(item, "callspec", None) and item.callspec.params.values()
-        real_vocabulary = "real_templates" not in item.path.name and "qwen3" in map(str, given or ())
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        is_template = "real" in given or "real_templates" in item.path.name
+        real_vocabulary = not is_template and "qwen3" in map(str, given.values())
         if real_vocabulary or "everything" in item.fixturenames:
             item.add_marker(pytest.mark.slow)
 

@@ -37,7 +37,7 @@ class StaleQuestionCell(Cell):
     """Only the question's own tokens are stale. The reply keeps the K/V that follow the visible question."""
 
     def applies_to(self, item: Item) -> bool:
-        return not {self.visible, self.source} & {*item.unequal_lengths}
+        return super().applies_to(item) and not {self.visible, self.source} & {*item.unequal_lengths}
 
     def state(self, tokens: ChatTokens, turn: Ids) -> State:
         visible, source = tokens.role_opening(self.visible), tokens.role_opening(self.source)
@@ -46,6 +46,19 @@ class StaleQuestionCell(Cell):
         record = State(visible + tokens.item.reply_ids)
         spans = (Span(start, end - start, State(source), start), Span(end, len(record.ids) - end, record, end))
         return State(record.ids + turn, spans)
+
+
+@dataclass(frozen=True)
+class RefreshedCell(Cell):
+    """A stale reply whose `first` and `last` tokens are encoded again, on top of what precedes them."""
+
+    first: int = 0
+    last: int = 0
+
+    def state(self, tokens: ChatTokens, turn: Ids) -> State:
+        stale = super().state(tokens, ())
+        reply = stale.spans[0].indices
+        return stale.refreshed({*reply[: self.first], *reply[max(0, len(reply) - self.last) :]}).then(turn)
 
 
 OWN_FULL = Cell("own_full", "original", "original")

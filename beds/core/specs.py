@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from kvsplice.beds.core.cells import Cell
+from kvsplice.beds.core.cells import Cell, RefreshedCell, StaleQuestionCell
 from kvsplice.beds.core.probes import Answers, Choice, FreeText, Probe
 from kvsplice.beds.core.stored_names import with_stored_name
 from kvsplice.beds.core.wordings import WHICH_Q
 from kvsplice.prereg.document import Section
-from pydantic import BeforeValidator, Field, StringConstraints
+from pydantic import BeforeValidator, Field, StringConstraints, model_validator
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,39}$")]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -18,11 +18,28 @@ Role = Literal["original", "edited", "donor", "paraphrase"]
 
 
 class CellSpec(Section):
+    """A cell of a custom bed. `span` is the part whose cache is from the pass on `cache`."""
+
     visible: Role
     cache: Role
+    span: Literal["reply", "question"] = "reply"
+    refresh_first: int = Field(0, ge=0, le=100_000)
+    refresh_last: int = Field(0, ge=0, le=100_000)
+
+    @model_validator(mode="after")
+    def _has_something_stale(self) -> Self:
+        refreshes = self.refresh_first or self.refresh_last
+        if refreshes and self.span == "question":
+            raise ValueError("only a reply can be refreshed, and this cell's span is the question")
+        if self.span == "question" and self.visible == self.cache:
+            raise ValueError("a stale question needs a cache that is not the visible one")
+        return self
 
     def declare(self, name: str) -> Cell:
-        return with_stored_name(Cell(name, self.visible, self.cache))
+        roles = (name, self.visible, self.cache)
+        if self.refresh_first or self.refresh_last:
+            return with_stored_name(RefreshedCell(*roles, self.refresh_first, self.refresh_last))
+        return with_stored_name(StaleQuestionCell(*roles) if self.span == "question" else Cell(*roles))
 
 
 class ProbeSpec(Section):

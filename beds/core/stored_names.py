@@ -7,7 +7,7 @@ import re
 from dataclasses import replace
 from typing import TypeVar
 
-from kvsplice.beds.core.cells import SIX_CELLS, Cell
+from kvsplice.beds.core.cells import SIX_CELLS, Cell, RefreshedCell, StaleQuestionCell
 from kvsplice.beds.core.probes import Answers, Choice, FreeText, Probe
 from kvsplice.beds.core.wordings import CHOICE_PROBES, VR, WHICH_Q
 
@@ -35,15 +35,18 @@ def with_stored_name(declared: Declared) -> Declared:
 
 
 def _digest(declared: Cell | Probe) -> str:
-    definition = (declared.visible, declared.source) if isinstance(declared, Cell) else _definition(declared)
-    return hashlib.sha256(repr(definition).encode()).hexdigest()[:8]
+    return hashlib.sha256(repr(_definition(declared)).encode()).hexdigest()[:8]
 
 
-def _definition(probe: Probe) -> tuple[object, ...]:
+def _definition(declared: Cell | Probe) -> tuple[object, ...]:
     """Spelled out, because stored names must outlive any change to these classes."""
-    if isinstance(probe, Choice):
-        return ("choice", probe.text, probe.options, probe.words)
-    if isinstance(probe, Answers):
-        return ("answers", probe.text, probe.options)
-    assert isinstance(probe, FreeText)
-    return ("text", probe.text, probe.max_tokens)
+    if isinstance(declared, RefreshedCell):
+        return (declared.visible, declared.source, "refreshed", declared.first, declared.last)
+    if isinstance(declared, Cell):
+        return (declared.visible, declared.source, *["question"] * isinstance(declared, StaleQuestionCell))
+    if isinstance(declared, Choice):
+        return ("choice", declared.text, declared.options, declared.words)
+    if isinstance(declared, Answers):
+        return ("answers", declared.text, declared.options)
+    assert isinstance(declared, FreeText)
+    return ("text", declared.text, declared.max_tokens)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
+from typing import Any
 
 from kvsplice.interventions.models.chat import Surroundings, Turn
+from pydantic import TypeAdapter
 
 # Stored pools are known by a hash of these columns, so any others enter it only where they are filled.
 _ALWAYS_STORED = ("question", "topic", "answer", "paraphrase", "improbable_reply")
@@ -30,16 +32,25 @@ class Question:
     system: str = ""
     before: tuple[Turn, ...] = ()
     after: tuple[Turn, ...] = ()
+    others: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The user's own columns. They change no measurement, so they are in no hash."""
+
+    @classmethod
+    def from_stored(cls, row: dict[str, Any]) -> Question:
+        others = {name: value for name, value in row.items() if name not in COLUMNS}
+        return _QUESTION.validate_python({**row, "others": others})
 
     @property
     def around(self) -> Surroundings:
         return Surroundings(self.system, self.before, self.after)
 
     def as_stored(self) -> dict[str, object]:
-        return {name: value for name, value in asdict(self).items() if value or name in _ALWAYS_STORED}
+        own = {name: value for name, value in asdict(self).items() if name in COLUMNS}
+        return {name: value for name, value in own.items() if value or name in _ALWAYS_STORED} | self.others
 
 
-COLUMNS = tuple(column.name for column in fields(Question))
+COLUMNS = tuple(column.name for column in fields(Question) if column.compare)
+_QUESTION = TypeAdapter(Question)
 
 
 @dataclass(frozen=True)
@@ -57,7 +68,7 @@ class Pool:
         """Of the content, so that neither the file's format nor its order matters."""
         rows = []
         for question in sorted(self.questions):
-            stored = question.as_stored()
+            stored = replace(question, others={}).as_stored()
             always = [stored.pop(name) for name in _ALWAYS_STORED]
             rows.append([*always, sorted(stored.items())] if stored else always)
         return hashlib.sha256(json.dumps(rows).encode()).hexdigest()

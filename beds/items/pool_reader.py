@@ -59,7 +59,7 @@ def read_pool(path: Path, encoding: str = "utf-8") -> Pool:
         raise KvspliceError(f"{path} holds no questions.")
     if unused:
         named = ", ".join(repr(name[:40]) for name in list(unused)[:_COLUMNS_NAMED])
-        remarks.append(f"these columns are not used: {named}{' and more' * (len(unused) > _COLUMNS_NAMED)}")
+        remarks.append(f"these columns are only exported: {named}{' and more' * (len(unused) > _COLUMNS_NAMED)}")
     return Pool(tuple(kept.values()), count - len(kept), tuple(f"In {path}, {remark}." for remark in remarks))
 
 
@@ -97,7 +97,9 @@ def _question(row: dict[str, Any]) -> Question:
         if column in _ANSWERS and isinstance(value, list):
             value = value[0]
         values[column] = read_turns(value, column) if column in _TURNS else _text(value, column)
-    question = Question(**{"question": "", **values})
+    others = {name.strip(): value for name, value in row.items() if column_name(name) not in COLUMNS and name.strip()}
+    kept = {name: _as_exported(value, name) for name, value in others.items() if not _is_empty(value)}
+    question = Question(**{"question": "", **values, "others": kept})
     if not normalise(question.question):
         raise ValueError("this row has no question")
     for column, needed in _NEEDS.items():
@@ -107,6 +109,18 @@ def _question(row: dict[str, Any]) -> Question:
     if len(set(wordings)) < len(wordings):
         raise ValueError("two of this row's questions are the same, so nothing would be stale")
     return question
+
+
+def _as_exported(value: object, column: str) -> str | None:
+    """A cell of one of the user's own columns, as text. A workbook's cell whose text is unknown is left empty."""
+    if isinstance(value, UnknownText):
+        return None
+    text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value).strip()
+    if len(text) > MAX_PASSAGE_CHARACTERS:
+        raise ValueError(
+            f"the column {column[:40]!r} is longer than the limit of {MAX_PASSAGE_CHARACTERS:,} characters"
+        )
+    return re.sub("\r\n?", "\n", text)
 
 
 def _is_empty(value: object) -> bool:

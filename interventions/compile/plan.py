@@ -216,7 +216,7 @@ class Plan:
 
     def _decode_row(self, index: int, context: int) -> DecodeRow:
         node, query = self._decodes[index]
-        closing = query.closing
+        closing, sampler = query.closing, query.sampler
         return {
             "index": index,
             "context": context,
@@ -226,6 +226,7 @@ class Plan:
             "max_steps": _steps(query),
             "stops": query.stops,
             "closing": (closing.natural, closing.forced, closing.candidates, closing.only_after) if closing else None,
+            "sampling": (sampler.temperature, sampler.step_seeds(query.max_tokens)) if sampler else None,
         }
 
 

@@ -1,4 +1,4 @@
-"""Greedy decoding of many left-padded rows at once, on top of the bank."""
+"""Decoding of many left-padded rows at once, on top of the bank."""
 
 from __future__ import annotations
 

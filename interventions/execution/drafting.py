@@ -21,7 +21,7 @@ def decode_by_drafts(run: Execution, rows: list[Progress], slots: torch.Tensor) 
     """`slots` [rows, past] holds each row's context, padded on the left."""
     longest = max(row["max_tokens"] for row in rows)
     while live := [index for index, row in enumerate(rows) if row["phase"] != "done"]:
-        writing = [index for index in live if rows[index]["phase"] == "writing"]
+        writing = [index for index in live if rows[index]["phase"] == "writing" and not rows[index]["sampling"]]
         drafts = draft(run, [rows[index] for index in writing], slots[writing], longest) if writing else []
         drafted = dict(zip(writing, drafts, strict=True))
         plans = {index: foreseen(rows[index], drafted.get(index, [])) for index in live}

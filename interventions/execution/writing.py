@@ -1,4 +1,4 @@
-"""What one row of a greedy generation does with each token that the model chooses."""
+"""What one row of a generation does with each token that the model chooses."""
 
 from __future__ import annotations
 
@@ -27,10 +27,17 @@ def advance(row: Progress, token: int, logits: torch.Tensor) -> None:
     """Move a row past the first token of its feed, which gave `logits` [vocab] with `token` as their argmax."""
     row["fed"].append(row["feed"].pop(0))
     if row["phase"] == "writing":
-        write(row, token)
+        write(row, sampled(logits, row["sampling"], len(row["ids"])) if row["sampling"] else token)
     elif row["closing"] and not row["feed"]:
         row["log_probs"] = logits.float().log_softmax(-1)[list(row["closing"][2])].tolist()
         row["phase"] = "done"
+
+
+def sampled(logits: torch.Tensor, sampling: tuple[float, list[int]], step: int) -> int:
+    """By the largest logit under Gumbel noise, which rounding all but never changes. Any device gets this noise."""
+    temperature, seeds = sampling
+    uniform = torch.rand(len(logits), generator=torch.Generator().manual_seed(seeds[step]), dtype=torch.float64)
+    return int((logits.cpu().double() - temperature * (-uniform.log()).log()).argmax())
 
 
 def write(row: Progress, token: int) -> None:

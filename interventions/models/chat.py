@@ -18,7 +18,7 @@ LAYOUTS = ("as-generated", "template")
 
 @dataclass(frozen=True, order=True)
 class Turn:
-    role: Literal["user", "assistant"]
+    role: Literal["system", "user", "assistant"]
     content: str
 
 
@@ -91,19 +91,27 @@ class Chat(Renderer):
 
     def _opening(self, question: str, thinking: bool = False, around: Surroundings = ALONE) -> Ids:
         """All that precedes the reply."""
-        self._require_working_switch(thinking, around)
-        # Some templates switch thinking in the system prompt, which then has to precede the reply too.
-        switched = thinking and self._around_reply("x", "x", True)[0] != self._around_reply("x", "x")[0]
+        self.require_working_switch(thinking, around)
+        switched = thinking and self.switches_in_opening
         if self.layout == "as-generated" and not switched:
             return self.generation_prompt(question, around)
         return self.encode(self._around_reply(question, "x", switched, around)[0].rstrip(" "))
 
+    @cached_property
+    def switches_in_opening(self) -> bool:
+        """Whether thinking is switched in the system prompt, which then has to precede the reply too."""
+        return self._around_reply("x", "x", True)[0] != self._around_reply("x", "x")[0]
+
+    def with_trace_opened(self, prompt: str) -> str:
+        mode = self.thinking_mode
+        return (
+            prompt + mode.open_tag + mode.line_break if mode and not prompt.rstrip().endswith(mode.open_tag) else prompt
+        )
+
     def _probe_turn(self, probe: str, thinking: bool = False, around: Surroundings = ALONE) -> Ids:
         """All that follows the reply: its end-of-turn token, any later turns, the probe and the generation prompt."""
-        after, mode = self._around_reply("x", probe, thinking, around)[1], self.thinking_mode
-        if thinking and mode and not after.rstrip().endswith(mode.open_tag):
-            after += mode.open_tag + mode.line_break
-        return self.continuation("x", after)
+        after = self._around_reply("x", probe, thinking, around)[1]
+        return self.continuation("x", self.with_trace_opened(after) if thinking else after)
 
     def _answer_token(self, answer: str) -> int:
         """The token with which the model would open its turn by `answer`."""
@@ -130,7 +138,7 @@ class Chat(Renderer):
         assert self.thinking_mode is not None
         return self.thinking_mode.closing(self, candidates)
 
-    def _require_working_switch(self, thinking: bool, around: Surroundings) -> None:
+    def require_working_switch(self, thinking: bool, around: Surroundings) -> None:
         """A system prompt can take the place of the one that asks for a trace, or force a trace."""
         if not (around.system and self.thinking_mode):
             return

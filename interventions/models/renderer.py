@@ -115,9 +115,13 @@ class Renderer:
     def encode(self, rendered: str) -> Ids:
         return self._controls.encode(rendered)
 
+    def guarded_text(self, text: str) -> str:
+        """Marked so that every control string in it stays text."""
+        return self._controls.guard(text)
+
     def encode_text(self, text: str) -> Ids:
         """Text outside any template, with control strings left as text."""
-        return self.encode(self._controls.guard(text))
+        return self.encode(self.guarded_text(text))
 
     def encode_document(self, text: str) -> Ids:
         """The start of a raw document, with the BOS that this tokenizer adds."""

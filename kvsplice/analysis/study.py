@@ -188,6 +188,8 @@ class TableOneLine:
     exploratory: bool = False
     follows: str = ""
     published: bool = False
+    label: str = ""
+    """What a custom bed's contrast compares. It is empty in the study's rows."""
 
     @property
     def cells(self) -> tuple[float | None, ...]:
@@ -197,7 +199,10 @@ class TableOneLine:
 def table_lines(runs: Mapping[str, Mapping[str, BedResult]]) -> list[TableOneLine]:
     """`runs` holds each model's bed results, by name."""
     lines = []
-    for claim in (claim for claim in CLAIMS if claim.in_table_one):
+    own = [
+        line for model, results in runs.items() for bed in results.values() if bed.custom for line in _own(bed, model)
+    ]
+    for claim in (claim for claim in CLAIMS if claim.in_table_one and (not own or has_claims(runs))):
         for model, results in runs.items():
             missing = TableOneLine(claim.name, f"measured: {model}", unit=claim.unit, verdict="missing")
             lines += list(_measured(claim, results, model)) or [missing]
@@ -205,7 +210,40 @@ def table_lines(runs: Mapping[str, Mapping[str, BedResult]]) -> list[TableOneLin
         lines.append(
             TableOneLine(claim.name, SOURCE, n, *cells, *contrast, claim.unit, verdict, False, follows, published=True)
         )
-    return lines
+    return lines + own
+
+
+def has_claims(runs: Mapping[str, Mapping[str, BedResult]]) -> bool:
+    """Whether any run has one of the study's beds."""
+    return any(
+        supplying_bed(claim, results, end) for claim in CLAIMS for results in runs.values() for end in ("", "-terse")
+    )
+
+
+def _own(bed: BedResult, model: str) -> Iterator[TableOneLine]:
+    """A custom bed, by its own contrasts. Only the primary one has the verdict, unless that voids them all."""
+    for readout, result in bed.readouts.items():
+        for name in sorted(result.contrasts, key=lambda name: name != result.primary_contrast):
+            contrast, is_primary = result.contrasts[name], name == result.primary_contrast
+            role = (
+                "withheld"
+                if contrast.withheld
+                else "secondary"
+                if result.is_finding
+                else f"secondary; {result.verdict}"
+            )
+            yield TableOneLine(
+                report=f"{bed.name}: {name}",
+                source=f"measured: {model}, {readout}",
+                n=contrast.n,
+                value=contrast.value,
+                lo=contrast.lo,
+                hi=contrast.hi,
+                unit=contrast.unit,
+                verdict=result.verdict if is_primary else role,
+                exploratory=result.exploratory,
+                label=contrast.label,
+            )
 
 
 def _measured(claim: Claim, results: Mapping[str, BedResult], model: str) -> Iterator[TableOneLine]:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
-from kvsplice.api.exchange import Exchange
-from kvsplice.api.questions import Answer, T, answer_all, forced_choice, greedy, scored
-from kvsplice.api.state import StaleState, make_states
+from kvsplice.api.conversation import Conversation
+from kvsplice.api.layout import Layout, Messages
+from kvsplice.api.questions import Answer, WrittenAnswer, answer_all, forced_choice, scored
+from kvsplice.api.state import Change, StaleState, applied, ask_each, make_states, require_own
 from kvsplice.beds.items.pool_reader import read_turns
 from kvsplice.handle import BorrowedHandle, ModelHandle, ModelOptions
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.models.chat import Surroundings
+from kvsplice.interventions.models.chat import Surroundings, Turn
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.tasks.beds import reply_query
 
+Probes = str | Sequence[str] | None
 Turns = Sequence[str] | Sequence[dict[str, str]]
 
 
@@ -30,6 +32,16 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<kvsplice.Model {self._handle.checkpoint.name}, {self._handle.dtype}>"
+
+    def conversation(self, messages: Messages) -> StaleState:
+        """A state whose cache agrees with `messages`: texts that alternate from the user's, or role and content.
+
+        For a base model they are pieces of one text, which are joined as they are.
+        """
+        if self._handle.chat.template:
+            self._handle.chat.require_template()
+        turns = Layout(self._handle.chat).read(messages)
+        return self._states([(lambda own: own.then(turns),)])[0]
 
     def splice(
         self,
@@ -65,16 +77,29 @@ class Model:
         unanswered = dict.fromkeys(pair[0] for pair in pairs if len(pair) == 2)
         jobs = self._handle.engine.stream((question, [reply_query(chat, question, around)]) for question in unanswered)
         written = {question: reply.ids for job in jobs for question, (reply,) in job}
-        exchanges = []
-        for question, visible, *given in pairs:
-            reply = chat.encode_reply(given[0]) if given else written[question]
-            exchanges.append(Exchange.spliced(chat, around, question, visible, reply))
-        return make_states(self._handle, exchanges)
+        earlier = (*[Turn("system", around.system)] * bool(around.system), *around.before)
 
-    def ask_all(self, states: Iterable[StaleState], text: str | Sequence[str], *, max_tokens: int = 32) -> list[str]:
-        """`text` is one probe, or one for each state."""
-        probed = self._probed(states, text)
-        return answer_all(self._handle.engine, (greedy(exchange, own, max_tokens) for exchange, own in probed))
+        def spliced(question: str, visible: str, reply: str | None = None) -> tuple[Change, ...]:
+            ids = written[question] if reply is None else chat.encode_reply(reply)
+            turns = (*earlier, Turn("user", question), Turn("assistant", chat.decode(ids)))
+            return (lambda own: own.then(turns, ids).edited(len(earlier), visible).before(around.after),)
+
+        return self._states([spliced(*pair) for pair in pairs])
+
+    def ask_all(
+        self,
+        states: Iterable[StaleState],
+        text: Probes = None,
+        *,
+        max_tokens: int = 32,
+        temperature: float = 0.0,
+        seed: int | Sequence[int] | None = None,
+        think: bool | int = False,
+    ) -> list[WrittenAnswer]:
+        """`text` is one probe, or one for each state, and so is `seed`."""
+        states = self._own(states)
+        asked = zip(states, _one_each(text, states, "probes"), _one_each(seed, states, "seeds"), strict=True)
+        return ask_each(self._handle, list(asked), max_tokens, temperature, think)
 
     def choose_all(
         self,
@@ -89,27 +114,40 @@ class Model:
         return answer_all(self._handle.engine, (forced_choice(*pair, options, readout) for pair in probed))
 
     def log_probs_all(
-        self, states: Iterable[StaleState], text: str | Sequence[str], answers: Sequence[str] | Sequence[Sequence[str]]
+        self, states: Iterable[StaleState], text: Probes, answers: Sequence[str] | Sequence[Sequence[str]]
     ) -> list[dict[str, float]]:
         """`text` is one probe, or one for each state, and `answers` one list, or a list for each state."""
         probed = self._probed(states, text)
         shared = all(isinstance(answer, str) for answer in answers)
-        lists: Sequence[Any] = (
-            [answers] * len(probed) if shared else _one_each(answers, len(probed), "lists of answers")
-        )
+        lists: Sequence[Any] = [answers] * len(probed) if shared else _one_each(answers, probed, "lists of answers")
         return answer_all(self._handle.engine, (scored(*pair, own) for pair, own in zip(probed, lists, strict=True)))
 
-    def _probed(self, states: Iterable[StaleState], text: str | Sequence[str]) -> list[tuple[Exchange, str]]:
-        states = list(states)
-        if not all(isinstance(state, StaleState) and state._handle is self._handle for state in states):
-            raise KvspliceError("Every state must come from this model's splice or splice_all.")
-        texts = [text] * len(states) if isinstance(text, str) else _one_each(text, len(states), "probes")
-        return [(state._exchange, own) for state, own in zip(states, texts, strict=True)]
+    def model_inputs_all(self, states: Iterable[StaleState], text: Probes = None) -> dict[str, Any]:
+        """One batch with a row for each state, padded on the left. `text` is one probe, or one for each state."""
+        from kvsplice.api.probe_cache import batched_inputs
+
+        return batched_inputs(self._handle.engine, self._probed(states, text))
+
+    def _states(self, recipes: Sequence[tuple[Change, ...]]) -> list[StaleState]:
+        empty = Conversation.empty(self._handle.chat)
+        return make_states(self._handle, [(applied(changes, empty), changes) for changes in recipes])
+
+    def _own(self, states: Iterable[StaleState]) -> list[StaleState]:
+        require_own(self._handle, states := list(states))
+        return states
+
+    def _probed(self, states: Iterable[StaleState], text: Probes) -> list[tuple[Conversation, Any]]:
+        states = self._own(states)
+        return [
+            (state._conversation, own) for state, own in zip(states, _one_each(text, states, "probes"), strict=True)
+        ]
 
 
-def _one_each(values: Sequence[T], count: int, what: str) -> Sequence[T]:
-    if len(values) != count:
-        raise KvspliceError(f"There are {count} states, but {len(values)} {what}.")
+def _one_each(given: Any, states: Sized, what: str) -> list[Any]:
+    """`given` is one value for all the states, or a value for each."""
+    values = [given] * len(states) if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if len(values) != len(states):
+        raise KvspliceError(f"There are {len(states)} states, but {len(values)} {what}.")
     return values
 
 

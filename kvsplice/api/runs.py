@@ -1,23 +1,38 @@
-"""Running beds, and reading run folders, from Python."""
+"""Running beds and audits, and reading run folders, from Python."""
 
 from __future__ import annotations
 
 import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import starmap
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+from pydantic_core import to_jsonable_python
+
+from kvsplice.analysis.verdicts import stored_bed_result
 from kvsplice.api.model import Model
+from kvsplice.audit.rows import AuditRows
 from kvsplice.beds.catalogue import find_bed
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.items.pool_reader import choose_pool
 from kvsplice.beds.items.source import Sampling
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.store.folder import Folder
+from kvsplice.store.manifest import AuditSettings
 from kvsplice.store.run import Run
+from kvsplice.tasks.audit import Audit
 from kvsplice.tasks.beds import Experiment
+from kvsplice.transcripts.case_file import DEFAULT_TURNS, EDITS, cases_from
+from kvsplice.transcripts.cases import MAX_TOKENS
+from kvsplice.transcripts.logs import LogEntry
+from kvsplice.transcripts.policies import DEFAULT_POLICIES, read_policies
 from kvsplice.views.export import measurements_frame
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
 
 
 def run_bed(
@@ -49,6 +64,72 @@ def run_bed(
     return experiment.run(shown=progress).beds[0].model_dump(mode="json")
 
 
+def run_audit(
+    cases: Iterable[Any],
+    model: Model,
+    *,
+    policies: str | Sequence[str] = DEFAULT_POLICIES,
+    edit: str | None = None,
+    turns: int = DEFAULT_TURNS,
+    max_tokens: int = 1024,
+    moved_keys: str = "rotate",
+    fail_over: float | None = None,
+    out: str | Path | None = None,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Simulate cache policies on cases, requests or conversations, each as a line of an audit's file would give it.
+
+    Returns what `audit --json` prints, and under `answers` each case's row for each policy. Only `out` stores it.
+    """
+    if not isinstance(model, Model):
+        raise KvspliceError("run_audit takes a model from kvsplice.load(), not a name.")
+    limits = {
+        "cases must be a list of cases, requests or conversations": not isinstance(cases, str | Path | Mapping),
+        f"edit must be {' or '.join(EDITS)}": edit in (None, *EDITS),
+        "turns must be 1 or more": turns >= 1,
+        f"max_tokens must be from 1 to {MAX_TOKENS:,}": 1 <= max_tokens <= MAX_TOKENS,
+        "moved_keys must be rotate or keep": moved_keys in ("rotate", "keep"),
+        "fail_over must be from 0 to 1": fail_over is None or 0 <= fail_over <= 1,
+    }
+    for requirement in (text for text, holds in limits.items() if not holds):
+        raise KvspliceError(f"{requirement}.")
+    file = cases_from(starmap(LogEntry, enumerate(cases, 1)), Path("cases"), edit, turns)
+    settings = AuditSettings(layout=model._handle.chat.layout, moved_keys=moved_keys, max_tokens=max_tokens)
+    named = read_policies([policies] if isinstance(policies, str) else policies)
+    with TemporaryDirectory() as scratch:
+        task = Audit(model._handle, file, named, settings, Path(out or scratch).expanduser(), fail_over=fail_over)
+        task.vet()
+        if file.bad:
+            raise KvspliceError(" ".join(f"Entry {bad.line}: {bad.cause}." for bad in file.bad[:10]))
+        summary, rows = task.run(shown=progress), AuditRows(Folder(task.path))
+    answers = [row for case in file.cases for row in rows.answers_of(case.id, named).values()]
+    return {**to_jsonable_python(summary), "answers": to_jsonable_python(answers)}
+
+
+def plot_bed(
+    run: str | Path, bed: str, *, readout: str | None = None, contrasts: Sequence[str] = (), ax: Axes | None = None
+) -> Axes:
+    """Draw a stored bed's contrasts with their intervals. By default they are those in the primary one's unit."""
+    from kvsplice.views.report.bed_plots import draw_contrasts
+
+    stored = Run.read(Path(run).expanduser())
+    _require_among("bed", [bed], stored.manifest.judged_beds)
+    result = stored_bed_result(stored, bed)
+    _require_among("readout", [readout := readout or result.primary_readout], result.readouts)
+    figures = result.readouts[readout]
+    unit = figures.contrasts[figures.primary_contrast].unit
+    names = list(contrasts) or [name for name, contrast in figures.contrasts.items() if contrast.unit == unit]
+    _require_among("contrast", names, figures.contrasts)
+    if len(units := {figures.contrasts[name].unit for name in names}) > 1:
+        raise KvspliceError(f"One axis cannot show {' and '.join(sorted(units))}. Draw them apart.")
+    if ax is None:
+        from matplotlib import pyplot
+
+        ax = pyplot.subplots(layout="constrained")[1]
+    draw_contrasts(ax, f"{bed}, {readout}", figures, names)
+    return ax
+
+
 def load_run(run: str | Path) -> pd.DataFrame:
     """A run folder's measurements: one row per item, cell, probe and order."""
     frame = measurements_frame(Run.read(Path(run).expanduser()))
@@ -57,3 +138,8 @@ def load_run(run: str | Path) -> pd.DataFrame:
             f"A name has several meanings in this run, so these keep a suffix: {', '.join(apart)}.", stacklevel=2
         )
     return frame
+
+
+def _require_among(what: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in (name for name in names if name not in known):
+        raise KvspliceError(f"This run has no {what} {name!r}. It has: {', '.join(known) or 'none'}.")

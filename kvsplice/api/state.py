@@ -1,16 +1,22 @@
-"""A conversation with a spliced cache: what can be asked of it, read from it and done to it."""
+"""A conversation with its cache: what can be asked of it, read from it and done to it."""
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Iterable, Mapping, Sequence
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
-from kvsplice.api.exchange import Exchange
-from kvsplice.api.questions import Answer, Asking, T, answer_all, forced_choice, greedy, scored
+from kvsplice.api.conversation import FRESH, Conversation
+from kvsplice.api.layout import Messages
+from kvsplice.api.questions import Answer, Asking, T, WrittenAnswer, answer_all, forced_choice, scored, written
+from kvsplice.beds.core.probes import THINKING_TOKENS
 from kvsplice.handle import ModelHandle
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.queries import Attention, CacheRead
+from kvsplice.interventions.queries import Attention, CacheRead, Sampler
 from kvsplice.interventions.states import Held, Part, Vector
 
 if TYPE_CHECKING:
@@ -18,82 +24,148 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Indices = int | Iterable[int] | None
+Change = Callable[[Conversation], Conversation]
 
 
 class StaleState:
-    """A conversation with a spliced cache. No method changes it: some return a new one."""
+    """A conversation with a cache that need not agree with it. No method changes it: some return a new one.
 
-    def __init__(self, handle: ModelHandle, exchange: Exchange) -> None:
-        handle.checkpoint.architecture.admit(exchange.state)
-        self._handle = handle
-        self._exchange = exchange
-        self.reply = exchange.chat.decode(exchange.reply)
+    Turns count from 0 over the messages given. Where a `turn` may be left out, it is the last reply.
+    """
+
+    def __init__(self, handle: ModelHandle, conversation: Conversation, changes: tuple[Change, ...]) -> None:
+        handle.checkpoint.architecture.admit(conversation.state)
+        self._handle, self._conversation, self._changes = handle, conversation, changes
+        self._layout = layout = conversation.layout
+        self.reply = layout.turns[layout.reply].content
 
     def __repr__(self) -> str:
-        return f"<kvsplice.StaleState, {self._exchange.holder} reply {self.reply!r}>"
+        holders = {self._conversation.holders[index] for index in self._layout.text_of(self._layout.reply)}
+        return f"<kvsplice.StaleState, {' and '.join(sorted(holders)) or 'empty'} reply {self.reply!r}>"
+
+    def edit(self, turn: int, text: str) -> StaleState:
+        """That turn shows `text`. It is encoded fresh up to the next turn's text, and all after that keeps its K/V."""
+        index = self._layout.turn_index(turn)
+        return self._with(lambda own: own.edited(index, text))
+
+    def patch(self, turn: int, source: StaleState) -> StaleState:
+        """That turn's text takes the K/V that `source` holds for its own, token for token. All else stays."""
+        index = self._layout.turn_index(turn)
+        require_own(self._handle, [source])
+        return self._with(lambda own: own.patched(index, source._laid_out(thinking=own.layout.thinking)))
+
+    def then(self, messages: Messages) -> StaleState:
+        """With more turns, encoded on top of this cache."""
+        turns = self._layout.read(messages)
+        return self._with(lambda own: own.then(turns))
+
+    def refresh(self, turn: int | None = None, tokens: Indices | slice = None) -> StaleState:
+        """Some tokens of a turn are encoded again, on top of what precedes them. All others keep their K/V.
+
+        `tokens` count within the turn's text, and negative ones from its end. By default they are all of them.
+        """
+        index, chosen = (
+            self._layout.turn_index(turn),
+            tokens if isinstance(tokens, slice) else indices(tokens, "Tokens"),
+        )
+        return self._with(lambda own: own.refreshed(index, chosen))
 
     def recomputed(self) -> StaleState:
         """The same visible tokens, with a cache that agrees with them."""
-        return make_states(self._handle, [self._exchange.recomputed()])[0]
+        return self._with(Conversation.recomputed)
 
     def mix(
-        self, share: float, *, layers: Indices = None, heads: Indices = None, keys: bool = True, values: bool = True
+        self,
+        share: float,
+        *,
+        layers: Indices = None,
+        heads: Indices = None,
+        keys: bool = True,
+        values: bool = True,
+        turn: int | None = None,
     ) -> StaleState:
-        """The reply's K/V at `share` of the way from fresh (0) to stale (1).
+        """The K/V at `share` of the way from fresh (0) to stale (1), from the first stale token on or in one `turn`.
 
         The other arguments choose a part of them to set. The rest stays as it is in this state.
         """
         if not 0 <= share <= 1:
             raise KvspliceError(f"The share must be from 0 to 1, not {share}. To go further, use steer.")
         part = Part(indices(layers, "Layers"), indices(heads, "Heads"), keys, values, float(share))
-        return make_states(self._handle, [self._exchange.mixed(part)])[0]
+        return self._with(lambda own: own.mixed(part, turn))
 
-    def steer(self, vectors: Mapping[int, Any], scale: float = 1.0) -> StaleState:
-        """With `scale` times `vectors` added to the reply's K/V.
+    def steer(self, vectors: Mapping[int, Any], scale: float = 1.0, *, turn: int | None = None) -> StaleState:
+        """With `scale` times `vectors` added to a turn's K/V.
 
         By layer, a tensor is added to the values, or a (keys, values) tuple to both. A tensor is
         [kv_heads, width] for every token alike, or [kv_heads, tokens, width].
         """
-        return StaleState(self._handle, self._exchange.steered(as_vectors(vectors, scale)))
+        index, added = self._layout.turn_index(turn), as_vectors(vectors, scale)
+        return self._with(lambda own: own.steered(added, index))
 
-    def ask(self, text: str, *, max_tokens: int = 32) -> str:
-        """The greedy answer to one more user turn."""
-        return self._answer(greedy(self._exchange, text, max_tokens))
+    def ask(
+        self,
+        text: str | None = None,
+        *,
+        max_tokens: int = 32,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        think: bool | int = False,
+    ) -> WrittenAnswer:
+        """The answer to one more user turn, or without `text` to the last one. It is greedy unless given a temperature.
+
+        With `think`, the model reasons first, for at most 256 tokens or that number. See the answer's `trace`.
+        """
+        return ask_each(self._handle, [(self, text, seed)], max_tokens, temperature, think)[0]
 
     def choose(self, text: str, options: tuple[str, str] = ("yes", "no"), *, readout: str = "letters") -> Answer:
         """A forced choice: as A or B in both orders, or with `readout="words"` as Yes or No."""
-        return self._answer(forced_choice(self._exchange, text, options, readout))
+        return self._answer(forced_choice(self._conversation, text, options, readout))
 
-    def log_probs(self, text: str, answers: Sequence[str]) -> dict[str, float]:
+    def log_probs(self, text: str | None, answers: Sequence[str]) -> dict[str, float]:
         """For each of `answers`, the log-probability that the model's turn after `text` starts with it."""
-        return self._answer(scored(self._exchange, text, answers))
+        return self._answer(scored(self._conversation, text, answers))
 
     def tokens(self, text: str | None = None) -> pd.DataFrame:
-        """By position, each token's `id`, `text`, `part` and whose `kv` it holds. With `text`, that probe's too."""
+        """By position, each token's `id`, `text`, `part`, `kv` holder and `turn`. With `text`, that probe's too."""
         import pandas as pd
 
-        exchange = self._exchange
-        ids = exchange.state.ids if text is None else exchange.probed(text).ids
-        frame = pd.DataFrame({"id": ids, "text": exchange.chat.pieces(ids), "part": "other", "kv": "fresh"})
-        for part, positions in self._regions(text).items():
+        layout, holders = self._layout, self._conversation.holders
+        ids = layout.ids if text is None else self._conversation.probed(text).ids
+        kv = [*holders, *[FRESH] * (len(ids) - len(holders))]
+        frame = pd.DataFrame({"id": ids, "text": layout.chat.pieces(ids), "part": "other", "kv": kv})
+        frame["turn"] = pd.Series(dtype="Int64")
+        for part, positions in (
+            self._regions(None) | ({} if text is None else {"probe": layout.probe_of(text)})
+        ).items():
             frame.loc[list(positions), "part"] = part
-        frame.loc[list(exchange.span), "kv"] = exchange.holder
+        for turn in range(len(layout.turns)):
+            # A template may leave a turn out.
+            with suppress(KvspliceError):
+                frame.loc[list(layout.text_of(turn)), "turn"] = turn
         return frame.rename_axis("position")
 
-    def kv(self, layers: Indices = None) -> dict[int, tuple[Tensor, Tensor]]:
-        """By layer, the reply's keys and values as they are cached, each [kv_heads, tokens, width], in float32."""
-        cached = self._read(self._exchange.span, indices(layers, "Layers"))
-        return {layer: (keys.cpu().float(), values.cpu().float()) for layer, (keys, values) in cached.items()}
+    def kv(self, layers: Indices = None, *, turn: int | None = None) -> dict[int, tuple[Tensor, Tensor]]:
+        """By layer, a turn's keys and values as they are cached, each [kv_heads, tokens, width], in float32."""
+        chosen = indices(layers, "Layers")
+        chosen = every_layer(self._handle) if chosen is None else chosen
+        positions = self._layout.text_of(self._layout.turn_index(turn))
+        (pairs,) = self._handle.engine.run([CacheRead(self._conversation.state, positions, chosen)])
+        # Cloned, since a tensor from inference mode could not be changed or trained with.
+        return {
+            layer: (keys.cpu().float().clone(), values.cpu().float().clone())
+            for layer, (keys, values) in zip(chosen, pairs, strict=True)
+        }
 
-    def attention(self, text: str, *, by_token: bool = False) -> pd.DataFrame:
+    def attention(self, text: str | None = None, *, by_token: bool = False, turn: Indices = None) -> pd.DataFrame:
         """By layer and query head, the attention of the probe's tokens to the `question`, `reply` and `probe`.
 
-        It is the mean over those tokens, or with `by_token` a row for each one's position.
+        With `turn`, the columns are those turns, as `turn 0` and so on, and the probe. It is the mean over the probe's
+        tokens, or with `by_token` a row for each one's position.
         """
         import pandas as pd
 
-        regions = self._regions(text)
-        query = Attention(self._exchange.probed(text), regions["probe"], tuple(regions.values()))
+        regions = self._regions(indices(turn, "Turns")) | {"probe": self._layout.probe_of(text)}
+        query = Attention(self._conversation.probed(text), regions["probe"], tuple(regions.values()))
         (shares,) = self._handle.engine.run([query])
         _, layers, heads, _ = shares.shape
         index = pd.MultiIndex.from_product(
@@ -102,49 +174,88 @@ class StaleState:
         frame = pd.DataFrame(shares.flatten(0, 2).numpy(), index=index, columns=list(regions))
         return frame if by_token else frame.groupby(["layer", "head"]).mean()
 
-    def model_inputs(self, text: str) -> dict[str, Any]:
+    def model_inputs(self, text: str | None = None) -> dict[str, Any]:
         """Arguments for your own forward pass or nnsight trace: a new transformers cache, and the probe turn's ids.
 
         A pass adds to the cache, so they serve once.
         """
-        import torch
+        from kvsplice.api.probe_cache import batched_inputs
 
-        from kvsplice.api.probe_cache import ProbeCache
+        return batched_inputs(self._handle.engine, [(self._conversation, text)])
 
-        ids, cached = self._exchange.probed(text).ids, len(self._exchange.state.ids)
-        layers = self._read(range(cached), None)
-        device = layers[0][0].device
-        return {
-            "input_ids": torch.tensor([ids[cached:]], device=device),
-            "position_ids": torch.arange(cached, len(ids), device=device)[None],
-            "attention_mask": torch.ones(1, len(ids), dtype=torch.long, device=device),
-            self._handle.engine.cache_name: ProbeCache(layers, len(ids) - cached),
-        }
+    def _with(self, change: Change) -> StaleState:
+        return make_states(self._handle, [(change(self._conversation), (*self._changes, change))])[0]
+
+    def _laid_out(self, *, thinking: bool) -> Conversation:
+        """Where thinking is switched on in the system prompt, every token's K/V differ, so the state is made again."""
+        chat = self._handle.chat
+        if thinking and not (chat.template and chat.thinking_mode):
+            raise KvspliceError(f"{chat.checkpoint.name} has no thinking mode.")
+        if not (thinking and chat.switches_in_opening):
+            return self._conversation
+        if self._handle.may_change:
+            raise KvspliceError(
+                "This model thinks under another system prompt, so the state would have to be computed again, on a "
+                "model that you may have changed since. Load the model by its name."
+            )
+        return applied(self._changes, Conversation.empty(chat, thinking=True))
 
     def _answer(self, question: Asking[T]) -> T:
         return answer_all(self._handle.engine, [question])[0]
 
-    def _regions(self, text: str | None) -> dict[str, range]:
-        exchange = self._exchange
-        probe = {} if text is None else {"probe": exchange.probe(text)}
-        return {"question": exchange.question, "reply": exchange.span, **probe}
-
-    def _read(self, positions: range, layers: tuple[int, ...] | None) -> dict[int, tuple[Tensor, Tensor]]:
-        layers = tuple(range(self._handle.checkpoint.architecture.layers)) if layers is None else layers
-        (pairs,) = self._handle.engine.run([CacheRead(self._exchange.state, positions, layers)])
-        # Cloned, since a tensor from inference mode could not be changed or trained with.
-        return {layer: (keys.clone(), values.clone()) for layer, (keys, values) in zip(layers, pairs, strict=True)}
+    def _regions(self, turns: Sequence[int] | None) -> dict[str, range]:
+        layout = self._layout
+        if turns is not None:
+            return {f"turn {index}": layout.text_of(index) for index in map(layout.turn_index, turns)}
+        last = layout.reply
+        if layout.chat.template and layout.turns[last].role != "assistant":
+            return {"question": layout.text_of(last), "reply": range(0)}
+        return {"question": layout.text_of(last - 1) if last else range(0), "reply": layout.text_of(last)}
 
 
-def make_states(handle: ModelHandle, exchanges: list[Exchange]) -> list[StaleState]:
-    """A state for each exchange. Where the user can change the model, the K/V are computed now, and kept."""
+def applied(changes: Iterable[Change], conversation: Conversation) -> Conversation:
+    return reduce(lambda own, change: change(own), changes, conversation)
+
+
+def make_states(handle: ModelHandle, made: Sequence[tuple[Conversation, tuple[Change, ...]]]) -> list[StaleState]:
+    """A state for each conversation, and the changes that made it.
+
+    Where the user can change the model, the K/V are computed now, and kept.
+    """
     if handle.may_change:
-        layers = tuple(range(handle.checkpoint.architecture.layers))
-        reads = ((own, [CacheRead(own.state, range(len(own.state.ids)), layers)]) for own in exchanges)
-        exchanges = [
-            exchange.holding(Held.on_cpu(pairs)) for job in handle.engine.stream(reads) for exchange, (pairs,) in job
-        ]
-    return [StaleState(handle, exchange) for exchange in exchanges]
+        reads = (
+            (pair, [CacheRead(pair[0].state, range(len(pair[0].state.ids)), every_layer(handle))]) for pair in made
+        )
+        jobs = handle.engine.stream(reads)
+        made = [(own.holding(Held.on_cpu(pairs)), changes) for job in jobs for (own, changes), (pairs,) in job]
+    return [StaleState(handle, *pair) for pair in made]
+
+
+def ask_each(
+    handle: ModelHandle,
+    asked: Sequence[tuple[StaleState, str | None, int | None]],
+    max_tokens: int,
+    temperature: float,
+    think: bool | int,
+) -> list[WrittenAnswer]:
+    """The answer of each state to its probe, under its seed."""
+    if not 0 <= temperature < math.inf:
+        raise KvspliceError(f"The temperature must be 0 or more, not {temperature}.")
+
+    def sampler(seed: int | None) -> Sampler | None:
+        return Sampler(float(temperature), str(secrets.randbits(64) if seed is None else seed)) if temperature else None
+
+    laid_out = [(state._laid_out(thinking=bool(think)), text, sampler(seed)) for state, text, seed in asked]
+    return written(handle.engine, laid_out, max_tokens, THINKING_TOKENS if think is True else int(think))
+
+
+def require_own(handle: ModelHandle, states: Iterable[StaleState]) -> None:
+    if not all(isinstance(state, StaleState) and state._handle is handle for state in states):
+        raise KvspliceError("Every state must come from this model's conversation, splice or splice_all.")
+
+
+def every_layer(handle: ModelHandle) -> tuple[int, ...]:
+    return tuple(range(handle.checkpoint.architecture.layers))
 
 
 def indices(chosen: Indices, what: str) -> tuple[int, ...] | None:

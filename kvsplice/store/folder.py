@@ -60,7 +60,7 @@ class Folder:
                 if table.file not in self._mended and path.exists():
                     _mend_tail(path)
                 self._mended.add(table.file)
-                write_through(path, "ab", _as_lines(map(table.dump, rows)))
+                write_through(path, "ab", as_lines(map(table.dump, rows)))
         held.update((table.key(row), row) for row in rows)
 
     def correct(self, table: Table[Row], rows: Iterable[Row]) -> None:
@@ -68,7 +68,7 @@ class Folder:
         held = self[table]
         if changed := {table.key(row): row for row in rows if row != held.get(table.key(row))}:
             held |= changed
-            self.save(table.file, _as_lines(map(table.dump, held.values())))
+            self.save(table.file, as_lines(map(table.dump, held.values())))
 
     def save(self, name: str, content: str | BaseModel) -> None:
         """Replace a whole file."""
@@ -137,7 +137,7 @@ def _cause(error: Exception) -> str:
     return f"it has no {error}" if isinstance(error, KeyError) else str(error)
 
 
-def _as_lines(rows: Iterable[Any]) -> str:
+def as_lines(rows: Iterable[Any]) -> str:
     # ASCII, so that no reader takes a model's U+2028 for the end of a line.
     return "".join(json.dumps(to_jsonable_python(row), allow_nan=False) + "\n" for row in rows)
 

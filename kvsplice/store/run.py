@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -23,14 +24,14 @@ from kvsplice.beds.items.sums import WITH_PRODUCT, Operands
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.source import FOLDER_REVISION
 from kvsplice.prereg.document import text_hash
-from kvsplice.store.folder import Folder, Table, read_header
+from kvsplice.store.folder import Folder, Table, as_lines, read_header
 from kvsplice.store.manifest import FORMAT_VERSION, Manifest, bed_file
 
 MANIFEST = "manifest.json"
 MEASUREMENTS = Table(
     "measurements.jsonl", TypeAdapter(Measurement).validate_python, attrgetter("key"), Measurement.as_stored
 )
-POOL = Table("pool.jsonl", TypeAdapter(Question).validate_python, lambda row: row, Question.as_stored)
+POOL = Table("pool.jsonl", Question.from_stored, lambda row: row, Question.as_stored)
 ITEM_FILES = "items*.jsonl"
 IDENTITY = ("model", "revision", "dtype", "template_hash", "layout", "pool_hash", "seed", "item_set", "system")
 _ITEM = TypeAdapter(Item)
@@ -99,6 +100,26 @@ class Run(Folder):
             self.correct(POOL, sorted(pool.questions))
             self._pool = pool
         self._require_pool()
+        # The user's own columns may have been changed.
+        if (stored := [row.as_stored() for row in sorted(pool.questions)]) != [
+            row.as_stored() for row in sorted(self._pool.questions)
+        ]:
+            self.save(POOL.file, as_lines(stored))
+            self._pool = pool
+
+    def own_columns(self) -> dict[str, dict[str, Any]]:
+        """By item, its row's topic and the columns that the user added to the pool."""
+        by_questions = defaultdict(list)
+        for row in self._pool.questions:
+            by_questions[row.question, row.edited_question, row.donor_question, row.around].append(row)
+        columns = {}
+        for name, item in self.items.items():
+            given = by_questions.get((item.question, item.edited_question, item.donor_question, item.around))
+            # A row that the pool does not pair gets its partners from a triad.
+            rows = given or by_questions.get((item.question, "", "", item.around), [])
+            for row in sorted(rows, key=lambda row: (row.reply.strip() != item.reply.strip(), bool(row.reply)))[:1]:
+                columns[name] = ({"topic": row.topic} if row.topic else {}) | row.others
+        return columns
 
     @cached_property
     def pool_index(self) -> PoolIndex:

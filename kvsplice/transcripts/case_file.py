@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from itertools import islice
@@ -56,8 +56,13 @@ class CaseFile:
 
 def read_cases(path: Path, encoding: str = "utf-8", edit: str | None = None, turns: int = DEFAULT_TURNS) -> CaseFile:
     """With `edit`, each conversation gives a case for each of its last `turns`. Without it, requests are paired."""
+    return cases_from(read_entries(read_text(path, MAX_BYTES, encoding), path), path, edit, turns)
+
+
+def cases_from(entries: Iterable[LogEntry], path: Path, edit: str | None, turns: int) -> CaseFile:
+    """`path` is what messages call their source."""
     reader = _Reader(CaseFile(path), edit, turns)
-    for number, entry in enumerate(conversations(read_entries(read_text(path, MAX_BYTES, encoding), path)), 1):
+    for number, entry in enumerate(conversations(entries), 1):
         reader.read(entry, f"{path.stem}-{number}")
         if len(reader.file.cases) + len(reader.file.bad) > MAX_CASES:
             raise KvspliceError(f"{path} has more than the limit of {MAX_CASES:,} cases.")

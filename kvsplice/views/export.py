@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import itertools
 import json
 import re
 import sys
@@ -93,6 +94,10 @@ def measurements_frame(run: Run) -> pd.DataFrame:
         names = _given_names(frame[column].unique())
         if any(stored != name for stored, name in names.items()):
             frame[f"stored_{column}"], frame[column] = frame[column], frame[column].map(names)
+    own = run.own_columns()
+    for name in dict.fromkeys(name for columns in own.values() for name in columns):
+        free = next(candidate for count in itertools.count() if (candidate := "pool_" * count + name) not in frame)
+        frame[free] = frame["item"].map({item: columns.get(name) for item, columns in own.items()})
     return frame
 
 
@@ -104,13 +109,22 @@ def _given_names(stored: Iterable[str]) -> dict[str, str]:
 
 
 def as_csv(frame: pd.DataFrame, separator: str = ",") -> str:
-    return frame.astype(object).map(_inert).to_csv(index=False, sep=separator, lineterminator="\r\n")
+    return (
+        frame.rename(columns=_inert)
+        .astype(object)
+        .map(_inert)
+        .to_csv(index=False, sep=separator, lineterminator="\r\n")
+    )
 
 
 def print_csv(frame: pd.DataFrame) -> None:
     """A terminal gets control characters spelled out, and a pipe or a file gets them as they are."""
     if sys.stdout.isatty():
-        frame = frame.astype(object).map(lambda value: printable(value) if isinstance(value, str) else value)
+        frame = (
+            frame.rename(columns=printable)
+            .astype(object)
+            .map(lambda value: printable(value) if isinstance(value, str) else value)
+        )
     sys.stdout.buffer.write(as_csv(frame).encode())
 
 
@@ -137,7 +151,7 @@ def as_workbook(frame: pd.DataFrame) -> bytes:
         typed.data_type = "s"
         return typed
 
-    sheet.append(list(frame.columns))
+    sheet.append([cell(name) for name in frame.columns])
     for row in frame.astype(object).where(frame.notna(), None).itertuples(index=False):
         sheet.append([cell(value) for value in row])
     workbook.save(file := io.BytesIO())

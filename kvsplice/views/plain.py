@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from kvsplice.beds.core.cells import Cell, StaleQuestionCell
+from kvsplice.beds.core.cells import Cell, RefreshedCell, StaleQuestionCell
 from kvsplice.beds.core.probes import Answers, Choice, Distant, FreeText, Padded, Probe, Reasoned, Thinking
 
 READOUTS = {"letters": "A or B, in both orders", "words": "Yes or No", "text": "free text"}
@@ -23,6 +23,9 @@ def _describe_cache(cell: Cell) -> str:
     cache = "fresh cache" if fresh else f"stale cache from the {cell.source}{' text' * (cell.source == 'edited')}"
     if isinstance(cell, StaleQuestionCell):
         return f"only the question's own cache from the {cell.source}"
+    if isinstance(cell, RefreshedCell):
+        ends = (f"{end} {count}" for end, count in (("first", cell.first), ("last", cell.last)) if count)
+        return f"{cache}, with its {' and '.join(ends)} tokens encoded again"
     # A subclass's roles do not say all that it does to the cache.
     return cache if type(cell) is Cell else "with a cache of this bed's own design"
 

@@ -10,7 +10,7 @@ from kvsplice.analysis.results import BedResult
 from kvsplice.analysis.study import CLAIMS, PUBLISHED, SOURCE, ClaimOutcome, TableOneLine, outcome_of
 from kvsplice.beds.core.cells import FOUR_CELLS
 from kvsplice.stats.estimate import Estimate
-from kvsplice.views.document import Document, Sentence, TextTable, text_table
+from kvsplice.views.document import Block, Document, Sentence, TextTable, text_table
 from kvsplice.views.formats import number, with_interval
 
 if TYPE_CHECKING:
@@ -25,7 +25,8 @@ CAPTION = (
 
 
 def table_one_document(lines: Sequence[TableOneLine]) -> Document:
-    table = as_table(lines)
+    """The study's table, and then any custom beds by their own contrasts."""
+    table, own = as_table([line for line in lines if not line.label]), [line for line in lines if line.label]
     rows = [dict(zip(HEADER, row, strict=True)) for row in table.rows]
     # The contrasts and then the cells, each with its verdicts, so that no figure is read without one.
     contrasts = ("Report", "Source", "n", "Contrast", "Verdict", "Follows")
@@ -34,7 +35,15 @@ def table_one_document(lines: Sequence[TableOneLine]) -> Document:
         text_table(contrasts, ([row[name] for name in contrasts] for row in rows)),
         text_table(cells, ([row[name] for name in cells] for row in rows if row["n"])),
     ]
-    return Document([replace(table, narrow=narrow), Sentence(CAPTION, "note")], "Table 1, beside the published figures")
+    blocks: list[Block] = [replace(table, narrow=narrow), Sentence(CAPTION, "note")] if table.rows else []
+    if own:
+        header = ("Bed and contrast", "Compares", "Source", "n", "Value", "Unit", "Verdict")
+        own_rows = (
+            (line.report, line.label, line.source, line.n, value.removesuffix(" nats"), line.unit, verdict)
+            for line, (*_, value, verdict, _) in zip(own, as_table(own).rows, strict=True)
+        )
+        blocks += [text_table(header, own_rows), Sentence("Brackets hold 95% intervals over items.", "note")]
+    return Document(blocks, "Table 1, beside the published figures")
 
 
 def as_table(lines: Sequence[TableOneLine]) -> TextTable:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 
@@ -95,3 +96,15 @@ def test_mistakes_raise_the_public_error(model, tmp_path):
     ):
         with pytest.raises(kvsplice.KvspliceError):
             mistake()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["patched_turn", "injected_concept", "repaired_document"])
+def test_each_script_is_short_uses_public_names_and_tells_its_states_apart(name, monkeypatch, capsys):
+    path = ROOT / "examples" / f"{name}.py"
+    assert len(path.read_text().splitlines()) < 40
+    assert not re.search(r"from kvsplice|import kvsplice\.|\._\w", path.read_text())
+    monkeypatch.setattr(sys, "argv", [str(path), SMOL])
+    runpy.run_path(str(path))
+    figures = [float(line.rpartition(" ")[2]) for line in capsys.readouterr().out.splitlines()]
+    assert len(set(figures)) == len(figures) > 1

@@ -142,7 +142,7 @@ def test_a_workbook_reads_like_csv_and_says_what_it_leaves_out(tmp_path):
     workbook.save(tmp_path / "pool.xlsx")
     pool = read_pool(tmp_path / "pool.xlsx")
     assert pool.questions == EXPECTED
-    for remark, left_out in zip(pool.remarks, ("first sheet", "row 1", "not used: 'Notes'"), strict=True):
+    for remark, left_out in zip(pool.remarks, ("first sheet", "row 1", "only exported: 'Notes'"), strict=True):
         assert left_out in remark
     with pytest.raises(KvspliceError, match="not a readable"):
         read(tmp_path, CLEAN, "renamed.xlsx")

@@ -29,3 +29,35 @@ def test_the_python_api_in_the_sandbox(server, deployed, tiny):
     torch.testing.assert_close(remote, local, atol=1e-3, rtol=0)
     assert remote_text == local_text
     assert len({round(score, 2) for score in local["scores"][:, 0].tolist()}) == 3
+
+
+def of_turns(model):
+    start = model.conversation(["Who is A?", "The first.", "Who is B?", "The capital of you."])
+    edited = start.edit(0, "What is the largest word?")
+    patched = edited.patch(2, model.conversation(["Yes.", "No.", "Where is A?"]))
+    longer = patched.then(["Which?", "The word."]).edit(2, "Who?").refresh(3, [0, -1])
+    states = [start, edited, patched, longer, longer.mix(0.5, turn=3).steer({1: torch.ones(2, 8)}, turn=0)]
+    inputs = model.model_inputs_all(states[:2], PROBE)
+    numbers = {
+        "scores": [list(found.values()) for found in model.log_probs_all(states, PROBE, ANSWERS)],
+        "attention": longer.attention(PROBE, turn=[0, 2]).to_numpy(copy=True),
+        "kv": longer.kv(1, turn=2)[1][0],
+        "batch": next(given.layers[2].keys for given in inputs.values() if isinstance(given, Cache)),
+    }
+    written = [
+        *model.ask_all(states[:2], PROBE, max_tokens=4, temperature=1, seed=[1, 2]),
+        longer.ask(PROBE, think=3, max_tokens=2),
+    ]
+    return {name: torch.as_tensor(value).clone() for name, value in numbers.items()}, [
+        (own, own.trace) for own in written
+    ]
+
+
+def test_any_turn_in_the_sandbox(server, deployed, tiny):
+    folder = deployed(tiny("gemma2", real="qwen3"))
+    local, local_texts = of_turns(kvsplice.load(folder, dtype="float32"))
+    with Proxy(server.url, sandboxed=True) as proxy:
+        remote, remote_texts = of_turns(kvsplice.load(folder, remote=True, host=proxy.url))
+    torch.testing.assert_close(remote, local, atol=1e-3, rtol=0)
+    assert (remote_texts, bool(local_texts[-1][1])) == (local_texts, True)
+    assert len({round(score, 3) for score in local["scores"][:, 0].tolist()}) == 5

@@ -67,7 +67,7 @@ def work(tiny, tmp_path_factory):
     (folder / "pairs.toml").write_text(BED)
     options = ["--pool", folder / "pairs.jsonl", "--system", "Answer.", *on(tiny("plain"), folder / "run")]
     done = invoke("bed", folder / "pairs.toml", "own", *options, "--json")
-    assert "not used: 'notes'" in " ".join(done.stderr.split())
+    assert "only exported: 'notes'" in " ".join(done.stderr.split())
     return folder, options, json.loads(done.stdout)
 
 

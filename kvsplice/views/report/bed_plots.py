@@ -17,6 +17,7 @@ from kvsplice.beds.core.classify import CLASSES
 from kvsplice.beds.core.probes import Answers, Choice, Probe
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.core.wordings import CHOICE_PROBES
+from kvsplice.beds.items.text import PLACEHOLDER
 from kvsplice.views import plain
 from kvsplice.views.report.contents import Contents
 from kvsplice.views.report.markup import address
@@ -46,6 +47,7 @@ _ROLES = {
 _FALLBACK = {"A in both orders": ORANGE, "B in both orders": PURPLE, "consistent": BLUE, "tied": PALE}
 _CLASS_COLOURS = dict(zip(CLASSES, (BLUE, ORANGE, PURPLE, RED, GREEN, SKY, PALE), strict=True))
 _MOST_PROBES = 6
+_AXES = {"nats": "log-odds (nats)", "rate": "share of items"}
 
 
 def cell_diagram() -> Plot:
@@ -72,12 +74,54 @@ def bed_plots(contents: Contents) -> Iterator[Plot]:
         probes = list(
             dict.fromkeys(probed.probe for probed in registered.primary if isinstance(probed.probe, Choice | Answers))
         )
+        if result.custom:
+            yield contrasts_plot({contents.label: result})
         if probes:
             yield _per_item(contents, registered, result, probes[:_MOST_PROBES])
         yield from _answers(contents, registered, result)
         if not registered.bed.source.uses_pool:
             yield _rates(contents, result)
     yield from _fallback(contents)
+
+
+def contrasts_plot(results: Mapping[str, BedResult]) -> Plot:
+    """Beds by their own contrasts, with a panel for each unit. `results` are by their labels."""
+    shown = [
+        (
+            f"{label}, {readout}",
+            figures,
+            [name for name, contrast in figures.contrasts.items() if contrast.unit == unit],
+        )
+        for label, result in results.items()
+        for readout, figures in findings_first(result)
+        for unit in dict.fromkeys(
+            figures.contrasts[name].unit for name in (figures.primary_contrast, *figures.contrasts)
+        )
+    ]
+    names = list(dict.fromkeys(result.name for result in results.values()))
+    figure, grid = panels(
+        f"Contrasts of {', '.join(names)}", len(shown), 1, 8, 1.1 + 0.36 * max(len(own) for *_, own in shown)
+    )
+    for (axes,), panel in zip(grid, shown, strict=True):
+        draw_contrasts(axes, *panel)
+    return Plot(address("bed", names[0]), f"{names[0]}-contrasts", "With 95% item intervals.", figure)
+
+
+def draw_contrasts(axes: Axes, title: str, figures: ReadoutResult, names: Sequence[str]) -> None:
+    """`names` are contrasts of one unit."""
+    contrasts = [figures.contrasts[name] for name in names]
+    marks = (
+        " (withheld)" if c.withheld else " (primary)" * (name == figures.primary_contrast)
+        for name, c in zip(names, contrasts, strict=True)
+    )
+    labels = [fill(f"{name}{mark}: {c.label}", 55) for name, mark, c in zip(names, marks, contrasts, strict=True)]
+    value, error = values_of(contrasts)
+    axes.errorbar(
+        value, range(len(names)), xerr=error, fmt="o", color=BLUE if title_with_verdict(axes, title, figures) else GREY
+    )
+    axes.axvline(0, color=GREY, linewidth=0.7)
+    unit = contrasts[0].unit
+    axes.set(yticks=range(len(names)), yticklabels=labels, ylim=(len(names) - 0.5, -0.5), xlabel=_AXES.get(unit, unit))
 
 
 def _per_item(contents: Contents, registered: Registered, result: BedResult, probes: Sequence[Probe]) -> Plot:
@@ -107,7 +151,10 @@ def _strips(axes: Axes, analysis: Analysis, registered: Registered, probe: Probe
     axes.axvline(0, color=GREY, linewidth=0.7)
     names = [given_name(cell.name) for cell in cells]
     axes.set(yticks=range(len(cells)), yticklabels=names, ylim=(len(cells) - 0.5, -0.5))
-    axes.set_xlabel(f'log-odds of "{plain.options_of(probe.read_as(analysis.readout))[0]}" (nats)')
+    option = PLACEHOLDER.sub(
+        lambda name: f"the {name[1].replace('_', ' ')}", plain.options_of(probe.read_as(analysis.readout))[0]
+    )
+    axes.set_xlabel(f'log-odds of "{option}" (nats)')
 
 
 def _answers(contents: Contents, registered: Registered, result: BedResult) -> Iterator[Plot]:
@@ -134,14 +181,9 @@ def _answers(contents: Contents, registered: Registered, result: BedResult) -> I
 
 def _rates(contents: Contents, result: BedResult) -> Plot:
     figures = result.readouts["text"]
-    rates = {name: contrast for name, contrast in figures.contrasts.items() if contrast.unit == "rate"}
-    labels = [fill(f"{name}: {rate.label}", 55) for name, rate in rates.items()]
+    rates = [name for name, contrast in figures.contrasts.items() if contrast.unit == "rate"]
     figure, ((axes,),) = panels(f"{result.name} on {contents.label}", 1, 1, 8, 0.36 * len(rates) + 0.8)
-    value, error = values_of(list(rates.values()))
-    colour = BLUE if title_with_verdict(axes, "rates and their differences", figures) else GREY
-    axes.errorbar(value, range(len(rates)), xerr=error, fmt="o", color=colour)
-    axes.axvline(0, color=GREY, linewidth=0.7)
-    axes.set(yticks=range(len(rates)), yticklabels=labels, ylim=(len(rates) - 0.5, -0.5), xlabel="share of items")
+    draw_contrasts(axes, "rates and their differences", figures, rates)
     return Plot(address("bed", result.name), result.name, "With 95% item intervals.", figure)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import matplotlib
 
+from kvsplice.analysis.study import has_claims
 from kvsplice.store.files import explained
 from kvsplice.views.report.bed_plots import bed_plots, cell_diagram
 from kvsplice.views.report.contents import Contents
@@ -39,7 +40,7 @@ def save_figures(runs: Sequence[Contents], folder: Path) -> list[SavedFigure]:
     beds = {run.label: run.beds for run in runs}
     with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        saved = _save([cell_diagram(), *([claims_plot(beds)] if any(beds.values()) else [])], folder, "", "")
+        saved = _save([cell_diagram(), *([claims_plot(beds)] if has_claims(beds) else [])], folder, "", "")
         for index, run in enumerate(runs, 1):
             prefix = "" if len(runs) == 1 else f"{index}-{re.sub(r'[^A-Za-z0-9.]+', '-', run.label).strip('-')}-"
             plots = (plot for draw in (bed_plots, sweep_plots, audit_plots) for plot in draw(run))

@@ -13,11 +13,12 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from kvsplice.analysis.results import BedResult
-from kvsplice.analysis.study import CLAIMS, PUBLISHED, SOURCE, Claim, ClaimOutcome, outcome_of
+from kvsplice.analysis.study import CLAIMS, PUBLISHED, SOURCE, Claim, ClaimOutcome, has_claims, outcome_of
 from kvsplice.audit.summary import AuditSummary
 from kvsplice.stats.estimate import Estimate
 from kvsplice.store.files import replace_file
 from kvsplice.views.formats import number
+from kvsplice.views.report.bed_plots import contrasts_plot
 from kvsplice.views.report.contents import Contents
 from kvsplice.views.report.style import BLUE, GREY, ORANGE, RED, SERIES, SETTINGS, YELLOW, Plot, panels, values_of
 
@@ -53,8 +54,11 @@ def claims_plot(runs: Runs) -> Plot:
 
 
 def write_claims_plot(runs: Runs, path: Path) -> None:
+    """Where the runs hold only custom beds, it is their own contrasts that are drawn."""
+    own = {f"{bed.name} on {label}": bed for label, results in runs.items() for bed in results.values() if bed.custom}
     with matplotlib.rc_context(SETTINGS):  # type: ignore[arg-type]
-        claims_plot(runs).figure.savefig(file := io.BytesIO(), format=path.suffix[1:].lower(), dpi=160)
+        plot = contrasts_plot(own) if own and not has_claims(runs) else claims_plot(runs)
+        plot.figure.savefig(file := io.BytesIO(), format=path.suffix[1:].lower(), dpi=160)
     replace_file(path, file.getvalue())
 
 
