@@ -109,8 +109,41 @@ _SHARING = {
     "vocab_size_per_layer_input": 2000,
     "pad_token_id": 0,
 }
+# Hybrids have a recurrent layer on either side of an attention layer.
+_DELTA = {
+    **_GROUPED,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_DELTA_EXPERTS = {**_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 32}
+_MAMBA = {**_GROUPED, "mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 8, "mamba_chunk_size": 16}
+_GRANITE_HYBRID = {
+    **_MAMBA,
+    **_GRANITE_SCALES,
+    "layer_types": _DELTA["layer_types"],
+    "num_local_experts": 4,
+    "shared_intermediate_size": 32,
+}
+_NEMOTRON = {
+    **{name: value for name, value in _GROUPED.items() if name != "num_hidden_layers"},
+    "layers_block_type": ["linear_attention", "mlp", "full_attention", "linear_attention", "moe"],
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 8,
+    "ssm_state_size": 8,
+    "n_groups": 2,
+    "chunk_size": 16,
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 32,
+}
+_CONVOLVED = {**_GROUPED, "layer_types": ["conv", "full_attention", "conv"], "block_auto_adjust_ff_dim": False}
 _SIGHT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 _SIGHT |= {"image_size": 28, "patch_size": 14}
+_QWEN_SIGHT = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
 # Per model type that wraps a language model: the language model's type, and the wrapper's own config.
 _WRAPPERS = {
     "gemma3": ("gemma3_text", {"vision_config": _SIGHT, "mm_tokens_per_image": 4}),
@@ -120,6 +153,8 @@ _WRAPPERS = {
         {"vision_config": {**_SIGHT, "projector_input_dim": 8, "projector_output_dim": 8, "vision_output_dim": 8}},
     ),
     "mistral3": ("ministral3", {"vision_config": {**_SIGHT, "model_type": "pixtral"}}),
+    "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN_SIGHT}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": _QWEN_SIGHT}),
 }
 
 # Per family: model type, vocabulary, and config. These need nothing outside the repository.
@@ -171,7 +206,19 @@ _OUTSIDE = {
     "mistral_v3": ("mistral_v3", "mistral", "mistral_v3", {**_GROUPED, "sliding_window": None}),
     "gemma3": ("gemma3", *_OWN["gemma3_own"]),
 }
-FAMILIES, OUTSIDE_FAMILIES = tuple(_OWN), tuple(_OUTSIDE)
+# Per hybrid: its family's real template where `real_templates` has it, and its config.
+_HYBRID = {
+    "qwen3_5_text": ("qwen3_5_think", _DELTA),
+    "qwen3_5_moe_text": ("qwen3_6", _DELTA_EXPERTS),
+    "qwen3_5": ("qwen3_5_nothink", _DELTA),
+    "qwen3_5_moe": ("qwen3_5_think", _DELTA_EXPERTS),
+    "qwen3_next": ("qwen3_instruct_2507", _DELTA_EXPERTS),
+    "granitemoehybrid": (None, _GRANITE_HYBRID),
+    "lfm2": ("lfm2", _CONVOLVED),
+    "nemotron_h": ("nemotron_3_nano", _NEMOTRON),
+    "falcon_h1": (None, {**_MAMBA, "mamba_d_ssm": 64}),
+}
+FAMILIES, OUTSIDE_FAMILIES, HYBRIDS = tuple(_OWN), tuple(_OUTSIDE), tuple(_HYBRID)
 WINDOWED = tuple(family for family, (_, _, settings) in _OWN.items() if WINDOW in settings.values())
 
 
@@ -190,7 +237,11 @@ def build(family, folder, *, template=True, real=None, seed=0, **overrides):
 
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    template_name, model_type, vocabulary, settings = _OUTSIDE.get(family) or (None, *_OWN[family])
+    if family in _HYBRID:
+        usual, settings = _HYBRID[family]
+        template_name, model_type, vocabulary, real = None, family, "chatml", usual if real is None else real
+    else:
+        template_name, model_type, vocabulary, settings = _OUTSIDE.get(family) or (None, *_OWN[family])
     if family == "qwen3":
         own_template = shared("qwen3/chat_template.jinja").read_text()
         for name in ("tokenizer.json", "tokenizer_config.json"):

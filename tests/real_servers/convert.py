@@ -1,4 +1,4 @@
-"""Converts a SmolLM2 or SmolLM3 checkpoint to a float32 GGUF file, which conda-forge's llama.cpp has no script for."""
+"""Converts a checkpoint to a float32 GGUF file, which conda-forge's llama.cpp has no script for."""
 
 import json
 import sys
@@ -8,7 +8,12 @@ import gguf
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-ARCHITECTURES = {"llama": gguf.MODEL_ARCH.LLAMA, "smollm3": gguf.MODEL_ARCH.SMOLLM3}
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "smollm3": gguf.MODEL_ARCH.SMOLLM3,
+    "lfm2": gguf.MODEL_ARCH.LFM2,
+    "qwen3_5_text": gguf.MODEL_ARCH.QWEN35,
+}
 
 
 def convert(checkpoint, target):
@@ -23,16 +28,25 @@ def convert(checkpoint, target):
     names = gguf.TensorNameMap(architecture, model.config.num_hidden_layers)
     # named_parameters gives a tied output matrix once, as the embedding, which is how llama.cpp wants it.
     for name, weight in model.named_parameters():
-        module, _, kind = name.rpartition(".")
-        if module.endswith(("q_proj", "k_proj")):
-            weight = weight[_rotary_pairs_adjacent(len(weight), model.config.head_dim)]
-        writer.add_tensor(f"{names[module]}.{kind}", weight.detach().numpy())
+        module, _, kind = name.replace("dt_bias", "dt_proj.bias").rpartition(".")
+        stored = names[name] if kind == "A_log" else f"{names[module]}.{kind}"
+        writer.add_tensor(stored, _as_stored(name, weight.detach(), model.config).numpy())
 
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return draft.replace(target)
+
+
+def _as_stored(name, weight, config):
+    if config.model_type in ("llama", "smollm3") and name.endswith(("q_proj.weight", "k_proj.weight")):
+        return weight[_rotary_pairs_adjacent(len(weight), config.head_dim)]
+    if config.model_type == "qwen3_5_text" and name.endswith("norm.weight") and "linear_attn" not in name:
+        return weight + 1
+    if name.endswith("A_log"):
+        return -weight.exp()
+    return weight.squeeze(1) if weight.dim() == 3 else weight
 
 
 def _rotary_pairs_adjacent(rows, head_size):
@@ -47,11 +61,27 @@ def _describe_shape(writer, config):
     writer.add_block_count(config.num_hidden_layers)
     writer.add_embedding_length(config.hidden_size)
     writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_rope_dimension_count(config.head_dim)
+    writer.add_key_length(config.head_dim)
+    writer.add_value_length(config.head_dim)
+    writer.add_rope_dimension_count(int(config.head_dim * config.rope_parameters.get("partial_rotary_factor", 1)))
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
+    if config.model_type == "lfm2":
+        writer.add_layer_norm_rms_eps(config.norm_eps)
+        writer.add_head_count_kv([config.num_key_value_heads * (kind != "conv") for kind in config.layer_types])
+        writer.add_shortconv_l_cache(config.conv_L_cache)
+        return
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    if config.model_type == "qwen3_5_text":
+        assert config.linear_num_key_heads == config.linear_num_value_heads, "llama.cpp orders shared heads otherwise"
+        writer.add_full_attention_interval(config.layer_types.index("full_attention") + 1)
+        writer.add_rope_dimension_sections([config.head_dim // 8, 0, 0, 0])
+        writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+        writer.add_ssm_state_size(config.linear_key_head_dim)
+        writer.add_ssm_group_count(config.linear_num_key_heads)
+        writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+        writer.add_ssm_inner_size(config.linear_value_head_dim * config.linear_num_value_heads)
 
 
 def _describe_tokenizer(writer, tokenizer):

@@ -26,10 +26,19 @@ def smollm2(folder, *, thinking=False):
 
 
 def smollm3(folder, rotary):
+    return tiny("smollm3", folder, num_hidden_layers=len(rotary), no_rope_layers=rotary)
+
+
+def hybrid(family, folder):
+    """Under ChatML, which every server knows."""
+    return tiny(family, folder, real="", **({"linear_num_value_heads": 2} if family == "qwen3_5_text" else {}))
+
+
+def tiny(family, folder, **settings):
     """A tiny checkpoint and its GGUF file. It writes only ASCII, since llama.cpp fails on invalid UTF-8."""
-    checkpoint = build("smollm3", folder / "tiny-smollm3", num_hidden_layers=len(rotary), no_rope_layers=rotary)
+    checkpoint = build(family, folder / f"tiny-{family}", **settings)
     oracle = Oracle(checkpoint)
     others = [token for token in range(len(oracle.tokenizer)) if not oracle.tokenizer.decode([token]).isascii()]
     oracle.model.lm_head.weight.data[others] = 0
     oracle.model.save_pretrained(checkpoint)
-    return checkpoint, convert(checkpoint, folder / "tiny.gguf")
+    return checkpoint, convert(checkpoint, folder / f"{family}.gguf")
