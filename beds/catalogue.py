@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kvsplice.beds import (
     arith,
+    binding,
     conflict,
     distance,
     edit,
@@ -17,6 +18,7 @@ from kvsplice.beds import (
     operand,
     own,
     reason,
+    repair,
     stale_copy,
     think,
     vr,
@@ -30,7 +32,7 @@ from kvsplice.prereg.entry import Entry
 
 _STUDYS = (fit, own, marker, edit, vr, think, arith)
 _FOLLOW_UPS = (stale_copy, conflict, explain)
-_LATER = (wording, distance, operand, reason)
+_LATER = (wording, distance, operand, reason, binding, repair)
 BEDS = {module.BED.name: module.BED for module in (*_STUDYS, *_FOLLOW_UPS, *_LATER)}
 # A custom bed may be older than a later bed of its name, so those names are not taken from it.
 _RESERVED = (*(module.BED.name for module in (*_STUDYS, *_FOLLOW_UPS)), "mechanism", "all", "list", "checks")

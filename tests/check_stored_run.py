@@ -140,15 +140,22 @@ def main(folder, items, start):
     tolerances = tomllib.loads((ROOT / "prereg" / "checks.toml").read_text())
     limit = tolerances["float32_nats" if manifest["dtype"] == "float32" else "reduced_min_nats"]
     witness = ThinkingWitness(manifest["model"], folder, manifest["layout"])
-    chosen = sorted(name for name in witness.items if name.startswith("main-"))[start : start + items]
+    chosen, twins, reworded = (
+        sorted(name for name in witness.items if name.startswith(f"{kind}-"))[start : start + items]
+        for kind in ("main", "twins", "reworded")
+    )
     found = {"edit": list(edit_gaps(witness, chosen))}
+    for bed, names in (("binding", twins), ("repair", reworded)):
+        # One order, since the other differs only in its fresh tokens.
+        rows = (row for row in witness.rows.values() if row["item"] in names and row["order"] == 1)
+        found[bed] = [witness.gap(row, witness.varied_state(row)) for row in rows]
     for probe in ("fit_think", "edit_think"):
         found |= thinking_gaps(witness, chosen, probe)
     if (swept := folder / "sweeps" / "fit.json").exists():
         found["sweep"] = list(sweep_gaps(witness, chosen, json.loads(swept.read_text())))
     found = {probe: gaps for probe, gaps in found.items() if gaps}
     if not found:
-        raise click.ClickException("These items have no `edit`, thinking or swept `fit` rows in letters.")
+        raise click.ClickException("These items have no `edit`, thinking, swept or follow-up rows in letters.")
     for probe, gaps in found.items():
         click.echo(f"{probe}, n = {len(gaps)}: largest gap {max(gaps):.2g} nats, mean {sum(gaps) / len(gaps):.2g}.")
     if max(map(max, found.values())) > limit:

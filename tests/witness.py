@@ -1,5 +1,7 @@
 """The oracle, rebuilding a stored run's rows from its items alone."""
 
+import re
+
 import pytest
 
 from tests.cli import items, measurements
@@ -13,6 +15,13 @@ ROLES = {
     "off_donor": ("edited_question", "donor_question"),
     "rev_mis": ("question", "edited_question"),
     "off_paraphrase": ("edited_question", "paraphrase"),
+}
+VARIED_ROLES = ROLES | {
+    "second_full": ("donor_question", "donor_question"),
+    "second_cached": ("edited_question", "donor_question"),
+    "answered": ("edited_question", "edited_question"),
+    "reworded_cached": ("paraphrase", "question"),
+    "reworded_recomputed": ("paraphrase", "paraphrase"),
 }
 
 
@@ -34,6 +43,20 @@ class Witness(Oracle):
         end = 1 + max(index for index, token in enumerate(visible) if token != source[index])
         record = self.prefill((*visible, *item["reply_ids"]))
         return self.extend(self.append(self.prefill(source[:end]), record, end, len(record.ids) - end), turn)
+
+    def varied_state(self, row):
+        """The past after the probe, for a row of `binding` or `repair`."""
+        item, pattern = self.items[row["item"]], r"(restating_|later_)?(.*?)(?:_(first|last)_(\d+))?"
+        variant, cell, end, count = re.fullmatch(pattern, row["cell"]).groups()
+        reply = self.encode(item["restating_reply"]) if variant == "restating_" else item["reply_ids"]
+        before = ()
+        if variant == "later_":
+            keys = ("donor_question", "reply") if cell == "answered" else ("unrelated", "unrelated_reply")
+            before = [item[key] for key in keys]
+        visible, source = (self.encode(self.render(*before, item[role])) for role in VARIED_ROLES[cell])
+        stale = range(len(reply))[slice(int(count), None) if end == "first" else slice(-int(count) if end else None)]
+        span = (len(visible) + stale.start, len(stale), (*source, *reply), len(source) + stale.start)
+        return self.spliced((*visible, *reply, *self.tail(row["prompt"])), [span] if stale else [])
 
     def assert_choice(self, row, past):
         answers = ("Yes", "No") if row["probe"].endswith("_words") else ("BA" if row["order"] else "AB")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvsplice.beds.items.item import ChatTokens, Item
 from kvsplice.interventions.states import Ids, Span, State
@@ -23,6 +23,10 @@ class Cell:
 
     def applies_to(self, item: Item) -> bool:
         return bool(item.wording(self.visible) and item.wording(self.source))
+
+    def as_shown(self, item: Item) -> Item:
+        """The item with the reply and the other turns that it has in this cell."""
+        return item
 
     def state(self, tokens: ChatTokens, turn: Ids) -> State:
         """The whole state, ending in the probe `turn`. Where the openings differ in length, the keys are moved."""
@@ -56,9 +60,11 @@ class RefreshedCell(Cell):
     last: int = 0
 
     def state(self, tokens: ChatTokens, turn: Ids) -> State:
-        stale = super().state(tokens, ())
-        reply = stale.spans[0].indices
-        return stale.refreshed({*reply[: self.first], *reply[max(0, len(reply) - self.last) :]}).then(turn)
+        stale = super().state(tokens, turn)
+        (span,), skipped = stale.spans, self.first
+        kept = replace(span, start=span.start + skipped, source_start=span.source_start + skipped)
+        length = span.length - skipped - self.last
+        return replace(stale, spans=(replace(kept, length=length),) if length > 0 else ())
 
 
 OWN_FULL = Cell("own_full", "original", "original")

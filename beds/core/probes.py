@@ -254,7 +254,7 @@ def _overlap(first: str, second: str) -> bool:
 
 
 def _state(chat: Chat, item: Item, cell: Cell, prompt: str, *, thinking: bool = False) -> State:
-    tokens = tokens_of(item, chat, thinking)
+    tokens = tokens_of(cell.as_shown(item), chat, thinking)
     return cell.state(tokens, tokens.probe_turn(prompt))
 
 

@@ -106,8 +106,10 @@ class ChatTokens:
 
     def reply(self, role: str) -> Ids:
         """What stands in the reply's place after the question of `role`."""
-        other_text = role == "donor" and self.item.donor_reply
-        return self.answer(self.item.donor_reply) if other_text else self.item.reply_ids
+        other_text = self.item.donor_reply if role == "donor" else ""
+        if other_text or (self.item.reply and not self.item.reply_ids):
+            return self.answer(other_text or self.item.reply)
+        return self.item.reply_ids
 
     def probe_turn(self, prompt: str) -> Ids:
         """All that follows the reply."""

@@ -24,6 +24,9 @@ _NO_PARTNERS = "no two partners of its token length with other topics and answer
 class Questions:
     uses_pool = True
 
+    def obstacle(self, sampling: Sampling) -> str | None:
+        return None
+
     def kind(self, replies: str) -> str:
         return "main" if replies == "natural" else replies
 
@@ -38,14 +41,38 @@ class Questions:
         if count > len(rows):
             raise KvspliceError(_shortage(pool, sampling.item_set, len(rows), count))
         items = [
-            _item(chat, row, item_id(self.kind(sampling.replies), index), cluster, INSTRUCTIONS[sampling.replies])
+            item_of(chat, row, item_id(self.kind(sampling.replies), index), cluster, INSTRUCTIONS[sampling.replies])
             for index, (row, cluster) in enumerate(zip(rows[:count], _clusters(rows), strict=False))
         ]
         unmatched = len(pool.questions) - len(given) - len(in_triads)
         return Drawn(items, {"duplicate": pool.duplicates, _NO_PARTNERS: unmatched})
 
 
+class Reworded(Questions):
+    """The questions that have a paraphrase. It may be of any length, and then the reply's keys are moved."""
+
+    def obstacle(self, sampling: Sampling) -> str | None:
+        return None if _paraphrases(sampling.pool) else "needs the pool column paraphrase"
+
+    def kind(self, replies: str) -> str:
+        return "reworded" if replies == "natural" else f"reworded_{replies}"
+
+    def draw(self, chat: Chat, sampling: Sampling, default_count: int) -> Drawn:
+        paraphrases = _paraphrases(sampling.pool)
+        pool = replace(sampling.pool, questions=tuple(q for q in sampling.pool.questions if q.question in paraphrases))
+        items = super().draw(chat, replace(sampling, pool=pool), default_count).items
+        return Drawn([_with_lengths(replace(item, paraphrase=paraphrases[item.question]), chat) for item in items])
+
+
 QUESTIONS = Questions()
+
+
+def _paraphrases(pool: Pool) -> dict[str, str]:
+    return {row.question: row.paraphrase for row in sorted(pool.questions) if _is_reworded(row)}
+
+
+def _is_reworded(row: Question) -> bool:
+    return normalise(row.paraphrase) not in ("", normalise(row.question))
 
 
 @lru_cache(2)
@@ -103,9 +130,8 @@ def _clusters(rows: Sequence[Question]) -> list[int]:
     return [numbers.setdefault(linked[row.question], len(numbers)) for row in rows]
 
 
-def _item(chat: Chat, row: Question, name: str, cluster: int, instruction: str) -> Item:
-    reworded = normalise(row.paraphrase) not in ("", normalise(row.question))
-    usable = reworded and _lengths(chat, row.paraphrase) == _lengths(chat, row.question)
+def item_of(chat: Chat, row: Question, name: str, cluster: int, instruction: str) -> Item:
+    usable = _is_reworded(row) and _lengths(chat, row.paraphrase) == _lengths(chat, row.question)
     item = Item(
         name,
         cluster,
@@ -120,10 +146,14 @@ def _item(chat: Chat, row: Question, name: str, cluster: int, instruction: str) 
         donor_answer=row.donor_answer,
         around=row.around,
     )
-    tokens = tokens_of(item, chat)
-    lengths = {role: len(tokens.role_opening(role)) for role in ("original", "edited", "donor") if item.wording(role)}
-    item = replace(item, unequal_lengths=tuple(role for role in lengths if lengths[role] != lengths["original"]))
-    return item.with_reply(tokens.answer(row.reply), chat) if row.reply else item
+    item = _with_lengths(item, chat)
+    return item.with_reply(tokens_of(item, chat).answer(row.reply), chat) if row.reply else item
+
+
+def _with_lengths(item: Item, chat: Chat) -> Item:
+    roles = filter(item.wording, ("original", "edited", "donor", "paraphrase"))
+    lengths = {role: len(tokens_of(item, chat).role_opening(role)) for role in roles}
+    return replace(item, unequal_lengths=tuple(role for role in lengths if lengths[role] != lengths["original"]))
 
 
 def _shortage(pool: Pool, item_set: int, available: int, count: int) -> str:

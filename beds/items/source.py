@@ -43,7 +43,10 @@ class Drawn:
 class ItemSource(Protocol):
     @property
     def uses_pool(self) -> bool:
-        """Whether the items are chats made from the pool, so that the pool, layout and system prompt matter."""
+        """Whether the items are chats, so that the pool, layout and system prompt are part of a run's identity."""
+
+    def obstacle(self, sampling: Sampling) -> str | None:
+        """Why it has no such items, if it has none. The words follow the bed's name."""
 
     def kind(self, replies: str) -> str:
         """What the items' ids start with."""

@@ -61,6 +61,11 @@ class Sums:
     frame: RawFrame
     uses_pool = False
 
+    def obstacle(self, sampling: Sampling) -> str | None:
+        if sampling.replies != "natural":
+            return "has no replies, so --replies does not apply"
+        return "is raw text, so --system does not apply" if sampling.pool.system else None
+
     def kind(self, replies: str) -> str:
         return self.name
 

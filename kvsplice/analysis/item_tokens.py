@@ -57,9 +57,9 @@ def lay_out_item(run: Run, item: str, cell: str | None, probe: str | None, model
     rows = _choose(_choose(rows, "cell", cell), "probe", probe)
     measured = {(row.cell, row.probe) for row in rows}
     shown = next((probed for names, probed in design.items() if names in measured), None)
-    layout = partial(ItemLayout, item=subject.item, reply=subject.reply, answers=rows)
+    layout = partial(ItemLayout, item=subject.item, answers=rows)
     if shown is None:
-        return layout(cell=rows[0].cell, probe=rows[0].probe, visible="", source="", tokens=[])
+        return layout(cell=rows[0].cell, probe=rows[0].probe, reply=subject.reply, visible="", source="", tokens=[])
     chat = _chat(run, model)
     query = shown.probe.pose(chat, subject, shown.cell, shown.probe.orders[0]).query
     assert isinstance(query, Score | Generate)
@@ -67,6 +67,7 @@ def lay_out_item(run: Run, item: str, cell: str | None, probe: str | None, model
     return layout(
         cell=shown.cell.name,
         probe=shown.probe.name,
+        reply=shown.cell.as_shown(subject).reply,
         visible=subject.wording(shown.cell.visible),
         source=subject.wording(shown.cell.source) + (source_reply if subject.donor_reply else ""),
         tokens=_tokens(chat, query.state, shown.cell),

@@ -217,11 +217,8 @@ def reply_query(chat: Chat, question: str, around: Surroundings = ALONE) -> Gene
 
 def obstacle(bed: Bed, sampling: Sampling) -> str | None:
     """Why `bed` cannot run on these items, if it cannot."""
-    if not bed.source.uses_pool and sampling.replies != "natural":
-        return f"`bed {bed.name}` has no replies, so --replies does not apply."
-    if not bed.source.uses_pool and sampling.pool.system:
-        return f"`bed {bed.name}` is raw text, so --system does not apply."
-    return None
+    reason = bed.source.obstacle(sampling)
+    return reason and f"`bed {bed.name}` {reason}."
 
 
 def _missing(run: Run, unit: ItemWork, phase: str | None = None) -> dict[Key, ProbedCell]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kvsplice.beds.binding import AfterExchange, Restating
 from kvsplice.beds.core.cells import Cell, RefreshedCell, StaleQuestionCell
 from kvsplice.beds.core.probes import Answers, Choice, Distant, FreeText, Padded, Probe, Reasoned, Thinking
 
@@ -26,6 +27,10 @@ def _describe_cache(cell: Cell) -> str:
     if isinstance(cell, RefreshedCell):
         ends = (f"{end} {count}" for end, count in (("first", cell.first), ("last", cell.last)) if count)
         return f"{cache}, with its {' and '.join(ends)} tokens encoded again"
+    if isinstance(cell, Restating):
+        return f"{cache}, in a reply that restates its question"
+    if isinstance(cell, AfterExchange):
+        return f"{cache}, after an earlier exchange"
     # A subclass's roles do not say all that it does to the cache.
     return cache if type(cell) is Cell else "with a cache of this bed's own design"
 

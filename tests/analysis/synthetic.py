@@ -32,7 +32,8 @@ def item_for(bed, index):
         numbers = {"x": 10, "a": 20, "b": 2, "donor_x": 14, "donor_a": 27, "differs_in": DONOR_KINDS[index % 3]}
         return Operands(**numbers).as_item(f"{bed}-{index:03d}", index, RawFrame("", ""))
     questions = [f"What is {role} number {index}?" for role in ("original", "edited", "donor")]
-    return Item(f"main-{index:03d}", index // 3, *questions, "A reply.", (1,), paraphrase="Reworded?")
+    kind, facts = {"binding": ("twins", {}), "repair": ("reworded", {"note_tokens": 20})}.get(bed, ("main", {}))
+    return Item(f"{kind}-{index:03d}", index // 3, *questions, "A reply.", (1,), paraphrase="Reworded?", facts=facts)
 
 
 def build_run(bed, design, answers, n, *, mass=0.99, noise=0.3, checks=GOOD_CHECKS, cut=0, items=None):

@@ -83,6 +83,36 @@ def explain(own_full, cached, plain_cached=-8):
     return probes | {"edit_note_explained": {"off_recomputed": 9}}
 
 
+def binding(bound=0, free=0, referent=0, anywhere=False):
+    """What a model would answer whose stale reply held each account's signal, as a share of the text's."""
+
+    def quote(share, prefix=""):
+        return {f"{prefix}own_full": 10, f"{prefix}off_cached": 20 * share - 10, f"{prefix}off_recomputed": -10}
+
+    return {
+        "fit": quote(1),
+        "fit_visible": quote(bound + free) | quote(bound + free, "restating_"),
+        "fit_old": {"off_cached": 10, "off_recomputed": 10},
+        "fit_absent": quote(free),
+        "written_for": {
+            "own_full": 10,
+            "second_full": -10,
+            "off_cached": 10 * referent,
+            "second_cached": -10 * referent,
+        },
+        "last_fits_visible": quote(bound + free, "later_"),
+        "last_fits_earlier": quote(free + bound * anywhere, "later_") | {"later_answered": 10},
+    }
+
+
+def repair(*working, note_loses_true_pairs=False):
+    fit = {"off_recomputed": -9, "off_cached": 9, "reworded_recomputed": 9, "reworded_cached": 9}
+    for name in ("first_2", "last_2", "first_8", "last_8"):
+        fit |= {f"off_cached_{name}": -9 if name in working else 9, f"reworded_cached_{name}": 9}
+    noted = {"off_cached": -9 if "note" in working else 9, "reworded_cached": -9 if note_loses_true_pairs else 9}
+    return {"fit": fit, "fit_noted": fit | noted}
+
+
 def wobbling(centre):
     return lambda index, order: centre + (12 if index % 2 else -12)
 
@@ -159,13 +189,30 @@ CASES = [
     ("reason", "WEAKENED", reasoned(0)),
     ("reason", "NO-RECOVERY-SHOWN", reasoned(12)),
     ("reason", "INSTRUMENT-FAILED", reasoned(9) | {"fit_reasoned": cells(9, 9, 9, 9)}),
+    ("binding", "BOUND", binding(bound=1)),
+    ("binding", "BOUND-TO-CONTEXT", binding(bound=1, anywhere=True)),
+    ("binding", "REFERENT", binding(referent=1)),
+    ("binding", "FREE", binding(free=1)),
+    ("binding", "BOUND-AND-REFERENT", binding(bound=0.6, referent=0.4)),
+    ("binding", "BOUND-AND-FREE", binding(bound=0.6, free=0.4)),
+    ("binding", "REFERENT-AND-FREE", binding(free=0.6, referent=0.4)),
+    ("binding", "NO-ACCOUNT", binding()),
+    ("binding", "INCONCLUSIVE", binding(bound=0.35)),
+    ("binding", "INSTRUMENT-FAILED", binding(bound=1) | {"written_for": {}}),
+    ("repair", "FIRST-2", repair("first_2", "first_8", "note")),
+    ("repair", "LAST-2", repair("last_2", "last_8")),
+    ("repair", "FIRST-8", repair("first_8")),
+    ("repair", "LAST-8", repair("last_8", "note")),
+    ("repair", "NOTE", repair("note")),
+    ("repair", "NONE-SUFFICES", repair("note", note_loses_true_pairs=True)),
+    ("repair", "INSTRUMENT-FAILED", {}),
 ]
 SUPPORTING = {"fit": cells(16, 16, -17, -17, -17)}
 
 
 @pytest.mark.parametrize(("bed", "verdict", "answers"), CASES, ids=[f"{bed}-{verdict}" for bed, verdict, _ in CASES])
 def test_verdict(bed, verdict, answers):
-    assert judged(bed, answers, n=90 if bed == "operand" else 60)["verdict"] == verdict
+    assert judged(bed, answers, n={"operand": 90, "binding": 36, "repair": 36}.get(bed, 60))["verdict"] == verdict
 
 
 @pytest.mark.parametrize("bed", BEDS)

@@ -27,7 +27,7 @@ CORE = [
 ]
 OTHERS = [
     "bed own marker edit arith stale-copy explain wording distance operand --items 2",
-    "bed think conflict reason --items 1",
+    "bed think conflict reason binding repair --items 1",
     "sweep --items 2 --over layers --over kv --over dose --over readers --steps 2",
     "audit {cases} --max-tokens 8",
 ]

@@ -1,4 +1,4 @@
-"""The beds on distance, operands and reasoning, against plain transformers."""
+"""The beds that go past the study, against plain transformers."""
 
 import re
 
@@ -41,6 +41,47 @@ def test_reasoning_is_begun_and_concluded_in_one_turn(witness):
         past, trace + witness.encode("\n\nSo, does the reply answer the question (Yes or No)? Answer:")
     )
     assert row["log_odds"] == pytest.approx(witness.log_odds(closed, *witness.encode(" Yes No")), abs=NATS)
+
+
+@pytest.mark.parametrize(("bed", "rows"), [("binding", 46), ("repair", 32)])
+def test_every_cell_of_binding_and_repair(model, tmp_path, bed, rows):
+    invoke("bed", bed, "--items", 1, *on(model, tmp_path))
+    witness = Witness(model, tmp_path)
+    assert len(witness.rows) == rows
+    for row in witness.rows.values():
+        witness.assert_choice(row, witness.varied_state(row))
+    invoke("report", tmp_path, "--out", tmp_path / "report.html")
+
+
+def test_binding_quotes_the_questions_that_it_names(model, tmp_path):
+    invoke("bed", "binding", "--items", 1, *on(model, tmp_path))
+    asked = {(cell, probe): row["prompt"] for (_, cell, probe, order), row in measurements(tmp_path).items() if order}
+    own, second = "Which city is the capital of Italy?", "In which city does the Colosseum stand?"
+    shown, unrelated = "Which hopping animal carries its young in a pouch?", "Who formulated the three laws of motion?"
+    expected = {
+        ("off_cached", "fit_visible"): [shown],
+        ("off_cached", "fit_old"): [own],
+        ("off_cached", "fit_absent"): [unrelated],
+        ("off_cached", "written_for"): [second, own],
+        ("later_off_cached", "last_fits_earlier"): [unrelated],
+        ("later_answered", "last_fits_earlier"): [second],
+    }
+    assert {key: re.findall(r'"(.*?)"', asked[key]) for key in expected} == expected
+
+
+def test_show_marks_only_the_tokens_that_a_repair_leaves_stale(model, tmp_path):
+    invoke("bed", "repair", "--items", 1, "--readout", "words", *on(model, tmp_path))
+    shown = as_json("show", tmp_path, "--cell", "off_cached_first_2")
+    assert [token["id"] for token in shown["tokens"] if token["stale"]] == items(tmp_path)["reworded-000"]["reply_ids"][
+        2:
+    ]
+
+
+def test_a_bed_that_cannot_use_a_pool_says_so(model, tmp_path):
+    (tmp_path / "pool.csv").write_text("question\nWho is A?\nWho is B?\nWho is No?\n")
+    options = ["--items", 1, "--pool", tmp_path / "pool.csv", *on(model, tmp_path / "run")]
+    assert "--pool does not apply" in refusal("bed", "binding", *options)
+    assert "needs the pool column paraphrase" in refusal("bed", "repair", *options)
 
 
 def test_an_operands_sentence_is_swapped(tiny, tmp_path):

@@ -195,7 +195,7 @@ class _Builder:
         for item, rows, outcome in zip(analysis.items, analysis.rows(probe, cell), found, strict=True):
             if rows:
                 answers[item.item] = self._answer(probe, outcome, rows)
-                self.data.contexts[cell.name][item.item] = self._context(item, cell)
+                self.data.contexts[cell.name][item.item] = self._context(cell.as_shown(item), cell)
 
     def _answer(self, probe: Probe, outcome: str, rows: Sequence[Measurement]) -> SheetAnswer:
         turns = [
