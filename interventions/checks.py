@@ -66,13 +66,15 @@ def measure_splice(engine: Engine, chat: Chat, listener: Listener = SILENT) -> d
         for layers in ((), tuple(range(engine.architecture.layers)))
     )
     forced = log_odds([Score(probed.then(decoded.ids + closing), tuple((t,) for t in letters))])
+    # Before it, a hybrid may have only convolutions, which do not reach back to the question.
+    first_attention = engine.architecture.keeping_layers.index(engine.architecture.kv_layers[0])
     measured = {
         "noise_floor": _largest_gap(packed[: 2 * count], alone),
         "self_splice": _largest_gap(_probabilities(untouched), _probabilities(rewritten)),
         "whole_pass": _largest_gap(packed[2 * count : 3 * count], alone[:count]),
         "span_to_source": max(to_source),
         "span_layer_0": to_record[0],
-        "span_above_layer_0": min(to_record[1:], default=0.0),
+        "span_above_layer_0": min(to_record[first_attention + 1 :], default=0.0),
         "output_change": effect,
         "decoding": abs(choice(decoded.log_probs)[0] - forced[0]),
     }

@@ -8,6 +8,8 @@ from typing import Any, Literal
 from typing_extensions import TypedDict
 
 Ids = tuple[int, ...]
+RecurrentStates = dict[int, dict[tuple[str, int], Any]]
+"""By layer, and then by "conv" or "recurrent" and its index, a tensor with a row for each conversation."""
 
 
 class Encode(TypedDict, closed=True):
@@ -30,6 +32,38 @@ class Encode(TypedDict, closed=True):
     # The rows whose K/V a later step reads, and the slot of each.
     kept: list[int]
     writes: list[int]
+    # For a hybrid's recurrent layers: the slots of earlier tokens that they go over again, and batches of paths.
+    # A path is the snapshot that it starts from, and its tokens, counted over `replayed` and then the pass's own rows.
+    replayed: list[int]
+    paths: list[list[tuple[int, list[int]]]]
+
+
+class Recall(TypedDict, closed=True):
+    """Takes snapshots of the recurrent state. Each row goes from one of `starts` over its share of `reads`.
+
+    A snapshot is known by its place in a bank of its own, where -1 is the state before any token.
+    """
+
+    op: Literal["recall"]
+    starts: list[int]
+    reads: list[int]
+    snapshots: list[int]
+
+
+class LoadSnapshot(TypedDict, closed=True):
+    """Puts given recurrent states in a snapshot. Like `Load`, it is never sent to a server."""
+
+    op: Literal["load snapshot"]
+    states: RecurrentStates
+    snapshot: int
+
+
+class ReadSnapshot(TypedDict, closed=True):
+    """Puts a snapshot's `RecurrentStates` at `place` in the output's `tensors`."""
+
+    op: Literal["read snapshot"]
+    snapshot: int
+    place: int
 
 
 class Overwrite(TypedDict, closed=True):
@@ -40,6 +74,8 @@ class Overwrite(TypedDict, closed=True):
     heads: Ids | None
     keys: bool
     values: bool
+    # Whether recurrent layers' inputs are copied too.
+    inputs: bool
     # How far the slots move from what they hold to what is copied.
     share: float
     # Each token's old and new position, if its keys have to be turned.
@@ -58,11 +94,11 @@ class Add(TypedDict, closed=True):
 
 
 class Load(TypedDict, closed=True):
-    """Puts given K/V in the slots of `writes`. It is the one step that holds tensors, and is never sent to a server."""
+    """Puts given K/V in the slots of `writes`. It holds tensors, and is never sent to a server."""
 
     op: Literal["load"]
     # Per layer, keys and values of [kv_heads, tokens, width], and which of those tokens to take.
-    layers: list[tuple[Any, Any]]
+    layers: list[list[Any]]
     tokens: list[int]
     writes: list[int]
 
@@ -82,6 +118,7 @@ class DecodeRow(TypedDict):
     # Its place in the output's `generations`.
     index: int
     context: int
+    snapshot: int
     token: int
     position: int
     max_tokens: int
@@ -109,7 +146,17 @@ class Compare(TypedDict, closed=True):
     reads: list[int]
 
 
-Step = Encode | Overwrite | Add | Load | Read | Decode | Compare
+Step = Encode | Overwrite | Add | Load | Read | Decode | Compare | Recall | LoadSnapshot | ReadSnapshot
+
+
+class Mixer(TypedDict):
+    """Where a layer's recurrent module is, by paths within the decoder."""
+
+    path: str
+    # The module whose output is its input.
+    norm: str
+    # An attention module that has the same input.
+    beside: str | None
 
 
 class Turning(TypedDict):
@@ -136,6 +183,9 @@ class Job(TypedDict):
     """Steps to run in order, on a bank of `slots` tokens."""
 
     slots: int
+    snapshots: int
+    # By layer. It is empty unless the model is a hybrid.
+    mixers: dict[int, Mixer]
     steps: list[Step]
     # How many of each the output holds.
     scores: int
@@ -149,7 +199,7 @@ class Job(TypedDict):
     reads_attention: bool
     # Per layer, or empty if no step moves keys. `None` is a layer without positions.
     turnings: list[Turning | None]
-    # Per layer (heads, key width, value width), or empty if no step depends on how the cache is laid out.
+    # Per layer that keeps K/V (heads, key width, value width), or empty if no step depends on how the cache is laid out.
     cache_shapes: list[tuple[int, int, int]]
 
 

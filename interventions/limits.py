@@ -20,6 +20,7 @@ class Limits:
 
     `memory` is the bytes that it may use beside the weights, and `returned` the most that it may send back.
     It ends at about `job_tokens`. Unless it is `timed`, it may go on until it decodes `filled_rows` together.
+    A hybrid's state gets a snapshot where that saves going over `snapshot_worth` tokens again.
     """
 
     dtype: str
@@ -30,6 +31,7 @@ class Limits:
     filled_rows: int = 192
     returned: int | None = None
     timed: bool = False
+    snapshot_worth: int = 32
 
     def halved(self) -> Limits:
         return replace(
@@ -42,7 +44,7 @@ class Limits:
 
     def rows_that_fit(self, model: Architecture, length: int) -> int:
         """How many rows of `length` tokens to decode together, leaving a quarter for the bank."""
-        row = _pass_bytes(model, self.dtype, new=1, columns=length, readouts=1)
+        row = _decoded_row_bytes(model, self.dtype, length) + model.recurrent_bytes.state
         return max(1, min(self.decode_rows, int(0.75 * self.memory) // row))
 
 
@@ -72,13 +74,23 @@ def job_bytes(model: Architecture, dtype: str, job: Job) -> int:
             # Stand-ins take a mask for each head, and attention is returned for every layer at once.
             copies = 4 * bool(step["stand_ins"]) + (model.layers + 3) * bool(step["attended"])
             by_head = copies * model.heads * new * columns * 4
-            peak = max(peak, _pass_bytes(model, dtype, new, columns, len(step["readouts"])) + by_head)
+            scans = (_scan_bytes(model, len(batch), len(batch[-1][1])) for batch in step["paths"])
+            own = _pass_bytes(model, dtype, new, columns, len(step["readouts"]))
+            peak = max(peak, own + by_head + max(scans, default=0))
+        elif step["op"] == "recall":
+            count = len(step["starts"])
+            scan = _scan_bytes(model, count, len(step["reads"]) // count)
+            peak = max(peak, count * _decoded_row_bytes(model, dtype, 1) + scan)
         elif step["op"] == "decode":
             rows = step["rows"]
             length = max(row["context"] for row in rows) + max(row["max_steps"] for row in rows)
-            peak = max(peak, len(rows) * _pass_bytes(model, dtype, 1, length, 1))
+            peak = max(peak, len(rows) * _decoded_row_bytes(model, dtype, length))
     distributions = 2 * len(job["divergences"]) * model.vocabulary * 4
-    return job["slots"] * _token_kv_bytes(model, dtype) + peak + distributions + returned_bytes(model, dtype, job)
+    inputs = len(model.mixers) * model.hidden_size * DTYPE_BYTES[dtype]
+    banks = (
+        job["slots"] * (_token_kv_bytes(model, dtype) + inputs) + (job["snapshots"] + 1) * model.recurrent_bytes.state
+    )
+    return banks + peak + distributions + returned_bytes(model, dtype, job)
 
 
 def returned_bytes(model: Architecture, dtype: str, job: Job) -> int:
@@ -86,9 +98,10 @@ def returned_bytes(model: Architecture, dtype: str, job: Job) -> int:
     total = 0
     for step in job["steps"]:
         if step["op"] == "read":
-            layers = (model.cache[layer] for layer in step["layers"])
-            numbers = len(step["reads"]) * sum(layer.heads * (layer.key_width + layer.value_width) for layer in layers)
-            total += numbers * DTYPE_BYTES[dtype]
+            shapes = (shape for layer in step["layers"] for shape in model.shapes_read(layer))
+            total += len(step["reads"]) * sum(heads * width for heads, width in shapes) * DTYPE_BYTES[dtype]
+        elif step["op"] == "read snapshot":
+            total += model.recurrent_bytes.state
         elif step["op"] == "encode":
             total += sum(len(regions) for _, _, regions in step["attended"]) * model.layers * model.heads * 4
     return total
@@ -96,6 +109,16 @@ def returned_bytes(model: Architecture, dtype: str, job: Job) -> int:
 
 def _token_kv_bytes(model: Architecture, dtype: str) -> int:
     return sum(layer.heads * (layer.key_width + layer.value_width) for layer in model.cache) * DTYPE_BYTES[dtype]
+
+
+def _decoded_row_bytes(model: Architecture, dtype: str, length: int) -> int:
+    # A step holds several copies of one recurrent layer's state.
+    state, layers = model.recurrent_bytes.state, len(model.mixers) or 1
+    return _pass_bytes(model, dtype, 1, length, 1) + state + 5 * state // layers
+
+
+def _scan_bytes(model: Architecture, rows: int, length: int) -> int:
+    return rows * (model.recurrent_bytes.least_work + length * model.recurrent_bytes.work_a_token)
 
 
 def _pass_bytes(model: Architecture, dtype: str, new: int, columns: int, readouts: int) -> int:

@@ -89,7 +89,7 @@ class Divergence:
 class CacheDistance:
     """A request to compare two caches.
 
-    It is answered, per layer, by how far two states' K/V at `indices` differ, relative to their size.
+    It is answered, per layer that keeps anything, by how far two states' K/V at `indices` differ, relative to their size.
     """
 
     state: State
@@ -102,11 +102,20 @@ class CacheRead:
     """A request for cached tensors.
 
     It is answered, for each of `layers`, by the keys and the values at `indices`: tensors of [kv_heads, tokens, width].
+    A recurrent layer gives its input, as [1, tokens, hidden], after any keys and values that it has.
     """
 
     state: State
     indices: range
     layers: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class RecurrentRead:
+    """A request for a hybrid's `RecurrentStates` after the state's first `length` tokens."""
+
+    state: State
+    length: int
 
 
 @dataclass(frozen=True)
@@ -123,7 +132,7 @@ class Attention:
     regions: tuple[range, ...]
 
 
-Query = Score | Generate | TopTokens | Divergence | CacheDistance | CacheRead | Attention
+Query = Score | Generate | TopTokens | Divergence | CacheDistance | CacheRead | RecurrentRead | Attention
 
 
 def choice(log_probs: tuple[float, ...]) -> tuple[float, float]:

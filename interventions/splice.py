@@ -2,6 +2,7 @@
 
 `execute` runs a job compiled by `plan.py`. Every layer's K/V are captured from each nnsight trace into
 a bank of slots; `overwrite` fills a span's slots from its source's; later passes attend to those.
+For a hybrid's recurrent layer, a slot holds the token's input instead: see `execution/recurrence.py`.
 
 This file and `execution/` run unchanged on NDIF, where values read from the model are copies and
 weights are absent. So they import only torch and each other's functions, take and return plain
@@ -16,8 +17,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from kvsplice.interventions.execution.decoding import decode
 from kvsplice.interventions.execution.masks import by_query_head
-from kvsplice.interventions.execution.passes import forward, gather_cache, start, traced
+from kvsplice.interventions.execution.passes import banks_of, forward, gather_cache, start, traced
 from kvsplice.interventions.execution.reading import compare, divergence, read, read_attention
+from kvsplice.interventions.execution.recurrence import load_snapshot, mix_by_path, read_snapshot, recall
 
 if TYPE_CHECKING:
     from kvsplice.interventions.execution.state import Execution
@@ -30,19 +32,16 @@ def execute(model: Any, job: Job, report: Report | None = None) -> Output:
     """Run the job's steps on an nnsight model. `report` hears of each answer that is ready before the job ends."""
     with torch.no_grad():
         run = start(model, job, report)
+        actions: dict[str, Any] = {"encode": encode, "overwrite": overwrite, "add": add, "load": load, "read": read}
+        actions |= {
+            "compare": compare,
+            "recall": recall,
+            "load snapshot": load_snapshot,
+            "read snapshot": read_snapshot,
+        }
         for step in job["steps"]:
-            if step["op"] == "encode":
-                encode(run, step)
-            elif step["op"] == "overwrite":
-                overwrite(run, step)
-            elif step["op"] == "add":
-                add(run, step)
-            elif step["op"] == "load":
-                load(run, step)
-            elif step["op"] == "read":
-                read(run, step)
-            elif step["op"] == "compare":
-                compare(run, step)
+            if step["op"] in actions:
+                actions[step["op"]](run, step)
             elif step["op"] != "decode":
                 raise ValueError(f"unknown step {step['op']!r}")
         for pair in job["divergences"]:
@@ -73,15 +72,15 @@ def encode(run: Execution, step: Encode) -> None:
     if step["attended"]:
         inputs["output_attentions"] = True
     seen = by_query_head(distance, step["stand_ins"], run["job"]["query_heads"]) if step["stand_ins"] else distance
-    logits, cache = forward(run, inputs, cache, seen[None])
+    logits, cache = forward(run, inputs, cache, seen[None], lambda: mix_by_path(run, step))
     if step["attended"]:
         read_attention(run, step, distance)
 
     if step["kept"]:
         slots, columns = torch.tensor(step["writes"]), torch.tensor(step["kept"]) + past
-        for (keys, values), layer in zip(run["bank"], cache.layers, strict=True):
-            keys[:, slots] = layer.keys[0][:, columns]
-            values[:, slots] = layer.values[0][:, columns]
+        for layer, (keys, values) in run["bank"].items():
+            keys[:, slots] = cache.layers[layer].keys[0][:, columns]
+            values[:, slots] = cache.layers[layer].values[0][:, columns]
 
     if step["tops"]:
         top, tokens = (found.tolist() for found in logits[0].max(-1))
@@ -100,20 +99,21 @@ def encode(run: Execution, step: Encode) -> None:
 def overwrite(run: Execution, step: Overwrite) -> None:
     """The splice: give a span's slots the keys and values captured from its source."""
     span, source = torch.tensor(step["writes"]), torch.tensor(step["reads"])
-    layers = range(len(run["bank"])) if step["layers"] is None else step["layers"]
-    for layer in layers:
-        pair = run["bank"][layer]
-        heads = torch.tensor(range(len(pair[0])) if step["heads"] is None else step["heads"], dtype=torch.long)[:, None]
+    for layer in sorted({*run["bank"], *run["inputs"]}) if step["layers"] is None else step["layers"]:
         turning = run["job"]["turnings"][layer] if step["moves"] else None
-        for index, wanted in enumerate((step["keys"], step["values"])):
-            if not wanted:
+        wanted = [step["keys"], step["values"]] * (layer in run["bank"]) + [step["inputs"]]
+        for index, bank in enumerate(banks_of(run, layer)):
+            if not wanted[index]:
                 continue
-            stale = pair[index][heads, source]
+            heads = torch.tensor(range(len(bank)) if step["heads"] is None else step["heads"], dtype=torch.long)[
+                :, None
+            ]
+            stale = bank[heads, source]
             if step["moves"] and turning and turning["tensor"] == index:
                 stale = turned(stale, step["moves"], turning)
             if step["share"] != 1:
-                stale = torch.lerp(pair[index][heads, span].float(), stale.float(), step["share"]).to(stale.dtype)
-            pair[index][heads, span] = stale
+                stale = torch.lerp(bank[heads, span].float(), stale.float(), step["share"]).to(stale.dtype)
+            bank[heads, span] = stale
 
 
 def add(run: Execution, step: Add) -> None:
@@ -127,8 +127,8 @@ def add(run: Execution, step: Add) -> None:
 def load(run: Execution, step: Load) -> None:
     """Put K/V that were computed earlier in their slots."""
     span, tokens = torch.tensor(step["writes"]), torch.tensor(step["tokens"])
-    for banks, pair in zip(run["bank"], step["layers"], strict=True):
-        for bank, held in zip(banks, pair, strict=True):
+    for layer, tensors in enumerate(step["layers"]):
+        for bank, held in zip(banks_of(run, layer), tensors, strict=True):
             bank[:, span] = held[:, tokens].to(bank.device, bank.dtype)
 
 

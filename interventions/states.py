@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.job import RecurrentStates
 from numpy.typing import NDArray
 
 Ids = tuple[int, ...]
@@ -20,6 +21,7 @@ class Part:
     """Which of a token's K/V a span overwrites. `None` means all layers, or all K/V heads.
 
     With a `share` under 1, they move only that share of the way from what they were to the source's.
+    `recurrent` is what the token writes to a hybrid's recurrent layers. It has no heads, keys or values to choose from.
     """
 
     layers: tuple[int, ...] | None = None
@@ -27,6 +29,7 @@ class Part:
     keys: bool = True
     values: bool = True
     share: float = 1.0
+    recurrent: bool = True
 
     @property
     def divides_a_layer(self) -> bool:
@@ -110,12 +113,27 @@ class Readers:
 class Held:
     """K/V that were computed earlier, and that nothing computes again. Only a local backend can be given them."""
 
-    layers: Sequence[tuple[Any, Any]]
-    """Per layer, the keys and the values: tensors of [kv_heads, tokens, width]."""
+    layers: Sequence[Sequence[Any]]
+    """Per layer, its tensors as a `CacheRead` gives them."""
+    recurrent: RecurrentStates | None = None
+    """In their place, the recurrent layers' states after the last token. They serve only as a `Carry`'s source."""
 
     @classmethod
-    def on_cpu(cls, layers: Sequence[tuple[Any, Any]]) -> Held:
-        return cls([(keys.cpu(), values.cpu()) for keys, values in layers])
+    def on_cpu(cls, layers: Sequence[Sequence[Any]]) -> Held:
+        return cls([[tensor.cpu() for tensor in tensors] for tensors in layers])
+
+
+@dataclass(frozen=True)
+class Carry:
+    """A recurrent state that was not rewound. The token at `index` meets the one in which `source` ends."""
+
+    index: int
+    source: State
+
+    def holding(self, states: RecurrentStates) -> Carry:
+        """The same, with `states` in place of the way to compute them."""
+        kept = {layer: {name: state.cpu() for name, state in own.items()} for layer, own in states.items()}
+        return Carry(self.index, State(self.source.ids[-1:], held=Held((), kept)))
 
 
 @dataclass(frozen=True)
@@ -125,6 +143,9 @@ class State:
     Tokens outside every span are encoded fresh, on top of whatever precedes them. Spans apply in
     order. A partial span must lie on earlier whole ones, which supply the rest of its K/V: this is
     cache surgery, so the span's other layers stay frozen and do not respond to the change.
+
+    In a hybrid's recurrent layer, a span has the input that it had in its source, and writes that to the state which
+    the tokens before it have built.
     """
 
     ids: Ids
@@ -133,7 +154,8 @@ class State:
     steering: tuple[Steering, ...] = ()
     readers: Readers | None = None
     held: Held | None = None
-    """The K/V of all its tokens. Such a state is only ever a span's source."""
+    """The K/V of all its tokens. Such a state is only ever a source."""
+    carries: tuple[Carry, ...] = ()
 
     def __post_init__(self) -> None:
         covered: set[int] = set()
@@ -159,19 +181,20 @@ class State:
     @cached_property
     def _hash(self) -> int:
         """Kept, since each span would otherwise hash its source, and all that lies behind that, again."""
-        return hash((self.ids, self.spans, self.first_position, self.steering, self.readers, self.held))
+        return hash((self.ids, self.spans, self.first_position, self.steering, self.readers, self.held, self.carries))
 
     @property
     def sources(self) -> list[State]:
         """The states whose K/V it reads directly."""
         readers = [self.readers.source] if self.readers else []
-        return list(dict.fromkeys([*(span.source for span in self.spans), *readers]))
+        return list(dict.fromkeys([*(span.source for span in self.spans), *(c.source for c in self.carries), *readers]))
 
     def start(self, length: int) -> State:
-        """Its first `length` tokens, as it holds them. Only spans are carried over."""
+        """Its first `length` tokens, as it holds them. Only spans and carries stay."""
         assert not any((self.steering, self.readers, self.held))
         spans = (replace(s, length=min(s.length, length - s.start)) for s in self.spans if s.start < length)
-        return State(self.ids[:length], tuple(spans), self.first_position)
+        carries = tuple(carry for carry in self.carries if carry.index < length)
+        return State(self.ids[:length], tuple(spans), self.first_position, carries=carries)
 
     def then(self, ids: Ids) -> State:
         """This state with `ids` encoded fresh on top."""

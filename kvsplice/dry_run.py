@@ -37,6 +37,7 @@ class CountingBackend:
 
     def execute(self, job: Job, listener: Listener = SILENT) -> Output:
         rows = [row for step in job["steps"] if step["op"] == "decode" for row in step["rows"]]
+        reads = {step["place"]: step for step in job["steps"] if step["op"] == "read"}
         self.jobs += 1
         self.encoded += sum(len(step["ids"]) for step in job["steps"] if step["op"] == "encode")
         self.decoded += sum(row["max_steps"] for row in rows)
@@ -51,7 +52,7 @@ class CountingBackend:
             "generations": [self._placeholder(row) for row in sorted(rows, key=lambda row: row["index"])],
             "divergences": [0.0] * len(job["divergences"]),
             "distances": [],
-            "tensors": [self._zeros(step) for step in job["steps"] if step["op"] == "read"],
+            "tensors": [self._zeros(reads[place]) if place in reads else {} for place in range(job["tensors"])],
         }
 
     def describe(self) -> dict[str, Any]:
@@ -60,8 +61,8 @@ class CountingBackend:
     def _zeros(self, step: Read) -> list[list[Any]]:
         import torch
 
-        shapes = (self.architecture.cache[layer].shape for layer in step["layers"])
-        return [[torch.zeros(heads, len(step["reads"]), width) for width in widths] for heads, *widths in shapes]
+        shapes = map(self.architecture.shapes_read, step["layers"])
+        return [[torch.zeros(heads, len(step["reads"]), width) for heads, width in own] for own in shapes]
 
     def _placeholder(self, row: DecodeRow) -> Decoded:
         # Rows differ from their first token on, so that no sharing is counted on.

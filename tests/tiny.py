@@ -260,7 +260,12 @@ def build(family, folder, *, template=True, real=None, seed=0, **overrides):
         torch.manual_seed(seed)
         config = _config(model_type, copy.deepcopy({**base, **settings, **overrides}))
         auto = AutoModelForImageTextToText if model_type in _WRAPPERS else AutoModelForCausalLM
-        auto.from_config(config, dtype=torch.float32).save_pretrained(folder)
+        model = auto.from_config(config, dtype=torch.float32).requires_grad_(False)
+        for name, weight in model.named_parameters():
+            # So that a recurrent state remembers a question for as long as a trained one might.
+            if name.endswith(("A_log", "dt_bias")):
+                weight.uniform_(-4, -2) if name.endswith("A_log") else weight.zero_()
+        model.save_pretrained(folder)
     if family == "qwen3":
         shutil.copyfile(shared("qwen3/generation_config.json"), folder / "generation_config.json")
     _prove(folder)

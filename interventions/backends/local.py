@@ -72,7 +72,8 @@ class LocalBackend:
         # transformers widens quantised weights for which the hardware has no kernels.
         weights = max(weights, module.get_memory_footprint())
         spare = devices.spare_bytes(device, min(free, cap or free), weights)
-        return cls(module, dtype, device, spare, checkpoint.architecture.layers)
+        architecture = checkpoint.architecture
+        return cls(module, dtype, device, spare, 0 if architecture.mixers else architecture.layers)
 
     @cached_property
     def model(self) -> Any:

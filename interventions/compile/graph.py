@@ -36,6 +36,7 @@ class Changes(NamedTuple):
     additions: tuple[Addition, ...] = ()
     stand_in: StandIn | None = None
     held: Held | None = None
+    carried: Node | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -55,12 +56,18 @@ class Node:
     additions: tuple[Addition, ...]
     stand_in: StandIn | None
     held: Held | None
+    carried: Node | None
     stage: int
     serial: int
 
     @property
     def is_encoded(self) -> bool:
         return not (self.writes or self.held)
+
+    @property
+    def follows(self) -> Node | None:
+        """The token whose recurrent state this one meets."""
+        return self.carried or self.parent
 
     def context(self) -> list[Node]:
         """The nodes before this one, in order."""
@@ -82,7 +89,8 @@ class Graph:
     def add(self, state: State) -> list[Node]:
         """The node of each token of `state`."""
         # Many queries put other tokens on top of the same spliced start, which is walked only once.
-        end = len(state.ids) if state.held else max((span.start + span.length for span in state.spans), default=0)
+        ends = [*(span.start + span.length for span in state.spans), *(carry.index + 1 for carry in state.carries)]
+        end = len(state.ids) if state.held else max(ends, default=0)
         start = replace(state, ids=state.ids[:end])
         if start not in self._starts:
             self._starts[start] = self._extended([], start, self._changes(start))
@@ -111,6 +119,9 @@ class Graph:
             others = self._source(readers.source)
             for index in range(readers.start, readers.start + readers.length):
                 changes[index] = changes[index]._replace(stand_in=StandIn(others[index], readers.heads))
+        for carry in state.carries:
+            own = changes.get(carry.index, _UNCHANGED)
+            changes[carry.index] = own._replace(carried=self._source(carry.source)[-1])
         return changes
 
     def _source(self, state: State) -> list[Node]:
@@ -139,7 +150,8 @@ _UNCHANGED = Changes()
 
 
 def _sources(changed: Changes | Node) -> list[Node]:
-    return [write.source for write in changed.writes] + ([changed.stand_in.node] if changed.stand_in else [])
+    others = (changed.stand_in.node if changed.stand_in else None, changed.carried)
+    return [*(write.source for write in changed.writes), *filter(None, others)]
 
 
 def _key_position(position: int, writes: tuple[Write, ...]) -> int | None:

@@ -20,6 +20,7 @@ from kvsplice.interventions.compile.schedule import (
     Schedule,
     Steer,
 )
+from kvsplice.interventions.compile.snapshots import Reciting, Snapshot, Snapshots
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.job import Decoded, DecodeRow, Job, Output
 from kvsplice.interventions.limits import Limits
@@ -32,6 +33,7 @@ from kvsplice.interventions.queries import (
     Generate,
     Generation,
     Query,
+    RecurrentRead,
     Score,
     TopTokens,
 )
@@ -52,6 +54,7 @@ class Plan:
         self._decodes: list[tuple[Node, Generate]] = []
         self._distances: list[tuple[list[Node], list[Node]]] = []
         self._reads: list[Fetch] = []
+        self._recited: list[tuple[Node, int]] = []
         self._attended: dict[Node, list[tuple[int, Regions]]] = defaultdict(list)
         self._tensors = 0
         self.decode_tokens = 0
@@ -116,6 +119,10 @@ class Plan:
                 return lambda output: tuple(output["distances"][index])
             case CacheRead():
                 return self._add_read(query)
+            case RecurrentRead():
+                self._recited.append((self._nodes(query.state)[query.length - 1], place := self._tensors))
+                self._tensors += 1
+                return lambda output: output["tensors"][place]
             case Attention():
                 return self._add_attention(query)
 
@@ -169,26 +176,36 @@ class Plan:
         targets = [*tokens_at, *compared, *self._tops, *(node.parent for node, _ in self._decodes if node.parent)]
         targets += [node for pair in self._distances for side in pair for node in side]
         targets += [*self._attended, *(node for reading in self._reads for node in reading.reads)]
+        targets += [*(node for node, _ in self._recited), *(node.carried for node, _ in self._decodes if node.carried)]
 
-        schedule = Schedule(self.architecture.pass_columns, any(layer.heads == 1 for layer in self.architecture.cache))
-        schedule.encode(
-            needed(targets), limits.pass_tokens, Readouts(tokens_at, set(compared), self._tops, self._attended)
-        )
+        model, nodes = self.architecture, needed(targets)
+        snapshots = Snapshots(nodes, limits.snapshot_worth) if model.mixers else None
+        schedule = Schedule(model.pass_columns, any(layer.heads == 1 for layer in model.cache), snapshots)
+        schedule.encode(nodes, limits.pass_tokens, Readouts(tokens_at, set(compared), self._tops, self._attended))
+        schedule.snapshots_at([node for node, _ in self._recited])
+        for node, place in self._recited:
+            schedule.append(Reciting([Snapshot(node)], place))
         for reading in self._reads:
             schedule.append(reading)
         for ours, theirs in self._distances:
             schedule.append(Distance(ours + theirs))
+        # Decoding is run last, so no other step may come between its steps, and take a slot that they have freed.
+        starts = schedule.snapshots_at([node.follows for node, _ in self._decodes])
         for batch in self._decode_batches(limits):
             contexts = [self._decodes[index][0].context() for index in batch]
             rows = [self._decode_row(index, len(context)) for index, context in zip(batch, contexts, strict=True)]
-            schedule.append(Decoding([node for context in contexts for node in context], rows))
-        slots, steps = schedule.allocate()
+            schedule.append(
+                Decoding([node for context in contexts for node in context], rows, [starts[i] for i in batch])
+            )
+        slots, snapshot_count, steps = schedule.allocate()
         copies = [step for step in schedule.steps if isinstance(step, Copy)]
         moves = any(copy.moves for copy in copies)
         by_head = self._reads or any(isinstance(step, Steer | Loading) for step in schedule.steps)
         needs_layout = moves or by_head or any(copy.part.divides_a_layer for copy in copies)
         return {
             "slots": slots,
+            "snapshots": snapshot_count,
+            "mixers": model.mixers,
             "steps": steps,
             "scores": len(self._scores),
             "generations": len(self._decodes),
@@ -198,7 +215,7 @@ class Plan:
             "divergences": [(ours.serial, theirs.serial) for ours, theirs in self._divergences],
             "masking": self.architecture.masking,
             "turnings": self.architecture.turnings() if moves else [],
-            "cache_shapes": [layer.shape for layer in self.architecture.cache] if needs_layout else [],
+            "cache_shapes": [layer.shape for layer in model.cache if layer.heads] if needs_layout else [],
         }
 
     def _decode_batches(self, limits: Limits) -> list[list[int]]:
@@ -220,6 +237,7 @@ class Plan:
         return {
             "index": index,
             "context": context,
+            "snapshot": -1,
             "token": node.token,
             "position": node.position,
             "max_tokens": query.max_tokens,

@@ -10,29 +10,49 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from kvsplice.interventions import job
 from kvsplice.interventions.compile.graph import Node
+from kvsplice.interventions.compile.snapshots import (
+    Path,
+    Recalling,
+    Reciting,
+    Restoring,
+    Slots,
+    Snapshot,
+    Snapshots,
+    batched,
+    reads_of,
+    slot_of,
+)
 from kvsplice.interventions.job import Step
 from kvsplice.interventions.states import Held, Part, Vector
 
-Slots = Mapping[Node, int]
 Regions = list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class Pass:
-    """A forward pass. It encodes `writes` on top of `reads`. The other fields are those of `job.Encode`."""
+    """A forward pass. It encodes `writes` on top of `past`. The other fields are those of `job.Encode`."""
 
-    reads: list[Node]
+    past: list[Node]
     writes: list[Node]
     runs: list[tuple[int, int, list[int]]]
     readouts: list[tuple[int, list[tuple[int, int]], int | None]]
     tops: list[tuple[int, int]]
     stand_ins: list[tuple[job.Ids, list[int], list[int]]]
     attended: list[tuple[int, int, Regions]]
+    paths: list[Path]
+
+    @cached_property
+    def reads(self) -> list[Node | Snapshot]:
+        inside = set(self.writes)
+        return [*self.past, *(read for read in reads_of(self.paths) if read not in inside)]
 
     def placed(self, slots: Slots) -> job.Encode:
+        replayed = [read for read in dict.fromkeys(self.reads[len(self.past) :]) if isinstance(read, Node)]
+        index = {node: index for index, node in enumerate([*replayed, *self.writes])} if self.paths else {}
         kept = [row for row, node in enumerate(self.writes) if node in slots]
         return {
             "op": "encode",
@@ -41,11 +61,16 @@ class Pass:
             "runs": self.runs,
             "readouts": self.readouts,
             "tops": self.tops,
-            "reads": [slots[node] for node in self.reads],
+            "reads": [slots[node] for node in self.past],
             "stand_ins": self.stand_ins,
             "attended": self.attended,
             "kept": kept,
             "writes": [slots[self.writes[row]] for row in kept],
+            "replayed": [slots[node] for node in replayed],
+            "paths": [
+                [(slot_of(start, slots), [index[node] for node in nodes]) for start, nodes in batch]
+                for batch in batched(self.paths)
+            ],
         }
 
 
@@ -65,6 +90,7 @@ class Copy:
             "heads": self.part.heads,
             "keys": self.part.keys,
             "values": self.part.values,
+            "inputs": self.part.recurrent and not self.part.divides_a_layer,
             "share": self.part.share,
             "moves": self.moves,
             "reads": [slots[node] for node in self.reads],
@@ -99,7 +125,7 @@ class Loading:
 
     def placed(self, slots: Slots) -> job.Load:
         tokens, writes = [node.position for node in self.writes], [slots[node] for node in self.writes]
-        return {"op": "load", "layers": list(self.held.layers), "tokens": tokens, "writes": writes}
+        return {"op": "load", "layers": list(map(list, self.held.layers)), "tokens": tokens, "writes": writes}
 
 
 @dataclass(frozen=True)
@@ -115,12 +141,22 @@ class Fetch:
 
 @dataclass(frozen=True)
 class Decoding:
-    reads: list[Node]
+    """A decoding step. `starts` has each row's snapshot, if the model is a hybrid."""
+
+    contexts: list[Node]
     rows: list[job.DecodeRow]
+    starts: list[Snapshot | None]
     writes: list[Node] = field(default_factory=list)
 
+    @property
+    def reads(self) -> list[Node | Snapshot]:
+        return [*self.contexts, *filter(None, self.starts)]
+
     def placed(self, slots: Slots) -> job.Decode:
-        return {"op": "decode", "rows": self.rows, "reads": [slots[node] for node in self.reads]}
+        rows: list[job.DecodeRow] = [
+            {**row, "snapshot": slot_of(start, slots)} for row, start in zip(self.rows, self.starts, strict=True)
+        ]
+        return {"op": "decode", "rows": rows, "reads": [slots[node] for node in self.contexts]}
 
 
 @dataclass(frozen=True)
@@ -132,7 +168,7 @@ class Distance:
         return {"op": "compare", "reads": [slots[node] for node in self.reads]}
 
 
-NodeStep = Pass | Copy | Steer | Loading | Fetch | Decoding | Distance
+NodeStep = Pass | Copy | Steer | Loading | Fetch | Decoding | Distance | Recalling | Restoring | Reciting
 
 
 @dataclass(frozen=True)
@@ -153,11 +189,12 @@ class Schedule:
     """A job's steps, in order.
 
     `pass_columns` is the most tokens, cached and new, that one pass may hold, if the model has such a limit.
-    `one_kv_head` says whether all the query heads of some layer share their keys.
+    `one_kv_head` says whether all the query heads of some layer share their keys. Only a hybrid has `snapshots`.
     """
 
-    def __init__(self, pass_columns: int | None, one_kv_head: bool) -> None:
-        self.steps: list[NodeStep] = []
+    def __init__(self, pass_columns: int | None, one_kv_head: bool, snapshots: Snapshots | None) -> None:
+        self.steps: list[NodeStep] = [*snapshots.given] if snapshots else []
+        self._snapshots = snapshots
         self._pass_columns = pass_columns
         self._one_kv_head = one_kv_head
         self._spliced: set[Node] = set()
@@ -173,8 +210,14 @@ class Schedule:
 
     def append(self, step: NodeStep) -> None:
         """Add `step`, after the overwrites that it needs."""
-        self._splice(step.reads)
+        self._splice([read for read in step.reads if isinstance(read, Node)])
         self.steps.append(step)
+
+    def snapshots_at(self, nodes: list[Node | None]) -> list[Snapshot | None]:
+        """Add the steps that take the recurrent state after each node, if the model has one."""
+        for step in self._snapshots.take(filter(None, nodes)) if self._snapshots else ():
+            self.append(step)
+        return [Snapshot(node) if node and self._snapshots else None for node in nodes]
 
     def _encode_pass(self, nodes: list[Node], wanted: Readouts) -> None:
         # torch before 2.14.1 would give the last token the first one's mask, on CUDA (pytorch/pytorch 191937).
@@ -188,7 +231,9 @@ class Schedule:
         # A stand-in gets a column of its own, even if it is already among the others.
         replaced = [(index, node.stand_in) for index, node in enumerate(past) if node.stand_in]
         reads = past + [stand_in.node for _, stand_in in replaced]
-        if self._pass_columns and len(reads) + len(nodes) > self._pass_columns and len(nodes) > 1:
+        too_wide = self._pass_columns and len(reads) + len(nodes) > self._pass_columns and len(nodes) > 1
+        recurrent = None if too_wide else self._snapshots.paths_through(nodes) if self._snapshots else ([], [])
+        if recurrent is None:
             for half in (nodes[: len(nodes) // 2], nodes[len(nodes) // 2 :]):
                 self._encode_pass(half, wanted)
             return
@@ -207,7 +252,9 @@ class Schedule:
             by_heads[stand_in.heads].append((usual, own))
         stand_ins = [(heads, [a for a, _ in pairs], [b for _, b in pairs]) for heads, pairs in by_heads.items()]
         attended = [(row, *entry) for row, node in enumerate(nodes) for entry in wanted.attended.get(node, ())]
-        self.append(Pass(reads, nodes, runs, readouts, tops, stand_ins, attended))
+        recalls, paths = recurrent
+        for step in (*recalls, Pass(reads, nodes, runs, readouts, tops, stand_ins, attended, paths)):
+            self.append(step)
 
     def _splice(self, nodes: list[Node]) -> None:
         missing = [node for node in dict.fromkeys(nodes) if not node.is_encoded and node not in self._spliced]
@@ -233,24 +280,27 @@ class Schedule:
         for (_, vectors), tokens in steered.items():
             self.steps.append(Steer([node for node, _ in tokens], [offset for _, offset in tokens], vectors))
 
-    def allocate(self) -> tuple[int, list[Step]]:
-        """The bank's size, and the steps with slots for nodes.
+    def allocate(self) -> tuple[int, int, list[Step]]:
+        """The sizes of the banks of tokens and of snapshots, and the steps with their slots.
 
         A slot is reused after its last read, and a token whose K/V no later step reads gets none.
         """
-        last_read = {node: index for index, step in enumerate(self.steps) for node in step.reads}
-        slots: dict[Node, int] = {}
-        free: list[int] = []
-        size = 0
+        last_read = {read: index for index, step in enumerate(self.steps) for read in step.reads}
+        slots: dict[Node | Snapshot, int] = {}
+        free: dict[type, list[int]] = {Node: [], Snapshot: []}
+        sizes = dict.fromkeys(free, 0)
         placed: list[Step] = []
         for index, step in enumerate(self.steps):
-            for node in step.writes:
-                if node in last_read and node not in slots:
-                    slots[node] = free.pop() if free else size
-                    size = max(size, slots[node] + 1)
+            for written in step.writes:
+                if (written in last_read or isinstance(written, Snapshot)) and written not in slots:
+                    kind = type(written)
+                    slots[written] = free[kind].pop() if free[kind] else sizes[kind]
+                    sizes[kind] = max(sizes[kind], slots[written] + 1)
             placed.append(step.placed(slots))
-            free.extend(slots.pop(node) for node in dict.fromkeys(step.reads) if last_read[node] == index)
-        return size, placed
+            for read in dict.fromkeys(step.reads):
+                if last_read[read] == index:
+                    free[type(read)].append(slots.pop(read))
+        return sizes[Node], sizes[Snapshot], placed
 
 
 def _move(source: Node, target: Node) -> tuple[int, int]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from kvsplice.interventions.execution.drafting import decode_by_drafts
-from kvsplice.interventions.execution.passes import forward, gather_cache
+from kvsplice.interventions.execution.passes import forward, gather_cache, states_in, with_kv
 from kvsplice.interventions.execution.writing import advance, begun
 
 if TYPE_CHECKING:
@@ -40,8 +40,9 @@ def publish(run: Execution, rows: list[Progress]) -> None:
 
 def decode_by_steps(run: Execution, rows: list[Progress], slots: torch.Tensor) -> None:
     """One pass a token for all rows, retiring those that finish. `slots` [rows, past] holds their contexts."""
-    width = slots.shape[1]
-    cache = reserve_cache(run, slots, max(row["max_steps"] for row in rows)) if width else gather_cache(run, slots)
+    width, cache = slots.shape[1], gather_cache(run, slots[:, :1], [row["snapshot"] for row in rows])
+    if width:
+        reserve_cache(run, cache, slots, max(row["max_steps"] for row in rows))
     live, taken = rows, 0
     while live:
         inputs = {
@@ -58,38 +59,46 @@ def decode_by_steps(run: Execution, rows: list[Progress], slots: torch.Tensor) -
         for index, (row, token) in enumerate(zip(live, tokens.tolist(), strict=True)):
             advance(row, token, logits[index, 0])
         publish(run, [row for row in live if row["phase"] == "done"])
-        live = retire(cache, live)
-    for layer in cache.layers if width else ():
+        live = retire(run, cache, live)
+    for layer in with_kv(cache).values() if width else ():
         # The layer and its `update` refer to each other, which would keep the buffers alive.
         del layer.update
 
 
-def retire(cache: Any, rows: list[Progress]) -> list[Progress]:
+def retire(run: Execution, cache: Any, rows: list[Progress]) -> list[Progress]:
     """The unfinished rows. Later ones move into finished ones' places, so that little is copied."""
     count = sum(row["phase"] != "done" for row in rows)
     gaps = [index for index in range(count) if rows[index]["phase"] == "done"]
     movers = [index for index in range(count, len(rows)) if rows[index]["phase"] != "done"]
-    for layer in cache.layers if count < len(rows) else ():
+    if count == len(rows):
+        return rows
+
+    def remaining(tensor: torch.Tensor) -> torch.Tensor:
         if gaps:
-            layer.keys[gaps], layer.values[gaps] = layer.keys[movers], layer.values[movers]
-        layer.keys, layer.values = layer.keys[:count], layer.values[:count]
+            tensor[gaps] = tensor[movers]
+        return tensor[:count]
+
+    for layer in with_kv(cache).values():
+        layer.keys, layer.values = remaining(layer.keys), remaining(layer.values)
+    for layer in (cache.layers[index] for index in run["mixers"]):
+        for (kind, index), state in states_in(layer).items():
+            getattr(layer, f"{kind}_states")[index] = remaining(state)
     moved = dict(zip(gaps, movers, strict=True))
     return [rows[moved.get(index, index)] for index in range(count)]
 
 
-def reserve_cache(run: Execution, slots: torch.Tensor, room: int) -> Any:
-    """A cache of the bank's `slots` [rows, past], with `room` more tokens a row, so that a step copies nothing.
+def reserve_cache(run: Execution, cache: Any, slots: torch.Tensor, room: int) -> None:
+    """Fill `cache` with the bank's `slots` [rows, past], with `room` more tokens a row, so that a step copies nothing.
 
     This needs the model to share our memory, which a sandbox does not: `forward` has seen which.
     """
-    cache, (rows, width) = gather_cache(run, slots[:, :1]), slots.shape
-    for layer, pair in zip(cache.layers, run["bank"], strict=True):
+    rows, width = slots.shape
+    for layer, pair in zip(with_kv(cache).values(), run["bank"].values(), strict=True):
         buffers = [bank.new_empty(rows, len(bank), width + room, bank.shape[2]) for bank in pair]
         for buffer, bank in zip(buffers, pair, strict=True):
             buffer[:, :, :width] = bank[:, slots].transpose(0, 1)
         layer.keys, layer.values = (buffer[:, :, :width] for buffer in buffers)
         layer.update = appending(layer, buffers)
-    return cache
 
 
 def appending(layer: Any, buffers: list[torch.Tensor]) -> Any:

@@ -48,7 +48,7 @@ def draft(run: Execution, rows: list[Progress], slots: torch.Tensor, longest: in
         "input_ids": ids,
         "position_ids": positions,
         "attention_mask": mask,
-        run["cache_name"]: gather_cache(run, slots),
+        run["cache_name"]: gather_cache(run, slots, [row["snapshot"] for row in rows]),
         "max_new_tokens": min(longest, max(row["max_tokens"] - len(row["ids"]) for row in rows)),
         "eos_token_id": stops or None,
         "pad_token_id": 0,
@@ -98,7 +98,8 @@ def check(run: Execution, rows: list[Progress], slots: torch.Tensor, plans: list
     taken = torch.arange(new, device=device)[:, None]
     back = past + taken - torch.arange(past + new, device=device)
     reach = torch.tensor([[[row["context"]]] for row in rows], device=device) + taken
-    logits, _ = forward(run, inputs, gather_cache(run, slots), torch.where(back <= reach, back, -1))
+    cache = gather_cache(run, slots, [row["snapshot"] for row in rows])
+    logits, _ = forward(run, inputs, cache, torch.where(back <= reach, back, -1))
     top, chosen = logits.max(-1)
     for index, (row, plan, tokens) in enumerate(zip(rows, plans, chosen.tolist(), strict=True)):
         for step in range(len(row["fed"]), len(plan)):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
+from kvsplice.interventions.execution.passes import banks_of
 
 if TYPE_CHECKING:
     from kvsplice.interventions.execution.state import Execution
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 def read(run: Execution, step: Read) -> None:
     """Copies of some slots' keys and values, each [kv_heads, tokens, width], on their layer's device."""
     slots = torch.tensor(step["reads"])
-    run["output"]["tensors"][step["place"]] = [[x[:, slots] for x in run["bank"][layer]] for layer in step["layers"]]
+    run["output"]["tensors"][step["place"]] = [[x[:, slots] for x in banks_of(run, layer)] for layer in step["layers"]]
 
 
 def read_attention(run: Execution, step: Encode, distance: torch.Tensor) -> None:
@@ -33,11 +34,12 @@ def read_attention(run: Execution, step: Encode, distance: torch.Tensor) -> None
 
 
 def compare(run: Execution, step: Compare) -> None:
-    """Per layer, the largest relative distance between two spans' keys, or their values."""
+    """Per layer, the largest relative distance between two spans' keys, their values or their inputs."""
     ours, theirs = torch.tensor(step["reads"]).chunk(2)
     distances = []
-    for pair in run["bank"]:
-        gaps = [(x[:, ours].float() - x[:, theirs].float()).norm() / x[:, theirs].float().norm() for x in pair]
+    for layer in sorted({*run["bank"], *run["inputs"]}):
+        banks = banks_of(run, layer)
+        gaps = [(x[:, ours].float() - x[:, theirs].float()).norm() / x[:, theirs].float().norm() for x in banks]
         distances.append(torch.stack(gaps).max().item())
     run["output"]["distances"].append(distances)
 

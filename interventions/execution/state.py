@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal
 
 import torch
-from kvsplice.interventions.job import DecodeRow, Job, Output, Report
+from kvsplice.interventions.job import DecodeRow, Job, Output, RecurrentStates, Report
 from typing_extensions import TypedDict
 
 
@@ -15,8 +15,14 @@ class Execution(TypedDict):
     model: Any
     job: Job
     report: Report | None
-    # Per layer, [keys, values], each [kv_heads, slots, width] on that layer's device.
-    bank: list[list[torch.Tensor]]
+    # By layer, [keys, values], each [kv_heads, slots, width] on that layer's device.
+    bank: dict[int, list[torch.Tensor]]
+    # By recurrent layer: each token's input, as [1, slots, hidden]; its modules; and its states, a row a snapshot.
+    inputs: dict[int, torch.Tensor]
+    mixers: dict[int, dict[str, Any]]
+    snapshots: RecurrentStates
+    # The class of each layer of a hybrid's cache, or nothing if all layers are alike.
+    layer_classes: list[Any]
     # The model's argument for its cache, and that cache's class.
     cache_name: str
     cache_class: Any

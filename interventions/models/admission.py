@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 from kvsplice.interventions.errors import KvspliceError, first_line
 from kvsplice.interventions.models.architecture import Architecture
 
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-_RECURRENT_LAYERS = {"conv", "hybrid", "hybrid_sliding", "linear_attention", "mamba"}
-_RECURRENT = "it is recurrent or hybrid, so its layers do not all keep per-token keys and values"
+_STATELESS_LAYERS = {"mlp", "moe"}
+_NO_ATTENTION = "it has no attention layers, and so no keys and values to splice"
 
 
 def admit(config: Any, name: str) -> Architecture:
@@ -17,6 +17,7 @@ def admit(config: Any, name: str) -> Architecture:
 
     Raises `KvspliceError`, with the cause, for a model that cannot be spliced correctly.
     """
+    from kvsplice.interventions.models.proof.mixers import recurrent_bytes
     from kvsplice.interventions.models.proof.reading import describe, skeleton, without_quantisation
     from kvsplice.interventions.models.proof.trial import prove
 
@@ -25,8 +26,9 @@ def admit(config: Any, name: str) -> Architecture:
         _refuse_by_config(config.get_text_config())
         model = skeleton(config)
         if not hasattr(config.get_text_config().per_layer_config[0], "num_attention_heads"):
-            raise KvspliceError(_RECURRENT)
-        return describe(model, prove(config))
+            raise KvspliceError(_NO_ATTENTION)
+        found = describe(model, prove(config))
+        return replace(found, recurrent_bytes=recurrent_bytes(model, found.mixers)) if found.mixers else found
     except KvspliceError as error:
         raise KvspliceError(f"{name} cannot be spliced: {error}.") from None
     except Exception as error:  # An unknown architecture's own code can raise anything.
@@ -38,10 +40,15 @@ def admit(config: Any, name: str) -> Architecture:
 
 def _refuse_by_config(text: Any) -> None:
     """These would fail the proof too, but it could not name the cause."""
-    others = set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS
-    if others & _RECURRENT_LAYERS:
-        raise KvspliceError(_RECURRENT)
-    if others:
-        raise KvspliceError(f"it has {min(others)} layers, and the engine masks only full, sliding and chunked ones")
+    from kvsplice.interventions.models.proof.reading import ATTENTION_LAYERS, RECURRENT_LAYERS, layer_kinds
+
+    kinds = layer_kinds(text)
+    if others := sorted(kinds - ATTENTION_LAYERS - RECURRENT_LAYERS - _STATELESS_LAYERS):
+        raise KvspliceError(
+            f"it has {' and '.join(others)} layers, and the engine knows only recurrent layers, and full, sliding and "
+            "chunked attention"
+        )
+    if kinds and not kinds & {*ATTENTION_LAYERS, "hybrid"}:
+        raise KvspliceError(_NO_ATTENTION)
     if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
         raise KvspliceError("its attention is not causal")

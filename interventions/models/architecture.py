@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.job import Masking, Turning
+from kvsplice.interventions.job import Masking, Mixer, Turning
 from kvsplice.interventions.states import Ids, Part, State, Vector
 
 MOVED_KEYS, HEADS_AND_HALVES = "moved_keys", "heads_and_halves"
@@ -26,16 +27,31 @@ class Proof:
 
 @dataclass(frozen=True)
 class LayerCache:
-    """What one layer keeps of each token. `turning` is `None` if that holds no rotary position."""
+    """What one layer keeps of each token. `turning` is `None` if that holds no rotary position.
+
+    In a hybrid, a layer may have no `heads`, and may have a recurrent `mixer`, for which each token's input is kept.
+    """
 
     heads: int
     key_width: int
     value_width: int
     turning: Turning | None = field(default=None, hash=False)
+    mixer: Mixer | None = field(default=None, hash=False)
 
     @property
     def shape(self) -> tuple[int, int, int]:
         return self.heads, self.key_width, self.value_width
+
+
+@dataclass(frozen=True)
+class RecurrentBytes:
+    """What one conversation needs in a hybrid's recurrent layers."""
+
+    state: int = 0
+    """Of all the layers together."""
+    least_work: int = 0
+    work_a_token: int = 0
+    """While one layer runs. A scan pads a short text to a whole chunk, hence the least."""
 
 
 @dataclass(frozen=True)
@@ -59,9 +75,30 @@ class Architecture:
     masking: Masking = field(hash=False)
     # transformers' `attn_implementation`.
     attention: str
-    # The layers that keep K/V. Any after them read theirs.
+    # A hybrid's every layer, or else those that keep K/V. Any after them read theirs.
     cache: tuple[LayerCache, ...]
     proof: Proof
+    recurrent_bytes: RecurrentBytes = RecurrentBytes()
+
+    @cached_property
+    def mixers(self) -> dict[int, Mixer]:
+        """By layer. Only a hybrid has any."""
+        return {index: layer.mixer for index, layer in enumerate(self.cache) if layer.mixer}
+
+    @property
+    def kv_layers(self) -> tuple[int, ...]:
+        return tuple(index for index, layer in enumerate(self.cache) if layer.heads)
+
+    @property
+    def keeping_layers(self) -> tuple[int, ...]:
+        """Those that keep K/V or a recurrent state. A hybrid's layer may be only an MLP."""
+        return tuple(index for index, layer in enumerate(self.cache) if layer.heads or layer.mixer)
+
+    def shapes_read(self, layer: int) -> list[tuple[int, int]]:
+        """The heads and width of each tensor that a read of `layer` gives."""
+        own = self.cache[layer]
+        pair = [(own.heads, own.key_width), (own.heads, own.value_width)] if own.heads else []
+        return [*pair, (1, self.hidden_size)] if own.mixer else pair
 
     @property
     def layers(self) -> int:
@@ -99,6 +136,22 @@ class Architecture:
                 self._admit_vector(vector, steering.length)
         if state.readers:
             _check_range("Query head", state.readers.heads, self.heads)
+        if state.carries:
+            self.require_hybrid("A recurrent state cannot be kept")
+
+    def require_hybrid(self, consequence: str) -> None:
+        if not self.mixers:
+            raise KvspliceError(f"{consequence}: this model has no recurrent layers.")
+
+    def require_kv(self, layers: tuple[int, ...]) -> None:
+        """Refuse `layers` unless one of them keeps keys and values."""
+        self.admit_layers(layers)
+        if layers and not any(self.cache[layer].heads for layer in layers):
+            kind = "is recurrent" if self.cache[layers[0]].mixer else "has no attention"
+            raise KvspliceError(
+                f"Layer {layers[0]} {kind}, so it has no keys, values or heads. "
+                f"The layers with attention are {', '.join(map(str, self.kv_layers))}."
+            )
 
     def admit_layers(self, layers: tuple[int, ...]) -> None:
         _check_range("Layer", layers, self.layers)
@@ -121,10 +174,12 @@ class Architecture:
         _check_range("Layer", part.layers, self.layers)
         if part.divides_a_layer:
             self._require(HEADS_AND_HALVES, "heads, keys and values cannot be spliced apart")
+            self.require_kv(part.layers or ())
         if part.heads is not None:
             _check_range("K/V head", part.heads, self.kv_heads)
-            for layer in range(self.layers) if part.layers is None else part.layers:
-                _check_range("K/V head", part.heads, self.cache[layer].heads, f"layer {layer}")
+            for layer in self.kv_layers:
+                if part.layers is None or layer in part.layers:
+                    _check_range("K/V head", part.heads, self.cache[layer].heads, f"layer {layer}")
 
     def _admit_vector(self, vector: Vector, tokens: int) -> None:
         self._admit_part(Part(layers=(vector.layer,), keys=False))

@@ -13,6 +13,13 @@ from kvsplice.interventions.job import Masking
 from kvsplice.interventions.models.architecture import Architecture, LayerCache, Proof, model_class
 from kvsplice.interventions.private import attention_of
 
+ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
+RECURRENT_LAYERS = {"conv", "hybrid", "linear_attention", "mamba"}
+
+
+def layer_kinds(text: Any) -> set[str]:
+    return set(getattr(text, "layer_types", None) or ())
+
 
 @dataclass(frozen=True)
 class MaskForm:
@@ -57,7 +64,7 @@ def skeleton(config: Any) -> Any:
 
 def mask_forms(text: Any) -> list[MaskForm]:
     """The forms that a model of this config may take, the likeliest first."""
-    kinds = set(getattr(text, "layer_types", None) or ())
+    kinds = layer_kinds(text)
     windowed = [MaskForm(window=True)] if getattr(text, "sliding_window", None) else []
     if kinds & {"sliding_attention", "chunked_attention"}:
         return [MaskForm("sliding_attention" in kinds, "chunked_attention" in kinds, True), *windowed, MaskForm()]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -46,3 +47,29 @@ class Reference:
         inputs = {"input_ids": torch.tensor([ids]), "position_ids": positions, self._cache_name: cache}
         logits: torch.Tensor = self._model(**inputs, use_cache=True).logits[0]
         return logits.log_softmax(-1)
+
+
+class HybridReference(Reference):
+    """The splice of a hybrid, with no cache: each layer's input at the span is overwritten with the source's."""
+
+    def spliced(self, state: State) -> torch.Tensor:
+        [span], layers = state.spans, self._model.get_decoder().layers
+        inputs: dict[Any, torch.Tensor] = {}
+
+        def keep(layer: Any, args: tuple[torch.Tensor, ...]) -> None:
+            inputs[layer] = args[0][:, span.source_start : span.source_start + span.length]
+
+        def overwrite(layer: Any, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor, ...]:
+            return torch.cat([args[0][:, : span.start], inputs[layer], args[0][:, span.indices.stop :]], 1), *args[1:]
+
+        for hook, ids in ((keep, span.source.ids), (overwrite, state.ids)):
+            with ExitStack() as hooks:
+                for layer in layers:
+                    hooks.enter_context(layer.register_forward_pre_hook(hook))
+                log_probs = self.plain(ids)
+        return log_probs[span.indices.stop :]
+
+    def cache_of(self, ids: Ids, first_position: int = 0) -> Any:
+        cache = DynamicCache(config=self._model.config)
+        self._extend(cache, ids, first_position)
+        return cache

@@ -22,6 +22,9 @@ def find_turnings(model: Any, at_zero: Any, moved: Any, position: int) -> list[T
     tables = {tuple(buffer.tolist()) for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
     turnings: list[Turning | None] = []
     for index, (old, new) in enumerate(zip(at_zero.layers, moved.layers, strict=True)):
+        if getattr(old, "keys", None) is None:
+            turnings.append(None)
+            continue
         before, after = (old.keys[0], old.values[0]), (new.keys[0], new.values[0])
         changed = [tensor for tensor in (0, 1) if _error(before[tensor], after[tensor]) > _RELATIVE_ERROR]
         if not changed:

@@ -26,9 +26,13 @@ _CEILINGS = {
     r".*(intermediate_size|ffn_dim|ffn_hidden_size).*|n_inner|d_ff|dff|q_lora_rank|hidden_size_per_layer_input": 32,
     # Every token goes to every expert, so that rounding cannot send it to another.
     r"(num|num_local|n_routed|moe_num)_experts|(num_)?experts_per_tok(en)?|top_k_experts|moe_(k|topk)": 2,
-    r"n_group|topk_group": 1,
+    r"n_groups?|topk_group|mamba_n_groups|linear_num_key_heads": 1,
+    r"mamba_(n|num)_heads|linear_num_value_heads": _HEADS,
+    r"linear_(key|value)_head_dim|mamba_head_dim|mamba_d_ssm|mamba_dt_rank": 16,
+    r"mamba_d_state|ssm_state_size|(mamba_)?chunk_size": 8,
     r"(bos|eos|pad)_token_id": 0,
 }
+_RECURRENCE = {"A_log": -3.0, "dt_bias": 0.0}
 _ALL_EXPERTS = ("num_experts_per_tok", "experts_per_token", "top_k_experts")
 
 
@@ -45,6 +49,8 @@ def shrink(config: Any) -> Any:
     for name, value in {"hidden_size": hidden, "num_attention_heads": _HEADS}.items():
         settings[text.attribute_map.get(name, name)] = value
     settings |= {name: 2 for name in _ALL_EXPERTS if settings.get(name)}
+    if "mamba_d_head" in settings:
+        settings["mamba_d_head"] = "auto"
     settings["initializer_range"] = hidden**-0.5
     for rope in rope_settings(settings.get("rope_parameters")):
         if rope.get("rope_type") == "longrope":
@@ -74,7 +80,11 @@ def random_model(tiny: Any) -> Any:
         # A scale made for trained weights leaves random attention too flat to show a fault, or too sharp to repeat.
         if isinstance(getattr(module, "scaling", None), float) and hasattr(module, "head_dim"):
             module.scaling = module.head_dim**-0.5
-    return model.float().eval().requires_grad_(False)
+    for name, weight in model.requires_grad_(False).named_parameters():
+        # As drawn, a recurrent state takes in too little, or forgets it too soon, to show a fault.
+        if (value := _RECURRENCE.get(name.rpartition(".")[2])) is not None:
+            weight.fill_(value)
+    return model.float().eval()
 
 
 def _with_language_model(wrapper: Any) -> Any:

@@ -11,10 +11,19 @@ import torch
 from kvsplice.interventions import splice
 from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.execution.passes import with_kv
 from kvsplice.interventions.limits import GIB, Limits
 from kvsplice.interventions.models.architecture import HEADS_AND_HALVES, MOVED_KEYS, Architecture, LayerCache, Proof
-from kvsplice.interventions.models.proof.reading import Findings, context_limit, describe, mask_forms
-from kvsplice.interventions.models.proof.reference import Reference
+from kvsplice.interventions.models.proof.mixers import locate_mixers, recurrent_layers
+from kvsplice.interventions.models.proof.reading import (
+    RECURRENT_LAYERS,
+    Findings,
+    context_limit,
+    describe,
+    layer_kinds,
+    mask_forms,
+)
+from kvsplice.interventions.models.proof.reference import HybridReference, Reference
 from kvsplice.interventions.models.proof.rotary import find_turnings
 from kvsplice.interventions.models.proof.shrinking import CHUNK, VOCABULARY, WINDOW, random_model, shrink
 from kvsplice.interventions.queries import Closing, Generate, Generation, Query, Score
@@ -47,9 +56,11 @@ def prove(config: Any) -> Findings:
 def _try(model: Any) -> Findings:
     comparisons = Comparisons(model)
     at_zero = comparisons.reference.cache_of(_TOKEN)
-    if not at_zero.layers or any(layer.keys is None for layer in at_zero.layers):
-        raise KvspliceError("its layers do not all keep per-token keys and values")
-    cache = tuple(LayerCache(kv.keys.shape[1], kv.keys.shape[3], kv.values.shape[3]) for kv in at_zero.layers)
+    mixers = locate_mixers(model, recurrent_layers(at_zero)) if comparisons.is_hybrid else {}
+    shapes = {i: (kv.keys.shape[1], kv.keys.shape[3], kv.values.shape[3]) for i, kv in with_kv(at_zero).items()}
+    if not shapes or (len(shapes) < len(at_zero.layers) and not mixers):
+        raise KvspliceError("its layers do not all keep per-token keys and values, or a state that the engine knows")
+    cache = tuple(LayerCache(*shapes.get(i, (0, 0, 0)), mixer=mixers.get(i)) for i in range(len(at_zero.layers)))
     findings = _find_masks(model, comparisons, cache)
 
     lacks = {}
@@ -111,7 +122,8 @@ class Comparisons:
     """
 
     def __init__(self, model: Any) -> None:
-        self.reference = Reference(model)
+        self.is_hybrid = bool(layer_kinds(model.config.get_text_config()) & RECURRENT_LAYERS)
+        self.reference = (HybridReference if self.is_hybrid else Reference)(model)
         self._model = nnsight.NNsight(model)
         self._every_token = tuple(range(min(VOCABULARY, model.config.get_text_config().vocab_size)))
         draw = random.Random(0)
@@ -138,12 +150,18 @@ class Comparisons:
         if not _gap(expected[0], self._plain[-1]) > _MARGIN * self.tolerance:
             raise KvspliceError("a stale cache changes nothing in a tiny model of its config, so no splice is proved")
         decoding = max(_decoding_gap(after_short, expected_short), _decoding_gap(after_stale, expected))
-        return {
+        gaps = {
             "short_text": Gap(_gap(within, self._plain[_SHORT - 1]), "a short text in a packed pass"),
             "past_windows": Gap(_gap(past, self._plain[-1]), "a text longer than its attention windows"),
             "splice": Gap(_gap(spliced, expected[0]), "a spliced span"),
             "decoding": Gap(decoding, "decoding in a batch"),
         }
+        if self.is_hybrid:
+            # These texts are too short to be worth a snapshot otherwise.
+            [resumed] = self._run(architecture, [self._score(stale)], snapshot_worth=1)
+            subject = "several tokens at once on top of a stored recurrent state"
+            gaps["snapshots"] = Gap(_gap(resumed, expected[0]), subject)
+        return gaps
 
     def moved_keys(self, architecture: Architecture) -> Gap:
         [ours] = self._run(architecture, [self._score(self._moved)])
@@ -152,9 +170,9 @@ class Comparisons:
     def _score(self, state: State) -> Score:
         return Score(state, tuple((token,) for token in self._every_token))
 
-    def _run(self, architecture: Architecture, queries: list[Query]) -> list[Any]:
+    def _run(self, architecture: Architecture, queries: list[Query], **limits: Any) -> list[Any]:
         plan = Plan(architecture, queries)
-        return plan.answers(splice.execute(self._model, plan.job(Limits("float32", GIB))))
+        return plan.answers(splice.execute(self._model, plan.job(Limits("float32", GIB, **limits))))
 
 
 def _gap(ours: tuple[float, ...] | torch.Tensor, theirs: torch.Tensor) -> float:
