@@ -178,10 +178,7 @@ class Plan:
             schedule.append(reading)
         for ours, theirs in self._distances:
             schedule.append(Distance(ours + theirs))
-        for batch in self._decode_batches(limits):
-            contexts = [self._decodes[index][0].context() for index in batch]
-            rows = [self._decode_row(index, len(context)) for index, context in zip(batch, contexts, strict=True)]
-            schedule.append(Decoding([node for context in contexts for node in context], rows))
+        schedule.end_with([self._decoding(batch) for batch in self._decode_batches(limits)])
         slots, steps = schedule.allocate()
         copies = [step for step in schedule.steps if isinstance(step, Copy)]
         moves = any(copy.moves for copy in copies)
@@ -213,6 +210,11 @@ class Plan:
             size = math.ceil(len(indices) / count)
             batches += [indices[start : start + size] for start in range(0, len(indices), size)]
         return batches
+
+    def _decoding(self, batch: list[int]) -> Decoding:
+        contexts = [self._decodes[index][0].context() for index in batch]
+        rows = [self._decode_row(index, len(context)) for index, context in zip(batch, contexts, strict=True)]
+        return Decoding([node for context in contexts for node in context], rows)
 
     def _decode_row(self, index: int, context: int) -> DecodeRow:
         node, query = self._decodes[index]

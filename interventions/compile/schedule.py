@@ -176,6 +176,11 @@ class Schedule:
         self._splice(step.reads)
         self.steps.append(step)
 
+    def end_with(self, batches: list[Decoding]) -> None:
+        """Decoding is run last, so no overwrite may come between its steps and take a slot that one has freed."""
+        self._splice([node for batch in batches for node in batch.reads])
+        self.steps += batches
+
     def _encode_pass(self, nodes: list[Node], wanted: Readouts) -> None:
         # torch before 2.14.1 would give the last token the first one's mask, on CUDA (pytorch/pytorch 191937).
         if self._one_kv_head and len(nodes) > 1 and len(nodes) % 32 == 1:

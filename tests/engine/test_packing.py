@@ -48,6 +48,17 @@ def test_one_probe_does_not_change_the_next(bench):
     assert model.engine(pass_tokens=16).run(earlier + last)[2:] == same(model.engine().run(last))
 
 
+def test_a_later_batchs_splice_does_not_reach_an_earlier_batch(bench):
+    """Nothing reads the second state's span before it is decoded, and the caps put the two in different batches."""
+    model = bench()
+    opening, edited, reply, turn = model.conversation()
+    queries = [
+        Generate(State(turn), 4, ()),
+        Generate(with_stale_reply(edited, opening, reply).then(turn[:1]), 5, ()),
+    ]
+    assert model.engine().run(queries) == [model.engine().run([query])[0] for query in queries]
+
+
 def test_streamed_groups_keep_their_labels_and_order(bench):
     queries = workload(bench())
     groups = [("a", queries[:3]), ("empty", []), ("b", queries[3:7]), ("c", queries[7:])]
