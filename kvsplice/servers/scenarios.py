@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 from kvsplice.servers.words import KIND_NAMES, passage, preamble
@@ -16,7 +17,8 @@ FILLER = " la"
 
 _QUESTION = "What is my code word? Answer with one word, and guess if you do not know."
 _SHORT_NOTE = "The post comes at nine, and parcels are left in the hall."
-_SMALL_TALK = ("The van is here.", "It is about to rain.", "Lunch is at one.")
+_READ = "I have read it."
+_REMINDERS = ("What did I just tell you?", "Say it again.", "Once more, please.")
 # llama.cpp returns to a slot, and so to its cache, only if they share over a tenth of the prompt from its start.
 _PREAMBLE_DIVISOR = 7
 # The lengths of a reply that is then rewritten, by the kind that was drawn.
@@ -52,10 +54,14 @@ class Draw(NamedTuple):
         # The nonce comes first, so that no trial's prompt begins like another's.
         return f"Job {self.nonce}. {preamble(self.passage_tokens // _PREAMBLE_DIVISOR)}"
 
-    def chat(self, *user_turns: str, system: str = "") -> ChatMessages:
+    @property
+    def repeated(self) -> str:
+        return f"Your code word is {self.word}."
+
+    def chat(self, *user_turns: str, system: str = "", replies: Sequence[str] = ()) -> ChatMessages:
         messages = [{"role": "system", "content": system or self.system}]
-        for text in user_turns:
-            messages += [{"role": "user", "content": text}, {"role": "assistant", "content": "Noted."}]
+        for text, reply in zip_longest(user_turns, replies, fillvalue="Noted."):
+            messages += [{"role": "user", "content": text}, {"role": "assistant", "content": reply}]
         return messages[:-1]
 
 
@@ -80,12 +86,15 @@ def _rolled_back(draw: Draw) -> Requests:
 
 
 def _rolled_back_turns(draw: Draw) -> Requests:
-    return Requests(draw.chat(draw.long, draw.secret, *_SMALL_TALK, _QUESTION), draw.chat(draw.long, _QUESTION))
+    """Every reply that is taken back holds the word, so a rollback that stops at any of them keeps it."""
+    replies = (_READ, *[draw.repeated] * (1 + len(_REMINDERS)))
+    history = draw.chat(draw.long, draw.secret, *_REMINDERS, _QUESTION, replies=replies)
+    return Requests(history, draw.chat(draw.long, _QUESTION, replies=[_READ]))
 
 
 def _rolled_back_far(draw: Draw) -> Requests:
-    history = draw.chat(draw.long, draw.secret, f"{draw.long}\n\n{_QUESTION}")
-    return Requests(history, draw.chat(draw.long, _QUESTION))
+    history = draw.chat(draw.long, draw.secret, f"{draw.long}\n\n{_QUESTION}", replies=(_READ, draw.repeated))
+    return Requests(history, draw.chat(draw.long, _QUESTION, replies=[_READ]))
 
 
 def _rewritten_reply(draw: Draw) -> Requests:
