@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 2
 
-.PHONY: run test test-slow test-ndif test-servers lint docs benchmark
+.PHONY: run test test-slow test-ndif test-servers test-servers-slow lint docs benchmark
 
 run: .venv/requirements.installed
 	$(BIN)/python cli.py bed vr --items 60 $(ARGS)
@@ -14,7 +14,11 @@ test-slow: .venv/requirements-dev.installed
 	$(BIN)/python -m pytest -m slow $(ARGS)
 
 test-servers: .venv/requirements-dev.installed
-	tests/real_servers/run.sh $(BIN)/python $(ARGS)
+	tests/real_servers/run.sh $(BIN)/python -m "not slow" $(ARGS)
+
+test-servers-slow: .venv/requirements-dev.installed
+	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-360M-Instruct --include "*.json" --include "*.safetensors"
+	tests/real_servers/run.sh $(BIN)/python -m slow $(ARGS)
 
 # The tests run without a network, so their one real model is fetched first.
 test-ndif: .venv/requirements-dev.installed

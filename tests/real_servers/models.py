@@ -6,6 +6,8 @@ from tests.oracle import Oracle
 from tests.real_servers.convert import convert
 from tests.tiny import SMOL, build
 
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
 
 def smollm2(folder, *, thinking=False):
     """SmolLM2-135M-Instruct in float32.

@@ -1,5 +1,8 @@
-"""`audit --server --model` as a user runs it, against llama.cpp. `-s` prints what it says."""
+"""`audit --server --model` as a user runs it, against real servers. `-s` prints what it says."""
 
+import json
+import shlex
+import sys
 from dataclasses import replace
 
 import pytest
@@ -14,8 +17,8 @@ from tests.cli import as_json, invoke, on, write_lines
 from tests.engine.bench import TOLERANCE, VISIBLE, gap
 from tests.oracle import Oracle
 from tests.real_servers.cases import CASES
-from tests.real_servers.models import smollm3
-from tests.real_servers.server import EXACT, llama_server
+from tests.real_servers.models import smollm2, smollm3
+from tests.real_servers.server import EXACT, llama_server, mlx_server, ollama_server
 from tests.tiny import SMOL
 
 SHORT = [name for name, (least, *_) in CASES.items() if least == 8]
@@ -64,6 +67,34 @@ def test_no_policy_explains_smollm3_since_the_server_rotates_keys_that_have_no_p
     left = gap([log_probs[entry.token_id].item() for entry in top], [entry.log_prob for entry in top])
     print(f"With that layer's moved keys rotated too, the gap is {left:.5f}")
     assert left < TOLERANCE
+
+
+def posting(url, body):
+    """A shell command that sends one request."""
+    script = "import httpx, sys; httpx.post(sys.argv[1], content=sys.argv[2], timeout=60).raise_for_status()"
+    return shlex.join([sys.executable, "-c", script, url, json.dumps(body)])
+
+
+def audit_with_reset(folder, url, command, *flags):
+    names = ("first exchange deleted", "rolled back", "only added to")
+    cases = [case(chat(*CASES[name][1]), chat(*CASES[name][2]), id=name) for name in names]
+    words = ("audit", write_lines(folder / "cases.jsonl", cases), "--server", url, "--out", folder / "run", *flags)
+    print(invoke(*words, "--max-tokens", 8, "--reset-command", command).stdout)
+    result = as_json(*words, "--max-tokens", 8, "--reset-command", command)
+    assert (result["warm"]["tested"], result["warm"]["flips"]) == (len(names), 0)
+    assert result["second_cold"]["largest_gap"] < TOLERANCE
+
+
+def test_ollama_is_reset_by_unloading_its_model(tmp_path):
+    with ollama_server(tmp_path / "server.log", context=2048) as url:
+        audit_with_reset(tmp_path, url, posting(f"{url}/api/generate", {"model": "tested", "keep_alive": 0}))
+
+
+def test_mlx_lm_is_reset_by_asking_for_another_model(tmp_path):
+    (tmp_path / "other").symlink_to(model := smollm2(tmp_path / "model"))
+    body = {"model": str(tmp_path / "other"), "prompt": "Hi", "max_tokens": 1}
+    with mlx_server(tmp_path / "server.log", "0.31.2", model) as url:
+        audit_with_reset(tmp_path, url, posting(f"{url}/v1/completions", body), "--served-model", "default_model")
 
 
 def with_keys_rotated_in_layer(layer, oracle, cached, visible):

@@ -1,53 +1,89 @@
-"""`check-server` as a user runs it, against llama.cpp with and without reuse of moved tokens.
+"""`check-server` as a user runs it, against servers with known faults and their mended releases. `-s` prints it.
 
-The words are drawn afresh on each run, so the second test fails by chance at most once in a thousand.
+Each test puts the scenario that shows the fault, and its slow twin puts them all. The words are drawn afresh on each
+run, so a sound server fails by chance at most once in a thousand.
 """
 
 import json
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from click.testing import CliRunner
 
-from tests.cli import ROOT, invoke
-from tests.real_servers.server import llama_server
+from kvsplice.commands import main
+from tests.cli import as_json
+from tests.engine.bench import slow
+from tests.real_servers import models
+from tests.real_servers.server import llama_server, mlx_server, ollama_server, transformers_server
+from tests.tiny import SMOL
+
+SHORT = ("--passage-tokens", 16)
+both_ways = pytest.mark.parametrize("whole", [False, slow(True)], ids=["quick", "whole"])
 
 
-def check(folder, *flags):
-    with llama_server(folder / "server.log", *flags, share=0.5) as url:
-        words = ["check-server", url, "--out", str(folder / "run")]
-        done = subprocess.run([sys.executable, ROOT / "cli.py", *words], capture_output=True, text=True, check=False)
+def check(url, folder, *flags, only=()):
+    """The stale scenarios, and the result. Every scenario that was run must have been tested."""
+    words = ["check-server", url, "--out", folder / "run", *flags, *(w for name in only for w in ("--scenario", name))]
+    done = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
     print(done.stdout)
-    assert done.returncode in (0, 1), done.stderr
-    return words, done.returncode
+    assert done.exit_code in (0, 1), done.stderr[-2000:]
+    result = as_json(*words, code=done.exit_code)
+    (folder / "result.json").write_text(json.dumps(result))
+    stale = {scenario["name"] for scenario in result["scenarios"] if scenario["verdict"] == "STALE"}
+    assert (result["verdict"], done.exit_code) == (("STALE", 1) if stale else ("NONE-FOUND", 0))
+    return stale, result
 
 
-@pytest.fixture(scope="module")
-def checks(tmp_path_factory):
-    """Side by side, since two servers with a core each finish sooner than each in turn with both."""
-    with ThreadPoolExecutor() as pool:
-        reusing = pool.submit(check, tmp_path_factory.mktemp("reusing"), "--cache-reuse", 256)
-        default = pool.submit(check, tmp_path_factory.mktemp("default"))
-    return {"reusing": reusing, "default": default}
+@both_ways
+@pytest.mark.parametrize("reuses", [True, False], ids=["reuse", "default"])
+def test_llama_cpp_is_stale_only_where_it_moves_tokens(tmp_path, reuses, whole):
+    with llama_server(tmp_path / "server.log", *(("--cache-reuse", 16) if reuses else ())) as url:
+        stale, result = check(url, tmp_path, "--passage-tokens", 32, only=() if whole else ["deleted-turn"])
+    moving = {"deleted-turn", "reordered-passages", "separated-passages", "changed-system"}
+    assert {"deleted-turn"} <= stale <= moving if reuses else not stale
+    assert all(scenario["log_probs"] for scenario in result["scenarios"])
 
 
-def stored(check):
-    words, code = check.result()
-    result = json.loads(invoke(*words, "--json", code=code).stdout)
-    return (result["verdict"], code), {scenario["name"]: scenario for scenario in result["scenarios"]}
+@both_ways
+@pytest.mark.parametrize("version", ["0.31.1", "0.31.2"])
+def test_mlx_lm_kept_the_tokens_where_prompts_part(tmp_path, version, whole):
+    with mlx_server(tmp_path / "server.log", version, models.smollm2(tmp_path / "model", thinking=True)) as url:
+        flags = ("--served-model", "default_model", *SHORT)
+        stale, _ = check(url, tmp_path, *flags, only=() if whole else ["parting-token"])
+    assert "parting-token" in stale if version == "0.31.1" else not stale
 
 
-def test_cache_reuse_is_stale(checks):
-    outcome, scenarios = stored(checks["reusing"])
-    assert outcome == ("STALE", 1)
-    moved = {name for name, scenario in scenarios.items() if scenario["cached_tokens"] > 256} - {"rolled-back-turn"}
-    assert moved == {"deleted-turn", "reordered-passages"}
-    assert {name for name, scenario in scenarios.items() if scenario["verdict"] == "STALE"} <= moved
+@pytest.mark.slow
+def test_mlx_lm_once_mixed_up_concurrent_prompts(tmp_path):
+    with mlx_server(tmp_path / "server.log", "0.31.0", models.smollm2(tmp_path / "model")) as url:
+        stale, _ = check(url, tmp_path, "--served-model", "default_model", *SHORT, only=["concurrent"])
+    assert stale
 
 
-def test_the_default_server_is_not(checks):
-    outcome, scenarios = stored(checks["default"])
-    assert outcome == ("NONE-FOUND", 0)
-    assert all(scenario["log_probs"] and scenario["cached_tokens"] for scenario in scenarios.values())
-    assert scenarios["rolled-back-turn"]["cached_tokens"] > 256 > scenarios["deleted-turn"]["cached_tokens"]
+@both_ways
+@pytest.mark.parametrize("version", ["4.57.6", "5.27.1"])
+def test_transformers_serve_kept_its_own_reply(tmp_path, version, whole):
+    # It gives only text, and the smallest model does not name the word in every scenario even while it is visible.
+    model = models.LARGER if whole else SMOL
+    with transformers_server(tmp_path / "server.log", version) as url:
+        stale, _ = check(url, tmp_path, "--served-model", model, *SHORT, only=() if whole else ["rewritten-reply"])
+    assert stale == ({"rewritten-reply"} if version == "4.57.6" else set())
+
+
+@both_ways
+def test_ollama_gets_only_prompts_that_it_does_not_cut(tmp_path, whole):
+    with ollama_server(log := tmp_path / "server.log", context=256) as url:
+        stale, result = check(url, tmp_path, only=() if whole else ["rolled-back-turn"])
+    assert stale <= {"overflow"}
+    assert result["settings"]["fit"]["passage_tokens"] < 256
+    assert not whole or not result["not_run"]
+    assert "truncating input prompt" in log.read_text(), "the fit never met the end of the context"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["lfm2", "qwen3_5_text"])
+@pytest.mark.parametrize("server", ["llama.cpp", "ollama"])
+def test_a_tiny_hybrid_is_rolled_back_soundly(tmp_path, server, family):
+    _, gguf = models.hybrid(family, tmp_path)
+    log = tmp_path / "server.log"
+    with llama_server(log, model=gguf) if server == "llama.cpp" else ollama_server(log, 4096, gguf) as url:
+        assert not check(url, tmp_path)[0]
