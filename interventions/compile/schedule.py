@@ -219,6 +219,11 @@ class Schedule:
             self.append(step)
         return [Snapshot(node) if node and self._snapshots else None for node in nodes]
 
+    def end_with(self, batches: list[Decoding]) -> None:
+        """Decoding is run last, so no overwrite may come between its steps and take a slot that one has freed."""
+        self._splice([node for batch in batches for node in batch.contexts])
+        self.steps += batches
+
     def _encode_pass(self, nodes: list[Node], wanted: Readouts) -> None:
         # torch before 2.14.1 would give the last token the first one's mask, on CUDA (pytorch/pytorch 191937).
         if self._one_kv_head and len(nodes) > 1 and len(nodes) % 32 == 1:
