@@ -11,12 +11,21 @@ from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, Cell
 from kvsplice.beds.core.probes import Probe
 from kvsplice.beds.items.item import ChatTokens
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.architecture import Architecture
 from kvsplice.interventions.states import Ids, Part, Readers, Span, State
 
-FAMILIES = ("layers", "kv", "tokens", "heads", "dose", "readers")
+FAMILIES = ("layers", "kv", "tokens", "heads", "dose", "readers", "memory")
 DIRECTIONS = ("stale_into_fresh", "fresh_into_stale")
 TOKEN_PARTS = ("first_3", "last_3", "first_half", "second_half", "end_of_turn")
 DOSE_STEPS = 8
+# By a site's `kv`: whether it takes in keys, values, and what a hybrid's tokens write to its recurrent layers.
+_TENSORS = {
+    "both": (True, True, True),
+    "keys": (True, False, False),
+    "values": (False, True, False),
+    "attention K/V": (True, True, False),
+    "recurrent state": (False, False, True),
+}
 
 
 @dataclass(frozen=True)
@@ -71,8 +80,9 @@ class SiteCell(Cell):
         cells = (OFF_RECOMPUTED, OFF_CACHED) if self.direction == DIRECTIONS[0] else (OFF_CACHED, OFF_RECOMPUTED)
         base, other = (cell.state(tokens, turn[:1]) for cell in cells)
         start = len(base.ids) - 1 - reply + offset
-        part = Part(self.site.layers, self.site.heads, self.site.kv != "values", self.site.kv != "keys")
-        part = replace(part, share=1.0 if self.site.dose is None else self.site.dose)
+        keys, values, recurrent = _TENSORS[self.site.kv]
+        share = 1.0 if self.site.dose is None else self.site.dose
+        part = Part(self.site.layers, self.site.heads, keys, values, share, recurrent)
         frozen = base.overlaid(Span(start, length, base, start)) if self.site.tokens == "end_of_turn" else base
         spliced = frozen.overlaid(Span(start, length, other, start, part))
         if self.site.family == "readers":
@@ -92,13 +102,28 @@ def choose_sites(
     *,
     steps: int = DOSE_STEPS,
     query_heads: int = 0,
+    hybrid: Architecture | None = None,
 ) -> list[Site]:
-    """The sites of each family, within `layers` and `heads`. `shape` is the model's (layers, K/V heads)."""
+    """The sites of each family, within `layers` and `heads`. `shape` is the model's (layers, K/V heads).
+
+    `hybrid` is the model, if it has recurrent layers.
+    """
     for what, chosen, count in (("Layer", layers, shape[0]), ("K/V head", heads, shape[1])):
         if outside := [index for index in chosen if not 0 <= index < count]:
             raise KvspliceError(f"{what} {outside[0]} is out of range: this model has 0 to {count - 1}.")
     within = Site("", tuple(sorted(set(layers))) or None, tuple(sorted(set(heads))) or None)
-    depth = within.layers or tuple(range(shape[0]))
+    depth = attending = within.layers or tuple(range(shape[0]))
+    if hybrid:
+        attending = tuple(layer for layer in depth if layer in hybrid.kv_layers)
+        if heads or {"kv", "heads", "readers", "memory"} & {*families}:
+            hybrid.require_kv(depth)
+        # A layer that keeps nothing would seem to carry none of the effect.
+        depth = attending if heads else tuple(layer for layer in depth if layer in hybrid.keeping_layers)
+        if not depth:
+            raise KvspliceError("None of these layers keeps keys and values, or a recurrent state.")
+    if "memory" in families and (heads or not hybrid or hybrid.mixers.keys().isdisjoint(depth)):
+        cause = "this model has none" if not hybrid else "they have no heads" if heads else "--layers names none"
+        raise KvspliceError(f"A sweep over memory needs recurrent layers, and {cause}.")
     if wrong := [width for width in widths if not 1 <= width <= len(depth)]:
         raise KvspliceError(f"A band cannot be {wrong[0]} layers wide: the sweep covers {len(depth)}.")
     changes: dict[str, list[dict[str, Any]]] = {
@@ -107,7 +132,8 @@ def choose_sites(
         "tokens": [{"tokens": part} for part in TOKEN_PARTS],
         "heads": [{"heads": (head,)} for head in within.heads or range(shape[1])],
         "dose": [{"dose": step / steps} for step in range(steps + 1)],
-        "readers": [{}, *({"layers": (n,), "reader": (n, head)} for n in depth for head in range(query_heads))],
+        "readers": [{}, *({"layers": (n,), "reader": (n, head)} for n in attending for head in range(query_heads))],
+        "memory": [{"kv": kv} for kv in ("attention K/V", "recurrent state")],
     }
     return [
         replace(within, family=family, **change) for family in dict.fromkeys(families) for change in changes[family]

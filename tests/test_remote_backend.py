@@ -133,7 +133,7 @@ def test_a_key_for_pinned_models_is_told_those_that_beds_run_on(server, checkpoi
         deployment("org/DeepSeek-R1-Distill-Qwen3"),
         deployment("org/Split-Instruct", gpus=2, actor_class=TENSOR_PARALLEL),
         deployment("org/Unpinned-Instruct", pinned=False),
-        deployment("org/Hybrid-Instruct", model_type="qwen3_next"),
+        deployment("org/Recurrent-Instruct", model_type="mamba"),
         deployment("org/Novel-Instruct", model_type="not_yet_released"),
         {"deployment_level": "COLD", "repo_id": "org/Cold-Instruct"},
     )

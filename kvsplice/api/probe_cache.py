@@ -14,19 +14,19 @@ from kvsplice.api.conversation import Conversation
 from kvsplice.api.questions import Asking, answer_all
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.queries import CacheRead
+from kvsplice.interventions.queries import CacheRead, RecurrentRead
+from kvsplice.interventions.states import State
+from kvsplice.interventions.execution.passes import restore
 
 
 class ProbeCache(DynamicCache):  # type: ignore[misc]
     """A cache that refuses to take its probe twice, since the second pass would read the first one's K/V too.
 
-    `layers` has each layer's keys and values, as [rows, kv_heads, tokens, width]. Decoding on from it is allowed.
+    Decoding on from it is allowed.
     """
 
-    def __init__(self, layers: Sequence[Sequence[Tensor]], probe_tokens: int) -> None:
-        super().__init__()
-        for layer, (keys, values) in enumerate(layers):
-            super().update(keys, values, layer)
+    def __init__(self, filled: DynamicCache, probe_tokens: int) -> None:
+        vars(self).update(vars(filled))
         self._cached_tokens, self._probe_tokens = self.get_seq_length(), probe_tokens
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
@@ -51,19 +51,30 @@ def batched_inputs(engine: Engine, probed: Sequence[tuple[Conversation, str | No
         raise KvspliceError("A batch needs at least one state.")
     states = [conversation.probed(text) for conversation, text in probed]
     new = min(len(state.ids) - len(own.state.ids) for state, (own, _) in zip(states, probed, strict=True))
-    width, layers = max(len(state.ids) for state in states), tuple(range(engine.architecture.layers))
-    reads = (Asking([CacheRead(state, range(len(state.ids) - new), layers)], itemgetter(0)) for state in states)
-    rows = answer_all(engine, reads)
+    width, model = max(len(state.ids) for state in states), engine.architecture
+
+    def reading(state: State) -> Asking[Any]:
+        length = len(state.ids) - new
+        recurrent = [RecurrentRead(state, length)] if model.mixers else []
+        return Asking([CacheRead(state, range(length), model.kv_layers), *recurrent], tuple)
 
     def stacked(tensors: Sequence[Tensor]) -> Tensor:
         return torch.stack([torch.nn.functional.pad(x, (0, 0, width - new - x.shape[1], 0)) for x in tensors])
 
-    cached = [[stacked(tensors) for tensors in zip(*pairs, strict=True)] for pairs in zip(*rows, strict=True)]
-    device = cached[0][0].device
+    rows = answer_all(engine, map(reading, states))
+    # Made with a config, an attention-only model's cache would crop to its windows.
+    cache = DynamicCache(config=probed[0][0].layout.chat.checkpoint.config if model.mixers else None)
+    for layer, by_row in zip(model.kv_layers, zip(*(row[0] for row in rows), strict=True), strict=True):
+        keys, values, *_ = map(stacked, zip(*by_row, strict=True))
+        cache.update(keys, values, layer)
+    for layer in model.mixers:
+        held = [row[1][layer] for row in rows]
+        restore(cache.layers[layer], {name: torch.cat([own[name] for own in held]) for name in held[0]}, width - new)
+    device = cache.layers[model.kv_layers[0]].keys.device
     lengths = torch.tensor([[len(state.ids)] for state in states], device=device)
     return {
         "input_ids": torch.tensor([state.ids[-new:] for state in states], device=device),
         "position_ids": lengths + torch.arange(-new, 0, device=device),
         "attention_mask": (torch.arange(width, device=device) >= width - lengths).long(),
-        engine.cache_name: ProbeCache(cached, new),
+        engine.cache_name: ProbeCache(cache, new),
     }

@@ -27,7 +27,7 @@ from kvsplice.tasks.beds import Experiment
 from kvsplice.transcripts.case_file import DEFAULT_TURNS, EDITS, cases_from
 from kvsplice.transcripts.cases import MAX_TOKENS
 from kvsplice.transcripts.logs import LogEntry
-from kvsplice.transcripts.policies import DEFAULT_POLICIES, read_policies
+from kvsplice.transcripts.policies import policies_for
 from kvsplice.views.export import measurements_frame
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def run_audit(
     cases: Iterable[Any],
     model: Model,
     *,
-    policies: str | Sequence[str] = DEFAULT_POLICIES,
+    policies: str | Sequence[str] | None = None,
     edit: str | None = None,
     turns: int = DEFAULT_TURNS,
     max_tokens: int = 1024,
@@ -95,7 +95,7 @@ def run_audit(
         raise KvspliceError(f"{requirement}.")
     file = cases_from(starmap(LogEntry, enumerate(cases, 1)), Path("cases"), edit, turns)
     settings = AuditSettings(layout=model._handle.chat.layout, moved_keys=moved_keys, max_tokens=max_tokens)
-    named = read_policies([policies] if isinstance(policies, str) else policies)
+    named = policies_for(model._handle.checkpoint.architecture, [policies] if isinstance(policies, str) else policies)
     with TemporaryDirectory() as scratch:
         task = Audit(model._handle, file, named, settings, Path(out or scratch).expanduser(), fail_over=fail_over)
         task.vet()

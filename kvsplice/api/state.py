@@ -82,15 +82,17 @@ class StaleState:
         heads: Indices = None,
         keys: bool = True,
         values: bool = True,
+        recurrent: bool = True,
         turn: int | None = None,
     ) -> StaleState:
         """The K/V at `share` of the way from fresh (0) to stale (1), from the first stale token on or in one `turn`.
 
-        The other arguments choose a part of them to set. The rest stays as it is in this state.
+        The other arguments choose a part of them to set. The rest stays as it is in this state. `recurrent` is
+        what a hybrid's tokens write to its recurrent layers, which is no part of any head, or of keys or values alone.
         """
         if not 0 <= share <= 1:
             raise KvspliceError(f"The share must be from 0 to 1, not {share}. To go further, use steer.")
-        part = Part(indices(layers, "Layers"), indices(heads, "Heads"), keys, values, float(share))
+        part = Part(indices(layers, "Layers"), indices(heads, "Heads"), keys, values, float(share), recurrent)
         return self._with(lambda own: own.mixed(part, turn))
 
     def steer(self, vectors: Mapping[int, Any], scale: float = 1.0, *, turn: int | None = None) -> StaleState:
@@ -146,14 +148,16 @@ class StaleState:
 
     def kv(self, layers: Indices = None, *, turn: int | None = None) -> dict[int, tuple[Tensor, Tensor]]:
         """By layer, a turn's keys and values as they are cached, each [kv_heads, tokens, width], in float32."""
-        chosen = indices(layers, "Layers")
-        chosen = every_layer(self._handle) if chosen is None else chosen
+        architecture, chosen = self._handle.checkpoint.architecture, indices(layers, "Layers")
+        chosen = architecture.kv_layers if chosen is None else chosen
+        for layer in chosen:
+            architecture.require_kv((layer,))
         positions = self._layout.text_of(self._layout.turn_index(turn))
         (pairs,) = self._handle.engine.run([CacheRead(self._conversation.state, positions, chosen)])
         # Cloned, since a tensor from inference mode could not be changed or trained with.
         return {
             layer: (keys.cpu().float().clone(), values.cpu().float().clone())
-            for layer, (keys, values) in zip(chosen, pairs, strict=True)
+            for layer, (keys, values, *_) in zip(chosen, pairs, strict=True)
         }
 
     def attention(self, text: str | None = None, *, by_token: bool = False, turn: Indices = None) -> pd.DataFrame:
@@ -167,10 +171,9 @@ class StaleState:
         regions = self._regions(indices(turn, "Turns")) | {"probe": self._layout.probe_of(text)}
         query = Attention(self._conversation.probed(text), regions["probe"], tuple(regions.values()))
         (shares,) = self._handle.engine.run([query])
-        _, layers, heads, _ = shares.shape
-        index = pd.MultiIndex.from_product(
-            [query.indices, range(layers), range(heads)], names=["position", "layer", "head"]
-        )
+        (_, count, heads, _), architecture = shares.shape, self._handle.checkpoint.architecture
+        layers = architecture.kv_layers if architecture.mixers else range(count)
+        index = pd.MultiIndex.from_product([query.indices, layers, range(heads)], names=["position", "layer", "head"])
         frame = pd.DataFrame(shares.flatten(0, 2).numpy(), index=index, columns=list(regions))
         return frame if by_token else frame.groupby(["layer", "head"]).mean()
 

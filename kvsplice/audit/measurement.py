@@ -6,14 +6,16 @@ from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from kvsplice.audit.preparation import Earlier, PreparedCase
 from kvsplice.audit.rows import PROBE_ROWS, AnswerRow, AuditRows, ProbeRow
 from kvsplice.beds.core.probes import Choice
 from kvsplice.interventions.engine import Engine, Listener
+from kvsplice.interventions.job import RecurrentStates
 from kvsplice.interventions.models.renderer import user
-from kvsplice.interventions.queries import CacheRead, Divergence, Generate, Generation, Query, Score, TopTokens, choice
+from kvsplice.interventions.queries import CacheRead, Divergence, Generate, Generation, Query, RecurrentRead, Score, TopTokens, choice
 from kvsplice.interventions.states import Held, Span, State
 from kvsplice.transcripts.policies import KEEP_ALL, RECOMPUTE, Served
 from kvsplice.transcripts.rendering import shared
@@ -84,9 +86,9 @@ class CaseWork:
         store({self._fresh: reference} if writing else {})
         checks = {own.state: self._check(own.state, reference) for own in served.values() if own.stale}
         probes = [asked for key, policies in lacking.probes.items() for asked in self._ask(*key, policies)]
-        reads = {own.state: self._read(own.state) for own in self._served.values() if hold and own.stale}
+        reads = {own.state: self._reads(own.state) for own in self._served.values() if hold and own.stale}
         scores = (query for own in served.values() for query in self._scores(own.state))
-        answered |= yield [*checks.values(), *scores, *(probe.query for probe in probes), *reads.values()]
+        answered |= yield [*checks.values(), *scores, *(probe.query for probe in probes), *chain(*reads.values())]
 
         starts = {state: self._start(check, answered[check]) for state, check in checks.items()}
         unended = {state: self._generate(state, start.ids) for state, start in starts.items() if start.truncated}
@@ -98,7 +100,7 @@ class CaseWork:
         store(
             {state: replace(decoded[rest], ids=starts[state].ids + decoded[rest].ids) for state, rest in rests.items()}
         )
-        held = {state: _holding(state, answered[read]) for state, read in reads.items()}
+        held = {state: _holding(state, *(answered[read] for read in own)) for state, own in reads.items()}
         self._served = {p: replace(own, state=held.get(own.state, own.state)) for p, own in self._served.items()}
 
     def _cap(self, state: State) -> int:
@@ -119,8 +121,10 @@ class CaseWork:
         choices = tuple(self._prepared.choices.values())
         return Divergence(state, self._fresh), Score(state.then(self._prepared.transcript.header), choices)
 
-    def _read(self, state: State) -> CacheRead:
-        return CacheRead(state, range(len(state.ids)), tuple(range(self._chat.checkpoint.architecture.layers)))
+    def _reads(self, state: State) -> list[Query]:
+        layers = tuple(range(self._chat.checkpoint.architecture.layers))
+        carried = (RecurrentRead(carry.source, len(carry.source.ids)) for carry in state.carries)
+        return [CacheRead(state, range(len(state.ids)), layers), *carried]
 
     def _row(self, policy: str, served: Served, answer: Generation, answered: Mapping[Query, Any]) -> AnswerRow:
         kl, log_probs = (answered[query] for query in self._scores(served.state))
@@ -197,6 +201,8 @@ def run_rounds(engine: Engine, work: list[Rounds], listener: Listener) -> None:
         engine.deliver(groups, take, listener.counting(share))
 
 
-def _holding(state: State, layers: Sequence[tuple[Any, Any]]) -> State:
-    """The same state, with `layers` as its K/V in place of the way to compute them."""
-    return State(state.ids, (Span(0, len(state.ids), State(state.ids, held=Held.on_cpu(layers)), 0),))
+def _holding(state: State, layers: Sequence[Sequence[Any]], *carried: RecurrentStates) -> State:
+    """The same state, with its K/V and any recurrent states that it carries in place of the way to compute them."""
+    held = Span(0, len(state.ids), State(state.ids, held=Held.on_cpu(layers)), 0)
+    carries = tuple(carry.holding(states) for carry, states in zip(state.carries, carried, strict=True))
+    return State(state.ids, (held,), carries=carries)

@@ -32,7 +32,7 @@ from kvsplice.tasks.prediction import Predictor
 from kvsplice.tasks.replay import Replayer
 from kvsplice.transcripts.case_file import DEFAULT_TURNS, EDITS, CaseFile, read_cases
 from kvsplice.transcripts.cases import EXAMPLES, MAX_TOKENS
-from kvsplice.transcripts.policies import DEFAULT_POLICIES, read_policies
+from kvsplice.transcripts.policies import DEFAULT_POLICIES, policies_for, read_policies
 from kvsplice.views.audits import audit_document
 from kvsplice.views.replays import replay_cost, replay_document
 from kvsplice.views.terminal import print_blocks, print_document, print_json, say, verbatim
@@ -49,7 +49,7 @@ _PREDICTION_OPTIONS = ("policies", "moved_keys", "revision", "dtype", "device", 
     multiple=True,
     default=DEFAULT_POLICIES,
     show_default=True,
-    help="May be repeated. Servers use prefix, llama.cpp:N or chunks:K.",
+    help="May be repeated. Servers use prefix, llama.cpp:N or chunks:K. keep-recurrent is only for a hybrid.",
 )
 @click.option("--edit", type=click.Choice(list(EDITS)), help="Make cases from whole conversations by this edit.")
 @click.option(
@@ -105,25 +105,27 @@ def audit(file: Path, policies: tuple[str, ...], fail_over: float | None, server
     """
     if fail_over is not None and math.isnan(fail_over):
         raise click.BadParameter("it must be a number from 0 to 1.", param_hint="--fail-over")
+    named = policies if _was_given("policies") else None
     with errors_exit_with_2():
         if server is None:
             _refuse((*SERVER_OPTIONS, "reset_command"), "needs --server")
-            gate = _simulate(file, read_policies(policies), fail_over, options)
+            gate = _simulate(file, named and read_policies(named), fail_over, options)
         else:
             _refuse(_SIMULATION_OPTIONS, "is for a simulated audit, and cannot go with --server")
             _refuse(() if options["model"] else _PREDICTION_OPTIONS, "needs --model, when it goes with --server")
-            gate = _replay(file, server, policies if _was_given("policies") else None, fail_over, options)
+            gate = _replay(file, server, named, fail_over, options)
     if gate and not gate.passed:
         raise SystemExit(1)
 
 
-def _simulate(path: Path, policies: list[str], fail_over: float | None, options: dict[str, Any]) -> RiskGate | None:
+def _simulate(path: Path, named: Sequence[str] | None, fail_over: float | None, options: dict[str, Any]) -> RiskGate | None:
     if options["shard"] and fail_over is not None:
         raise click.UsageError(
             "--fail-over cannot go with --shard. Merge the shards, and give it with that folder as --out."
         )
     file, handle, shard = open_cases(path, options), open_model(options), options["shard"]
     folder, readout = options["out"] or default_folder(handle, shard), options["readout"] if options["probes"] else None
+    policies = policies_for(handle.checkpoint.architecture, named)
     task = Audit(handle, file, policies, audit_settings(options), folder, readout, fail_over, shard)
     task.vet()
     list_bad_cases(file, skip=options["skip_bad"])

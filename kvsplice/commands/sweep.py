@@ -53,7 +53,7 @@ def _numbers(context: click.Context, parameter: click.Parameter, text: str | Non
 @model_options
 @shared.output_options
 def sweep(probe: str | None, bed_file: Path | None, readout: str, over: tuple[str, ...], **options: Any) -> None:
-    """Localise the effect by layer, K or V, token, head, dose or reader.
+    """Localise the effect by layer, K or V, token, head, dose or reader, or in a hybrid by kind of memory.
 
     Repeat --over for several kinds of part. Sweeps are exploratory, and resume like beds.
     """
@@ -70,6 +70,7 @@ def sweep(probe: str | None, bed_file: Path | None, readout: str, over: tuple[st
         options["widths"],
         steps=options["steps"],
         query_heads=architecture.heads,
+        hybrid=architecture if architecture.mixers else None,
     )
     experiment.add_sweep(
         SweepRecord(

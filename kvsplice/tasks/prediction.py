@@ -37,7 +37,7 @@ from kvsplice.transcripts.policies import (
     SWA_FULL,
     Served,
     is_switched_off,
-    read_policies,
+    policies_for,
     serve,
 )
 from kvsplice.transcripts.rendering import require_conversations
@@ -50,6 +50,7 @@ SERVER_POLICIES = (
     "chunks:16",
     "keep-downstream",
     "keep-all",
+    "keep-recurrent",
 )
 NO_LOG_PROBS = "the server gave no log-probabilities of this model's tokens"
 OTHER_PROMPT = "the server's prompt has another length than this model's template gives"
@@ -68,7 +69,8 @@ class Predictor(ModelTask[Case, None]):
     def __post_init__(self) -> None:
         self.path, architecture = self.folder / MODEL_FOLDER, self.handle.checkpoint.architecture
         # A sound cache is always a candidate. `recompute` is the same state, under a count that no warm answer has.
-        self.policies = [p for p in read_policies([PREFIX, *(self.named or SERVER_POLICIES)]) if p != RECOMPUTE]
+        named = [PREFIX, *self.named] if self.named else None
+        self.policies = [p for p in policies_for(architecture, named, SERVER_POLICIES) if p != RECOMPUTE]
         if not self.named:
             self.policies += [p.replace(LLAMA_CPP, SWA_FULL) for p in self.policies if is_switched_off(p, architecture)]
 

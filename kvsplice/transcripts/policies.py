@@ -11,7 +11,7 @@ from rapidfuzz.distance import Prefix
 
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.architecture import Architecture
-from kvsplice.interventions.states import Ids, Span, State
+from kvsplice.interventions.states import Carry, Ids, Span, State
 from kvsplice.transcripts.alignment import TokenBlock
 from kvsplice.transcripts.rendering import position_map
 
@@ -23,13 +23,14 @@ PREFIX = "prefix"
 KEEP_ALL = "keep-all"
 KEEP_DOWNSTREAM = "keep-downstream"
 KEEP_REPLIES = "keep-replies"
-NAMED = (RECOMPUTE, PREFIX, KEEP_ALL, KEEP_DOWNSTREAM, KEEP_REPLIES)
+KEEP_RECURRENT = "keep-recurrent"
+NAMED = (RECOMPUTE, PREFIX, KEEP_ALL, KEEP_DOWNSTREAM, KEEP_REPLIES, KEEP_RECURRENT)
 # These never keep a stale token.
 EXACT = (RECOMPUTE, PREFIX)
 # These take a number of tokens after a colon.
 SIZED = WINDOW, LLAMA_CPP, SWA_FULL, CHUNKS = ("window", "llama.cpp", "llama.cpp-swa-full", "chunks")
 
-DEFAULT_POLICIES = (RECOMPUTE, KEEP_ALL, KEEP_DOWNSTREAM, KEEP_REPLIES, "window:4", "window:16", "window:64")
+DEFAULT_POLICIES = (RECOMPUTE, KEEP_ALL, KEEP_DOWNSTREAM, KEEP_REPLIES, KEEP_RECURRENT, "window:4", "window:16", "window:64")
 MAX_POLICIES = 64
 
 # A shorter match is a stock phrase, which no retrieval cache would hold as a passage.
@@ -80,6 +81,25 @@ def policy_order(policy: str) -> tuple[int, int]:
     return (*NAMED, *SIZED, kind).index(kind), int(size) if size.isdecimal() else 0
 
 
+def obstacle_to(policy: str, model: Architecture) -> str:
+    """Why the policy has no meaning on this model, if it has none."""
+    if policy == KEEP_RECURRENT and not model.mixers:
+        return "this model has no recurrent layers"
+    if _least_match(policy) is not None and model.mixers:
+        return "llama.cpp's rule moves only keys and values, and this model also has a recurrent state"
+    return ""
+
+
+def policies_for(model: Architecture, named: Iterable[str] | None, usual: Iterable[str] = DEFAULT_POLICIES) -> list[str]:
+    """Those that were `named`, or else the `usual` ones that have a meaning on this model."""
+    if named is None:
+        return [policy for policy in read_policies(usual) if not obstacle_to(policy, model)]
+    for policy in (policies := read_policies(named)):
+        if obstacle := obstacle_to(policy, model):
+            raise KvspliceError(f"The policy {policy} cannot be simulated: {obstacle}.")
+    return policies
+
+
 def is_switched_off(policy: str, model: Architecture) -> bool:
     """llama.cpp moves no K/V on a model with a sliding window or chunks, unless it is run with `--swa-full`."""
     return size_of(policy, LLAMA_CPP) is not None and bool(model.masking["window"] or model.masking["chunk"])
@@ -97,6 +117,8 @@ def serve(policy: str, transcript: Transcript, cache: Cache | None = None, *, ro
     if policy == KEEP_ALL:
         alike = min(Prefix.similarity(held.ids, visible), len(visible) - 1, right)
         return Served(held.then(transcript.new_turns), [(alike, len(held.ids))], len(held.ids))
+    if policy == KEEP_RECURRENT:
+        return _not_rewound(transcript, held, right)
     # llama.cpp has no setting that leaves moved keys at their old positions.
     rotate = rotate or _least_match(policy) is not None
     kept = [] if visible[: len(cached)] == cached else [block for block in _kept(policy, transcript) if block.length]
@@ -120,6 +142,17 @@ def cache_left(policy: str, served: Served, earlier: Transcript, later: Transcri
         reply = later.cached[kept:]
     right = served.stale[0][0]
     return Cache(served.state.start(kept).then(reply), right) if right < kept else None
+
+
+def _not_rewound(transcript: Transcript, held: State, right: int) -> Served:
+    """K/V are cut back to the common prefix, and all after it is encoded on the state in which the cache ended."""
+    visible, prefix = transcript.visible, transcript.identical
+    start, rewinds = held.start(prefix), prefix < len(held.ids)
+    # A reply only ever replaces what follows the body, so nothing goes back to a state from before such an edit.
+    carries = () if rewinds and prefix < transcript.body else start.carries
+    carries += (Carry(prefix, held),) * rewinds
+    spans = (Span(0, prefix, held, 0),) * (right < prefix)
+    return Served(State(visible, spans, carries=carries), [(min(right, prefix), len(visible))], prefix)
 
 
 def _read_policy(text: str) -> str:

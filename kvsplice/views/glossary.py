@@ -7,6 +7,7 @@ from kvsplice.transcripts.policies import (
     CHUNKS,
     KEEP_ALL,
     KEEP_DOWNSTREAM,
+    KEEP_RECURRENT,
     KEEP_REPLIES,
     LLAMA_CPP,
     PREFIX,
@@ -97,6 +98,7 @@ SWEEP_TERMS = {
     ),
     "dose": "How far the keys and values are moved from one cache to the other, from 0 to 1.",
     "reader": "One query head in one layer, which alone reads the other cache.",
+    "recurrent state": "What a hybrid's recurrent layers keep of the text, in place of each token's keys and values.",
 }
 AUDIT_TERMS = {
     "case": "One conversation before and after an edit, with the turn that the model must answer next.",
@@ -115,6 +117,7 @@ POLICIES = {
     KEEP_ALL: "Keeps the old cache whole, so that the model never sees the edit.",
     KEEP_DOWNSTREAM: "Encodes the edited tokens, and keeps the old cache of the unchanged tokens after them.",
     KEEP_REPLIES: "Keeps the old cache of the assistant's unchanged turns only, as in the study.",
+    KEEP_RECURRENT: "On a hybrid, encodes all from the first edit on again, but does not rewind the recurrent state.",
     WINDOW: "As keep-downstream, but also encodes the given number of tokens after each edit.",
     LLAMA_CPP: "Follows llama.cpp's --cache-reuse: after a deletion, it keeps matches of at least the given length.",
     SWA_FULL: "As llama.cpp, where the server is run with --swa-full on a model with a sliding window.",

@@ -13,11 +13,9 @@ from transformers import AutoConfig
 @pytest.mark.parametrize(
     ("model_type", "settings", "reason"),
     [
-        ("mamba", {}, "recurrent or hybrid"),
-        ("rwkv", {}, "recurrent or hybrid"),
-        ("recurrent_gemma", {}, "recurrent or hybrid"),
-        ("qwen3_next", {}, "recurrent or hybrid"),
-        ("jamba", {}, "cannot be spliced"),
+        ("mamba", {}, "no attention layers"),
+        ("rwkv", {}, "no attention layers"),
+        ("recurrent_gemma", {}, "cannot be spliced"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
         ("llama", {}, "no tokenizer files"),
     ],

@@ -58,11 +58,9 @@ def test_keys_that_are_moved_wrongly_cost_only_that_capability(unproved, monkeyp
         architecture.turnings()
 
 
-@pytest.mark.parametrize(
-    "model_type", ["falcon_h1", "granitemoehybrid", "jamba", "mamba", "nemotron_h", "qwen3_5", "qwen3_next", "rwkv"]
-)
-def test_recurrent_and_hybrid_models_are_refused_as_such(model_type):
-    with pytest.raises(KvspliceError, match="recurrent or hybrid"):
+@pytest.mark.parametrize("model_type", ["mamba", "mamba2", "rwkv"])
+def test_a_model_without_attention_is_refused_as_such(model_type):
+    with pytest.raises(KvspliceError, match="has no attention layers"):
         admit(AutoConfig.for_model(model_type), "x")
 
 
