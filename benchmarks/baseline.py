@@ -1,8 +1,8 @@
 """The careful nnsight script that a researcher would write: `python -m benchmarks.baseline TASK ANSWERS`.
 
-It is for Llama-like models, and is given its token ids ready-made by `task.py`. Replies are generated in one batch.
-Per item there is one batched capture of the source passes, one batched trace per cell for the choices, and one
-batched `generate` for the free text. Logits are computed at the last position only.
+It is for Llama-like models and Qwen3.5, and is given its token ids ready-made by `task.py`. Replies are generated in
+one batch. Per item there is one batched capture of the source passes, one batched trace per cell for the choices, and
+one batched `generate` for the free text. Logits are computed at the last position only.
 """
 
 from __future__ import annotations
@@ -27,8 +27,11 @@ class Baseline:
         # output layer one row at a time, and so reads the model's largest matrix once for each row.
         self.module: Any = AutoModelForCausalLM.from_pretrained(task.model, dtype=task.dtype, device_map=task.device)
         self.model, self.task = nnsight.NNsight(self.module), task
-        attention = [layer.self_attn for layer in self.model.model.layers]
-        self.projections = [projection for block in attention for projection in (block.k_proj, block.v_proj)]
+        layers = self.model.model.layers
+        if "linear_attention" in getattr(self.module.config, "layer_types", ()):
+            self.projections = [layer.input_layernorm for layer in layers]
+        else:
+            self.projections = [part for layer in layers for part in (layer.self_attn.k_proj, layer.self_attn.v_proj)]
         self.greedy = {"do_sample": False, "eos_token_id": task.stops, "pad_token_id": task.stops[0]}
         self.greedy |= {"output_logits": True, "return_dict_in_generate": True}
 

@@ -13,7 +13,6 @@ from pydantic import BaseModel
 
 from kvsplice.store.run import Run
 
-_ROLES = ("original", "edited", "donor")
 _TEXT_TOKENS = 32
 # In nats. Rounding can tip a near tie, so two texts may part, but only where their tokens lay this close.
 AGREEMENT = {"float32": 1e-3, "bfloat16": 1.0, "float16": 1.0}
@@ -74,7 +73,9 @@ def task_of(run: Run, design: Sequence[ProbedCell], chat: Chat, dtype: str, devi
 
 
 def _item_task(run: Run, item: Item, design: Sequence[ProbedCell], chat: Chat) -> ItemTask:
-    openings = {role: chat.opening(item.wording(role)) for role in _ROLES}
+    design = [probed for probed in design if probed.cell.applies_to(item)]
+    roles = list(dict.fromkeys(role for cell, _ in design for role in (cell.visible, cell.source)))
+    openings = {role: chat.opening(item.wording(role)) for role in roles}
     by_cell, texts = defaultdict(list), []
     for probed in design:
         probe, opening = probed.probe, openings[probed.cell.visible]
@@ -82,7 +83,7 @@ def _item_task(run: Run, item: Item, design: Sequence[ProbedCell], chat: Chat) -
             measured, order = run.rows[key], key[3]
             prompt = probe.prompt(probe.text, order) if isinstance(probe, Choice) else probe.text
             ids = list(opening + item.reply_ids + chat.probe_turn(prompt))
-            row = Row(ids=ids, start=len(opening), source=_ROLES.index(probed.cell.source))
+            row = Row(ids=ids, start=len(opening), source=roles.index(probed.cell.source))
             if isinstance(probe, Choice):
                 assert measured.log_odds is not None
                 row.options, row.log_odds = [token for (token,) in probe.continuations(chat, order)], measured.log_odds
@@ -93,7 +94,7 @@ def _item_task(run: Run, item: Item, design: Sequence[ProbedCell], chat: Chat) -
     return ItemTask(
         prompt=list(chat.generation_prompt(item.question)),
         reply=list(item.reply_ids),
-        sources=[list(openings[role] + item.reply_ids) for role in _ROLES],
+        sources=[list(openings[role] + item.reply_ids) for role in roles],
         choices=list(by_cell.values()),
         texts=texts,
     )

@@ -199,7 +199,7 @@ class Job(TypedDict):
     reads_attention: bool
     # Per layer, or empty if no step moves keys. `None` is a layer without positions.
     turnings: list[Turning | None]
-    # Per layer that keeps K/V (heads, key width, value width), or empty if no step depends on how the cache is laid out.
+    # Per layer that keeps K/V (heads, key width, value width), or empty if no step depends on the cache's layout.
     cache_shapes: list[tuple[int, int, int]]
 
 

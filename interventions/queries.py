@@ -89,7 +89,7 @@ class Divergence:
 class CacheDistance:
     """A request to compare two caches.
 
-    It is answered, per layer that keeps anything, by how far two states' K/V at `indices` differ, relative to their size.
+    It is answered, per layer that keeps anything, by the relative distance between two states' K/V at `indices`.
     """
 
     state: State

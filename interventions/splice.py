@@ -32,8 +32,12 @@ def execute(model: Any, job: Job, report: Report | None = None) -> Output:
     """Run the job's steps on an nnsight model. `report` hears of each answer that is ready before the job ends."""
     with torch.no_grad():
         run = start(model, job, report)
-        actions: dict[str, Any] = {"encode": encode, "overwrite": overwrite, "add": add, "load": load, "read": read}
-        actions |= {
+        actions: dict[str, Any] = {
+            "encode": encode,
+            "overwrite": overwrite,
+            "add": add,
+            "load": load,
+            "read": read,
             "compare": compare,
             "recall": recall,
             "load snapshot": load_snapshot,
@@ -105,9 +109,8 @@ def overwrite(run: Execution, step: Overwrite) -> None:
         for index, bank in enumerate(banks_of(run, layer)):
             if not wanted[index]:
                 continue
-            heads = torch.tensor(range(len(bank)) if step["heads"] is None else step["heads"], dtype=torch.long)[
-                :, None
-            ]
+            chosen = range(len(bank)) if step["heads"] is None else step["heads"]
+            heads = torch.tensor(chosen, dtype=torch.long)[:, None]
             stale = bank[heads, source]
             if step["moves"] and turning and turning["tensor"] == index:
                 stale = turned(stale, step["moves"], turning)

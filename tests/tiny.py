@@ -141,7 +141,12 @@ _NEMOTRON = {
     "moe_shared_expert_intermediate_size": 32,
 }
 # A convolution does not reach from the question to the reply, so only a second attention layer has stale K/V.
-_CONVOLVED = {**_GROUPED, "num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2, "block_auto_adjust_ff_dim": False}
+_CONVOLVED = {
+    **_GROUPED,
+    "num_hidden_layers": 4,
+    "layer_types": ["conv", "full_attention"] * 2,
+    "block_auto_adjust_ff_dim": False,
+}
 _SIGHT = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 _SIGHT |= {"image_size": 28, "patch_size": 14}
 _QWEN_SIGHT = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}

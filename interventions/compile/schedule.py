@@ -258,8 +258,9 @@ class Schedule:
         stand_ins = [(heads, [a for a, _ in pairs], [b for _, b in pairs]) for heads, pairs in by_heads.items()]
         attended = [(row, *entry) for row, node in enumerate(nodes) for entry in wanted.attended.get(node, ())]
         recalls, paths = recurrent
-        for step in (*recalls, Pass(reads, nodes, runs, readouts, tops, stand_ins, attended, paths)):
-            self.append(step)
+        for recall in recalls:
+            self.append(recall)
+        self.append(Pass(reads, nodes, runs, readouts, tops, stand_ins, attended, paths))
 
     def _splice(self, nodes: list[Node]) -> None:
         missing = [node for node in dict.fromkeys(nodes) if not node.is_encoded and node not in self._spliced]

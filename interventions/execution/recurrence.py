@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def mix_by_path(run: Execution, step: Encode) -> None:
-    """During a packed pass, run each recurrent layer on the pass's paths in place of its one row, and bank its inputs."""
+    """In a packed pass, run each recurrent layer on the pass's paths in place of its one row, and bank its inputs."""
     batches = [laid_out(paths, len(step["replayed"])) for paths in step["paths"]]
     for layer, mixer in run["mixers"].items():
         bank, own = run["inputs"][layer][0], mixer["norm"].output[0]

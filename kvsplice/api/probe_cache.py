@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -14,9 +13,9 @@ from kvsplice.api.conversation import Conversation
 from kvsplice.api.questions import Asking, answer_all
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.execution.passes import restore
 from kvsplice.interventions.queries import CacheRead, RecurrentRead
 from kvsplice.interventions.states import State
-from kvsplice.interventions.execution.passes import restore
 
 
 class ProbeCache(DynamicCache):  # type: ignore[misc]
@@ -26,7 +25,7 @@ class ProbeCache(DynamicCache):  # type: ignore[misc]
     """
 
     def __init__(self, filled: DynamicCache, probe_tokens: int) -> None:
-        vars(self).update(vars(filled))
+        self.__dict__.update(vars(filled))
         self._cached_tokens, self._probe_tokens = self.get_seq_length(), probe_tokens
 
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:

@@ -15,7 +15,17 @@ from kvsplice.beds.core.probes import Choice
 from kvsplice.interventions.engine import Engine, Listener
 from kvsplice.interventions.job import RecurrentStates
 from kvsplice.interventions.models.renderer import user
-from kvsplice.interventions.queries import CacheRead, Divergence, Generate, Generation, Query, RecurrentRead, Score, TopTokens, choice
+from kvsplice.interventions.queries import (
+    CacheRead,
+    Divergence,
+    Generate,
+    Generation,
+    Query,
+    RecurrentRead,
+    Score,
+    TopTokens,
+    choice,
+)
 from kvsplice.interventions.states import Held, Span, State
 from kvsplice.transcripts.policies import KEEP_ALL, RECOMPUTE, Served
 from kvsplice.transcripts.rendering import shared

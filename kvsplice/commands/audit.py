@@ -118,7 +118,9 @@ def audit(file: Path, policies: tuple[str, ...], fail_over: float | None, server
         raise SystemExit(1)
 
 
-def _simulate(path: Path, named: Sequence[str] | None, fail_over: float | None, options: dict[str, Any]) -> RiskGate | None:
+def _simulate(
+    path: Path, named: Sequence[str] | None, fail_over: float | None, options: dict[str, Any]
+) -> RiskGate | None:
     if options["shard"] and fail_over is not None:
         raise click.UsageError(
             "--fail-over cannot go with --shard. Merge the shards, and give it with that folder as --out."

@@ -115,7 +115,7 @@ def read_server_check(path: Path) -> ServerCheck:
     settings, trials = stored.begun.settings, stored[TRIALS].values()
     is_whole = len(trials) == settings.trials * len(settings.planned)
     scenarios = [judge_scenario(name, stored.of(name), settings) for name in settings.planned] if is_whole else []
-    unasked = dict.fromkeys((name for name in SCENARIOS if name not in settings.scenarios), "it was not asked for")
+    unasked = dict.fromkeys((name for name in SCENARIOS if name not in settings.scenarios), "--scenario named others")
     verdict = overall_verdict(scenarios)
     counts = [count for trial in trials for count in (trial.history_tokens, trial.prompt_tokens)]
     return ServerCheck(

@@ -30,7 +30,16 @@ EXACT = (RECOMPUTE, PREFIX)
 # These take a number of tokens after a colon.
 SIZED = WINDOW, LLAMA_CPP, SWA_FULL, CHUNKS = ("window", "llama.cpp", "llama.cpp-swa-full", "chunks")
 
-DEFAULT_POLICIES = (RECOMPUTE, KEEP_ALL, KEEP_DOWNSTREAM, KEEP_REPLIES, KEEP_RECURRENT, "window:4", "window:16", "window:64")
+DEFAULT_POLICIES = (
+    RECOMPUTE,
+    KEEP_ALL,
+    KEEP_DOWNSTREAM,
+    KEEP_REPLIES,
+    KEEP_RECURRENT,
+    "window:4",
+    "window:16",
+    "window:64",
+)
 MAX_POLICIES = 64
 
 # A shorter match is a stock phrase, which no retrieval cache would hold as a passage.
@@ -90,7 +99,9 @@ def obstacle_to(policy: str, model: Architecture) -> str:
     return ""
 
 
-def policies_for(model: Architecture, named: Iterable[str] | None, usual: Iterable[str] = DEFAULT_POLICIES) -> list[str]:
+def policies_for(
+    model: Architecture, named: Iterable[str] | None, usual: Iterable[str] = DEFAULT_POLICIES
+) -> list[str]:
     """Those that were `named`, or else the `usual` ones that have a meaning on this model."""
     if named is None:
         return [policy for policy in read_policies(usual) if not obstacle_to(policy, model)]

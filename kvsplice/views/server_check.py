@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Mapping
 
 from kvsplice.servers.result import Reproduction, ScenarioResult, ServerCheck, ServerVerdict
+from kvsplice.servers.scenarios import REWRITTEN_REPLY
 from kvsplice.tasks.server_check import CheckCost
 from kvsplice.views.document import Block, Document, Finding, Script, Sentence, sentences, text_table
 from kvsplice.views.formats import number
@@ -142,7 +143,7 @@ def _example_row(scenario: ScenarioResult) -> tuple[str, ...]:
     example = scenario.example
     return (
         scenario.name,
-        example.word,
+        "(its own reply)" if scenario.name == REWRITTEN_REPLY else example.word,
         _excerpt(example.control, example.word),
         _excerpt(example.answer, example.word),
     )

@@ -13,7 +13,7 @@ from tests.cli import invoke, lines, measurements, on, write_lines
 from tests.engine.bench import slow
 from tests.engine.devices import FIRST, PretendGpus, sandbox, spread
 
-SETUPS = {"one": (1, False), "two": (2, False), "two-sandboxed": (2, True)}
+SETUPS = {"one": (1, False), "two": (2, False), "one-sandboxed": (1, True), "two-sandboxed": (2, True)}
 
 
 @pytest.fixture
@@ -40,7 +40,9 @@ def every_query(model):
     opening, edited, reply, turn = model.conversation()
     stale = with_stale_reply(edited, opening, reply).then(turn)
     moved = with_stale_reply(edited[:-3], opening, reply).then(turn)
-    partial = stale.overlaid(Span(len(edited), 4, State(turn), 0, Part(layers=(0, 2), heads=(1,), values=False)))
+    partial = stale.overlaid(
+        Span(len(edited), 4, State(turn), 0, Part(layers=model.architecture.kv_layers[::2], heads=(1,), values=False))
+    )
     return [
         *map(model.score, (stale, moved, partial)),
         Divergence(moved, State(moved.ids)),
@@ -61,8 +63,16 @@ def test_the_simulation_enforces_placement():
                 mistake()
 
 
-@pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.parametrize("family", ["plain", slow("gemma2")])
+@pytest.mark.parametrize(
+    ("family", "setup"),
+    [
+        *(("plain", setup) for setup in SETUPS),
+        *(slow("gemma2", setup) for setup in SETUPS),
+        ("qwen3_5_text", "two"),
+        *(slow(family, setup) for family in ("falcon_h1", "lfm2") for setup in ("one", "two")),
+        slow("qwen3_5_text", "one-sandboxed"),
+    ],
+)
 def test_scoring_decoding_and_every_kind_of_span(bench, move_to, family, setup):
     model = bench(family)
     queries = every_query(model)
@@ -82,6 +92,13 @@ def test_behind_a_sandbox_the_cache_has_to_follow_the_pass(bench, move_to, monke
     move_to(model.checkpoint.name, "two-sandboxed")
     monkeypatch.setattr(caller, "movable", lambda cache: None)
     with pytest.raises(RuntimeError, match="same device in cat"):
+        model.engine().run(every_query(model))
+
+
+def test_a_hybrid_on_several_gpus_behind_a_sandbox_is_refused(bench, move_to):
+    model = bench("qwen3_5_text")
+    move_to(model.checkpoint.name, "two-sandboxed")
+    with pytest.raises(Exception, match="a sandbox cannot reach the recurrent layers"):
         model.engine().run(every_query(model))
 
 

@@ -78,6 +78,6 @@ class Unrewinding:
                 layer.keys, layer.values = layer.keys[:, :, :kept], layer.values[:, :, :kept]
         for position in range(kept, len(ids)):
             inputs = {"input_ids": torch.tensor([[ids[position]]]), "position_ids": torch.tensor([[position]])}
-            logits = self.model(**inputs, past_key_values=self.cache, use_cache=True).logits
+            logits = self.model(**inputs, cache=self.cache, use_cache=True).logits
         self.ids = tuple(ids)
         return logits[0, -1].log_softmax(-1)

@@ -64,7 +64,11 @@ def test_only_layers_with_attention_have_keys_and_heads(model):
     assert tuple(stale.kv()) == tuple(stale.attention(PROBE).index.unique("layer")) == architecture.kv_layers
     first = architecture.kv_layers[0]
     assert gap(scores(stale.steer({first: stale.kv(first)[first][1]})), scores(stale)) > VISIBLE
-    meaningless = (lambda: stale.kv(0), lambda: stale.steer({0: torch.ones(2, 8)}), lambda: stale.mix(0, layers=0, keys=False))
+    meaningless = (
+        lambda: stale.kv(0),
+        lambda: stale.steer({0: torch.ones(2, 8)}),
+        lambda: stale.mix(0, layers=0, keys=False),
+    )
     for call in meaningless if first else ():
         with pytest.raises(KvspliceError, match="Layer 0 is recurrent"):
             call()

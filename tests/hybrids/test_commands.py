@@ -5,7 +5,7 @@ from kvsplice.beds.sweep import DIRECTIONS
 
 from tests.audit.conversations import audit, case, chat
 from tests.audit.test_lasting import TURNS, sliding
-from tests.cli import invoke, items, measurements, on, refusal, write_lines
+from tests.cli import invoke, items, measurements, on, refusal
 from tests.engine.bench import VISIBLE, close, slow
 from tests.hybrids.oracle import Stale, Uncached, Unrewinding
 
@@ -70,7 +70,13 @@ def test_every_command_runs_with_its_defaults(tiny, tmp_path, family):
     for words in (["bed", "vr", "fit", "edit", "own", "--items", 2], ["sweep", "--items", 2]):
         invoke(*words, *options, "--dry-run")
         invoke(*words, *options)
-    invoke("sweep", "--items", 1, *(w for over in ("heads", "dose", "readers", "tokens", "memory") for w in ("--over", over)), *options)
+    invoke(
+        "sweep",
+        "--items",
+        1,
+        *(w for over in ("heads", "dose", "readers", "tokens", "memory") for w in ("--over", over)),
+        *options,
+    )
     cases = [case(chat("Who is A?", "The first."), chat("Who is the largest?", "The first.", "Why?"))]
     summary, _ = audit(tiny(family), tmp_path, cases)
     assert {"keep-recurrent", "keep-downstream"} < summary["policies"].keys()

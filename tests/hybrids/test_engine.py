@@ -4,9 +4,9 @@ import random
 
 import pytest
 from kvsplice.interventions import splice
+from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.limits import job_bytes
-from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.models.admission import admit
 from kvsplice.interventions.models.proof import trial
 from kvsplice.interventions.queries import Generate
@@ -21,7 +21,10 @@ FAMILIES = [family if family == "qwen3_5_text" else slow(family) for family in H
 
 
 def spans_of(oracle, state):
-    return [Stale(s.start, s.length, oracle.inputs(s.source.ids, spans_of(oracle, s.source)), s.source_start) for s in state.spans]
+    return [
+        Stale(s.start, s.length, oracle.inputs(s.source.ids, spans_of(oracle, s.source)), s.source_start)
+        for s in state.spans
+    ]
 
 
 def expected(model, state):
@@ -35,7 +38,9 @@ def test_scores_and_texts_of_unequal_lengths_and_several_spans(hybrid, family):
     stale = with_stale_reply(edited, opening, reply)
     moved = with_stale_reply(edited[:-5], opening, reply)
     # Its first span's source is itself stale.
-    twice = State(moved.ids + turn[:9] + reply, (*moved.spans, Span(len(moved.ids) + 9, len(reply), stale, len(edited))))
+    twice = State(
+        moved.ids + turn[:9] + reply, (*moved.spans, Span(len(moved.ids) + 9, len(reply), stale, len(edited)))
+    )
     states = [stale.then(turn), moved.then(turn[:7]), twice.then(turn[:3]), State(opening[:2]), stale.then(turn[:1])]
     engine = model.engine()
     scores = engine.run([model.score(state) for state in states])
@@ -56,7 +61,11 @@ def test_no_packing_or_choice_of_snapshots_changes_an_answer(hybrid, family):
         start = base.start(draw.randint(1, len(base.ids)))
         begin = draw.randrange(len(source.ids))
         span = Span(len(start.ids), draw.randint(0, len(source.ids) - begin), source, begin)
-        ids = start.ids + source.ids[begin : begin + span.length] + tuple(draw.choices(range(10, 200), k=draw.randint(1, 9)))
+        ids = (
+            start.ids
+            + source.ids[begin : begin + span.length]
+            + tuple(draw.choices(range(10, 200), k=draw.randint(1, 9)))
+        )
         states.append(State(ids, (*start.spans, span)))
     answers = [close(expected(model, state)) for state in states]
     for limits in ({}, {"snapshot_worth": 1}, {"snapshot_worth": 4, "pass_tokens": 7}):

@@ -31,6 +31,7 @@ OTHERS = [
     "sweep --items 2 --over layers --over kv --over dose --over readers --steps 2",
     "audit {cases} --max-tokens 8",
 ]
+HYBRID = ["sweep --items 1 --over memory", "audit {cases} --max-tokens 8"]
 
 
 def cases_of(name, mode):
@@ -39,6 +40,7 @@ def cases_of(name, mode):
     # How the code is installed does not depend on the model.
     runs += [("wheel", command.format(items=2)) for command in CORE if name == TINY]
     runs += [("wheel", command) for command in OTHERS if (name, mode) == (TINY, "sandboxed")]
+    runs += [("checkout", command) for command in HYBRID if name == "qwen3_5"]
     for installation, command in runs:
         label = "-".join([name, mode, installation, command.removeprefix("bed ").split()[0]])
         yield pytest.param(name, mode, installation, command, id=label)
@@ -48,6 +50,9 @@ CASES = [
     *(case for name in (TINY, "smol") for mode in ("sandboxed", "trusted") for case in cases_of(name, mode)),
     # Attention sinks, experts, and sliding layers among full ones.
     *cases_of("gpt_oss", "sandboxed"),
+    # Hybrids: one inside an image-and-text checkpoint, and one with attention and recurrence in the same layer.
+    *cases_of("qwen3_5", "sandboxed"),
+    *cases_of("falcon_h1", "sandboxed"),
 ]
 
 

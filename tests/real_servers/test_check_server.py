@@ -4,12 +4,12 @@ Each test puts the scenario that shows the fault, and its slow twin puts them al
 run, so a sound server fails by chance at most once in a thousand.
 """
 
-import json
-
 import pytest
 from click.testing import CliRunner
+from transformers import AutoTokenizer
 
 from kvsplice.commands import main
+from kvsplice.servers.records import TRIALS, CheckFolder
 from tests.cli import as_json
 from tests.engine.bench import slow
 from tests.real_servers import models
@@ -27,7 +27,6 @@ def check(url, folder, *flags, only=()):
     print(done.stdout)
     assert done.exit_code in (0, 1), done.stderr[-2000:]
     result = as_json(*words, code=done.exit_code)
-    (folder / "result.json").write_text(json.dumps(result))
     stale = {scenario["name"] for scenario in result["scenarios"] if scenario["verdict"] == "STALE"}
     assert (result["verdict"], done.exit_code) == (("STALE", 1) if stale else ("NONE-FOUND", 0))
     return stale, result
@@ -71,12 +70,16 @@ def test_transformers_serve_kept_its_own_reply(tmp_path, version, whole):
 
 @both_ways
 def test_ollama_gets_only_prompts_that_it_does_not_cut(tmp_path, whole):
-    with ollama_server(log := tmp_path / "server.log", context=256) as url:
+    with ollama_server(tmp_path / "server.log", context=256) as url:
         stale, result = check(url, tmp_path, only=() if whole else ["rolled-back-turn"])
     assert stale <= {"overflow"}
     assert result["settings"]["fit"]["passage_tokens"] < 256
     assert not whole or not result["not_run"]
-    assert "truncating input prompt" in log.read_text(), "the fit never met the end of the context"
+    stored, tokenizer = CheckFolder(tmp_path / "run"), AutoTokenizer.from_pretrained(SMOL)
+    for trial in stored[TRIALS].values():
+        history = stored.begun.settings.requests(trial.scenario, trial.word, trial.kind, trial.nonce).history
+        prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True, tokenize=False)
+        assert trial.history_tokens == pytest.approx(len(tokenizer.encode(prompt)), abs=1)
 
 
 @pytest.mark.slow
