@@ -32,7 +32,8 @@ def item_for(bed, index):
         numbers = {"x": 10, "a": 20, "b": 2, "donor_x": 14, "donor_a": 27, "differs_in": DONOR_KINDS[index % 3]}
         return Operands(**numbers).as_item(f"{bed}-{index:03d}", index, RawFrame("", ""))
     questions = [f"What is {role} number {index}?" for role in ("original", "edited", "donor")]
-    kind, facts = {"binding": ("twins", {}), "repair": ("reworded", {"note_tokens": 20})}.get(bed, ("main", {}))
+    twin = dict.fromkeys(("unrelated", "unrelated_reply", "restating_reply"), "Other text.")
+    kind, facts = {"binding": ("twins", twin), "repair": ("reworded", {"note_tokens": 20})}.get(bed, ("main", {}))
     return Item(f"{kind}-{index:03d}", index // 3, *questions, "A reply.", (1,), paraphrase="Reworded?", facts=facts)
 
 

@@ -166,7 +166,8 @@ def draw_state(draw, oracle, depth):
                 if order == 0:
                     past = oracle.append(past, source, span.source_start, span.length)
                 else:
-                    past = oracle.overwrite(past, span.start, source, span.source_start, span.length, **vars(span.part))
+                    part = {name: value for name, value in vars(span.part).items() if name != "recurrent"}
+                    past = oracle.overwrite(past, span.start, source, span.source_start, span.length, **part)
         return oracle.extend(past, last)
 
     return state.then(last), past_from

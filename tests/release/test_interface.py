@@ -38,11 +38,16 @@ def test_every_public_name_takes_what_it_took():
     assert set(RELEASED["names"]) <= set(kvsplice.__all__)
     current = signatures()
     for name, released in RELEASED["signatures"].items():
-        positional = [parameter for parameter in released if parameter[1] != "KEYWORD_ONLY"]
-        assert current[name][: len(positional)] == positional, name
-        assert all(parameter in current[name] for parameter in released), name
-        added = [default for parameter, kind, default in current[name] if [parameter, kind, default] not in released]
-        assert repr(inspect.Parameter.empty) not in added, name
+        positional = [[parameter, kind] for parameter, kind, _ in released if kind != "KEYWORD_ONLY"]
+        assert [own[:2] for own in current[name][: len(positional)]] == positional, name
+        now, required = (
+            {(parameter, kind): default for parameter, kind, default in current[name]},
+            repr(inspect.Parameter.empty),
+        )
+        for parameter, kind, default in released:
+            # A parameter that had to be given may gain a default.
+            assert default in (now.pop((parameter, kind)), required), name
+        assert required not in now.values(), name
 
 
 def test_json_keeps_every_key(tmp_path):

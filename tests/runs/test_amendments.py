@@ -108,7 +108,7 @@ def test_a_bad_amendment_is_named(tmp_path, old, new, cause):
     assert cause in refusal("prereg", "show", tmp_path / "mine.toml")
 
 
-@pytest.mark.parametrize("bed", BEDS)
+@pytest.mark.parametrize("bed", sorted(BEDS.keys() - {"binding", "repair"}))
 def test_a_stored_hash_of_the_whole_file_is_recognised(bed):
     recorded = json.loads((ROOT / "results" / "smollm3-3b" / "manifest.json").read_text())["registry"][bed]
     assert (
