@@ -8,7 +8,7 @@ import sys
 
 import kvsplice
 
-model = kvsplice.load(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct")
+model = kvsplice.load(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct", dtype="float32")
 prefilled = "Bread."
 shown = model.conversation(["Name one kind of tree.", prefilled])
 fitting = model.conversation(["Name one kind of food.", prefilled])

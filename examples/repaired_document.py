@@ -8,7 +8,7 @@ import sys
 
 import kvsplice
 
-model = kvsplice.load(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct")
+model = kvsplice.load(sys.argv[1] if sys.argv[1:] else "HuggingFaceTB/SmolLM2-360M-Instruct", dtype="float32")
 document = (
     "The meeting will be held in that city, in the hall by the river. Guests should book their own trains, and "
     "rooms are kept for them near the station. The city's mayor will open the meeting at nine."

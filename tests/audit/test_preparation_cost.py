@@ -7,7 +7,7 @@ import pytest
 from kvsplice.audit.preparation import PreparedCase
 from kvsplice.transcripts.case_file import drop_oldest, mask_tool_results
 from kvsplice.transcripts.cases import Case
-from kvsplice.transcripts.policies import DEFAULT_POLICIES
+from kvsplice.transcripts.policies import policies_for
 from tests.audit import templates
 from tests.audit.conversations import case, chat
 from tests.audit.test_formats import SETTINGS
@@ -45,7 +45,7 @@ def test_ten_times_the_messages_take_about_ten_times_the_work(tiny, edit):
 
     def prepare(messages):
         prepared = PreparedCase(model, long_case(messages, edit), SETTINGS)
-        prepared.vet([*DEFAULT_POLICIES, "llama.cpp:8", "chunks:4"])
+        prepared.vet([*policies_for(prepared.transcript.chat.checkpoint.architecture, None), "llama.cpp:8", "chunks:4"])
         assert prepared.describe().differences
 
     prepare(10)
