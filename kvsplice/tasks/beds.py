@@ -147,7 +147,7 @@ class Experiment(ModelTask[ItemWork, Results]):
         for name, sweep in self._sweeps.items():
             manifest.sweeps[name] = manifest.sweeps.get(name, sweep).merged(sweep)
         if self._uses_pool:
-            manifest.dropped = self._dropped
+            manifest.dropped |= self._dropped
             manifest.built_in_pool = (
                 manifest.built_in_pool or pool.hash == built_in_pool().with_system(pool.system).hash
             )
