@@ -17,6 +17,7 @@ from kvsplice.beds.core.classify import UNDECIDED
 from kvsplice.beds.core.measurement import AnswerFields, Measurement
 from kvsplice.beds.core.probes import THINKING, FreeText
 from kvsplice.beds.items.item import Item
+from kvsplice.beds.items.questions import QUESTIONS
 from kvsplice.prereg.entry import Entry
 from kvsplice.prereg.judge import TOO_FEW, Evidence, Ruling, judge, stated_plan
 from kvsplice.stats.estimate import Estimate
@@ -69,7 +70,7 @@ def bed_result(run: Run, registered: Registered, replies: str, counts: Mapping[s
         amendments=amendments(run, entry),
         caveat="A custom bed: its design is its author's." if registered.is_custom else RECONSTRUCTION,
         checks=checks,
-        dropped=run.manifest.dropped if registered.bed.source.uses_pool else {},
+        dropped=run.manifest.dropped if registered.bed.source is QUESTIONS else {},
         readouts=readouts,
     )
 

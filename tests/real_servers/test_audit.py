@@ -81,7 +81,7 @@ def audit_with_reset(folder, url, command, *flags):
     words = ("audit", write_lines(folder / "cases.jsonl", cases), "--server", url, "--out", folder / "run", *flags)
     print(invoke(*words, "--max-tokens", 8, "--reset-command", command).stdout)
     result = as_json(*words, "--max-tokens", 8, "--reset-command", command)
-    assert (result["warm"]["tested"], result["warm"]["flips"]) == (len(names), 0)
+    assert (result["tested"], result["warm"]["flips"]["count"]) == (len(names), 0)
     assert result["second_cold"]["largest_gap"] < TOLERANCE
 
 
