@@ -37,10 +37,13 @@ def llama_server(log, *flags, model=None):
 
 
 @contextmanager
-def mlx_server(log, version, model):
-    """Its model is named `default_model`. MKL stands in for the reference BLAS that mlx ships, which is far slower."""
+def mlx_server(log, version, model, pid_file=None):
+    """Its model is named `default_model`. With a `pid_file`, it is started again whenever it is killed."""
+    # MKL stands in for the reference BLAS that mlx ships, which is far slower.
     environment = {"PYTHONPATH": INSTALLED / f"mlx-lm-{version}", "LD_PRELOAD": INSTALLED / "mkl-env/lib/libmkl_rt.so"}
     command = [sys.executable, "-m", "mlx_lm", "server", "--model", model, *_address(port := _free_port())]
+    if pid_file:
+        command = ["sh", "-c", 'while :; do "$@" & echo $! >"$0"; wait; done', pid_file, *command]
     with _running(log, command, port, "health", MKL_THREADING_LAYER="sequential", **environment) as url:
         yield url
 

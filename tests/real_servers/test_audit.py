@@ -90,11 +90,14 @@ def test_ollama_is_reset_by_unloading_its_model(tmp_path):
         audit_with_reset(tmp_path, url, posting(f"{url}/api/generate", {"model": "tested", "keep_alive": 0}))
 
 
-def test_mlx_lm_is_reset_by_asking_for_another_model(tmp_path):
-    (tmp_path / "other").symlink_to(model := smollm2(tmp_path / "model"))
-    body = {"model": str(tmp_path / "other"), "prompt": "Hi", "max_tokens": 1}
-    with mlx_server(tmp_path / "server.log", "0.31.2", model) as url:
-        audit_with_reset(tmp_path, url, posting(f"{url}/v1/completions", body), "--served-model", "default_model")
+def test_mlx_lm_is_reset_by_a_restart(tmp_path):
+    pid_file = tmp_path / "pid"
+    with mlx_server(tmp_path / "server.log", "0.31.2", smollm2(tmp_path / "model"), pid_file) as url:
+        until_it_answers = (
+            f"until {posting(f'{url}/v1/completions', {'prompt': 'Hi', 'max_tokens': 1})}; do sleep 1; done"
+        )
+        restart = f"kill -KILL $(cat {shlex.quote(str(pid_file))}); {until_it_answers}"
+        audit_with_reset(tmp_path, url, restart, "--served-model", "default_model")
 
 
 def with_keys_rotated_in_layer(layer, oracle, cached, visible):

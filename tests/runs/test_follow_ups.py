@@ -110,7 +110,7 @@ def test_a_custom_bed_keeps_a_name_that_a_later_bed_took(tiny, tmp_path):
 
 
 def test_a_bed_with_items_of_its_own_leaves_the_dropped_questions_to_the_others(model, tmp_path):
-    dropped = as_json("bed", "fit", "--items", 1, *on(model, tmp_path))["fit"]["dropped"]
+    dropped = as_json("bed", "fit", "--items", 1, *on(model, tmp_path))["dropped"]
     assert any(dropped.values())
-    assert as_json("bed", "binding", "--items", 1, *on(model, tmp_path))["binding"]["dropped"] == {}
+    assert as_json("bed", "binding", "--items", 1, *on(model, tmp_path))["dropped"] == {}
     assert as_json("verdict", tmp_path)["fit"]["dropped"] == dropped
