@@ -33,6 +33,8 @@ _COLD_SWITCHES = ("cache_prompt", "cache_salt")
 # Two blocks of the largest size in common use.
 _COLD_SEARCH_TOKENS = 512
 _RESET = "reset"
+FEW_TOKENS = 2
+"""For a request that is repeated. After a one-token answer, a repeat makes llama.cpp abort on a hybrid model."""
 # A prompt that is read afresh must take this many times as long as one that is repeated.
 _SLOWER_WHEN_COLD = 2
 # The limits of OpenAI, mlx-lm and TGI.
@@ -131,15 +133,15 @@ class Server:
 
     def _search_for_cold_switch(self) -> str:
         messages = [{"role": "user", "content": passage(_COLD_SEARCH_TOKENS, new_nonce())}]
-        self._complete(messages, 1, False, {})
+        self._complete(messages, FEW_TOKENS, False, {})
         if self._reset_command:
             self.reset_seen = self._reset_empties_the_cache(messages)
             return _RESET
-        if not self._complete(messages, 1, False, {}).cached_tokens:
+        if not self._complete(messages, FEW_TOKENS, False, {}).cached_tokens:
             raise NoColdAnswer("the server reports no cached tokens even for a repeated prompt, so none can be checked")
         for switch in _COLD_SWITCHES:
             try:
-                reply = self._complete(messages, 1, False, _cold_fields(switch))
+                reply = self._complete(messages, FEW_TOKENS, False, _cold_fields(switch))
             except Rejected:
                 continue
             # vLLM leaves out a count of zero.
@@ -152,7 +154,7 @@ class Server:
 
         def timed() -> tuple[float, int | None]:
             started = time.monotonic()
-            count = self._complete(cached, 1, False, {}).cached_tokens
+            count = self._complete(cached, FEW_TOKENS, False, {}).cached_tokens
             return time.monotonic() - started, count
 
         warm_seconds, warm_count = max(timed(), timed(), key=lambda pair: pair[0])

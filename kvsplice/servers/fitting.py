@@ -8,7 +8,7 @@ from pydantic import Field
 
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.renderer import user
-from kvsplice.servers.client import Server
+from kvsplice.servers.client import FEW_TOKENS, Server
 from kvsplice.servers.connection import Rejected
 from kvsplice.servers.replies import Reply
 from kvsplice.servers.scenarios import FILLER, OVERFLOW, SCENARIOS, ChatMessages, Draw, Requests
@@ -129,7 +129,7 @@ class _Fitter:
         plain, longer = (self._ask(chat).prompt_tokens or 0 for chat in (messages, padded))
         return plain >= least_tokens(messages) and longer - plain >= _PADDING - 2
 
-    def _ask(self, messages: ChatMessages, max_tokens: int = 1) -> Reply:
+    def _ask(self, messages: ChatMessages, max_tokens: int = FEW_TOKENS) -> Reply:
         return self._server.ask(messages, max_tokens=max_tokens, log_probs=False)
 
 
