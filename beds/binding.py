@@ -103,7 +103,6 @@ def analyse(analysis: Analysis) -> None:
         analysis.share(f"S_{name}", f"(D_{own} − D_{rival}) ÷ T_{own}", cache[own] - cache[rival], text[own])
     analysis.mean("restating", "D_restating − D_visible", cache["restating"] - cache["visible"])
     analysis.compare("D_old", OLD, OFF_CACHED, OFF_RECOMPUTED)
-    analysis.notes.append("The old question gets Yes with a fresh cache too, so D_old has little room to rise.")
 
 
 BED = Bed("binding", "What does a stale reply hold?", DESIGN, analyse, Twins())

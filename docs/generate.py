@@ -55,6 +55,24 @@ _WORDINGS = {
     "After one unrelated exchange": ("distance", "S_1"),
     "After three": ("distance", "S_3"),
 }
+_BINDING = {
+    "answers the visible question, quoted": "visible",
+    "does so, where it restates the old question": "restating",
+    "answers an unrelated question, quoted": "unrelated",
+    "was written for the one of its two questions that its cache comes from": "read_back",
+    "answers the visible question, where an exchange comes first": "last",
+    "answers that earlier exchange's question": "earlier",
+}
+_REPAIRS = {
+    "Nothing": "stale",
+    "The reply's first 2 tokens": "first_2",
+    "Its last 2": "last_2",
+    "Its first 8": "first_8",
+    "Its last 8": "last_8",
+    "A note that quotes the new question": "note",
+    "Control: the whole reply": "fresh",
+    "Control: the whole reply, and the note": "note_fresh",
+}
 
 
 def claims() -> str:
@@ -99,6 +117,29 @@ def accounts() -> str:
 def wordings() -> str:
     header = ("Share of the text's effect that the stale cache gives", *(MODELS[folder] for folder in LARGER))
     return as_markdown(text_table(header, _contrast_rows(_WORDINGS, LARGER)))
+
+
+def binding() -> str:
+    def cells(folder: str, test: str) -> list[str]:
+        contrasts = _beds(folder)["binding"].readouts["letters"].contrasts
+        return [with_interval(contrasts[f"{side}_{test}"]) for side in "DT"]
+
+    sides = [f"{MODELS[folder]}: {side}" for folder in LARGER for side in ("stale − fresh", "control")]
+    rows = [[label, *(cell for folder in LARGER for cell in cells(folder, test))] for label, test in _BINDING.items()]
+    return as_markdown(text_table(("Log-odds, in nats, that the reply", *sides), rows))
+
+
+def repair() -> str:
+    def cells(folder: str, name: str) -> list[str]:
+        contrasts = _beds(folder)["repair"].readouts["letters"].contrasts
+        counts = (contrasts[f"{pair}_yes_{name}"] for pair in ("false", "true"))
+        encoded = {"stale": [], "note_fresh": ["note", "fresh"]}.get(name, [name])
+        tokens = sum(contrasts[f"tokens_{part}"].value or 0 for part in encoded)
+        return [*(f"{own.count}/{own.n}" for own in counts), f"{tokens:.0f}"]
+
+    sides = [f"{MODELS[folder]}: {side}" for folder in LARGER for side in ("false Yes", "true Yes", "tokens")]
+    rows = [[label, *(cell for folder in LARGER for cell in cells(folder, name))] for label, name in _REPAIRS.items()]
+    return as_markdown(text_table(("Encoded afresh", *sides), rows))
 
 
 def audit(folder: str, table: str) -> str:

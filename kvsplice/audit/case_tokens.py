@@ -82,6 +82,8 @@ def _stretches(case: CaseRow, row: AnswerRow) -> list[Stretch]:
     if row.texts:
         return [Stretch(text, stale=index == 1) for index, text in enumerate(row.texts) if text]
     tokens = case.keep_all_tokens if row.policy == KEEP_ALL else case.visible_tokens
+    if row.ending:
+        tokens = [*tokens[: row.stale[-1][1]], row.ending]
     stretches, position = [], 0
     for start, end in [*row.stale, (len(tokens), len(tokens))]:
         stretches.append(Stretch("".join(tokens[position:start]), stale=False))

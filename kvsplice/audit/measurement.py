@@ -27,7 +27,7 @@ from kvsplice.interventions.queries import (
     choice,
 )
 from kvsplice.interventions.states import Held, Span, State
-from kvsplice.transcripts.policies import KEEP_ALL, RECOMPUTE, Served
+from kvsplice.transcripts.policies import KEEP_ALL, NOTE, RECOMPUTE, Served
 from kvsplice.transcripts.rendering import shared
 from kvsplice.transcripts.transcript import Transcript
 
@@ -161,6 +161,7 @@ class CaseWork:
             reused_tokens=served.reused,
             saved_tokens=by_a_prefix_cache - (len(ids) - served.reused) if served.stale else 0,
             texts=texts,
+            ending="".join(self._chat.pieces(ids)[served.stale[-1][1] :]) if policy == NOTE and served.stale else None,
         )
 
     def _ask(self, probe: Choice, order: int | None, policies: list[str]) -> Iterator[_AskedProbe]:

@@ -101,6 +101,8 @@ class AnswerRow(SparseRow):
     """How many fewer tokens it encodes than a prefix cache does. Older folders lack it."""
     texts: tuple[str, str, str] | None = None
     """Where `keep-all` holds the turns of earlier requests: its text before, in and after the stale stretch."""
+    ending: str | None = None
+    """Under `note`, whose tokens are not the case's: its text after the last stale stretch."""
 
     @property
     def tested(self) -> bool:

@@ -24,7 +24,8 @@ KEEP_ALL = "keep-all"
 KEEP_DOWNSTREAM = "keep-downstream"
 KEEP_REPLIES = "keep-replies"
 KEEP_RECURRENT = "keep-recurrent"
-NAMED = (RECOMPUTE, PREFIX, KEEP_ALL, KEEP_DOWNSTREAM, KEEP_REPLIES, KEEP_RECURRENT)
+NOTE = "note"
+NAMED = (RECOMPUTE, PREFIX, KEEP_ALL, KEEP_DOWNSTREAM, KEEP_REPLIES, KEEP_RECURRENT, NOTE)
 # These never keep a stale token.
 EXACT = (RECOMPUTE, PREFIX)
 # These take a number of tokens after a colon.
@@ -130,6 +131,8 @@ def serve(policy: str, transcript: Transcript, cache: Cache | None = None, *, ro
         return Served(held.then(transcript.new_turns), [(alike, len(held.ids))], len(held.ids))
     if policy == KEEP_RECURRENT:
         return _not_rewound(transcript, held, right)
+    if policy == NOTE:
+        return _with_note(serve(KEEP_DOWNSTREAM, transcript, cache, rotate=rotate), transcript)
     # llama.cpp has no setting that leaves moved keys at their old positions.
     rotate = rotate or _least_match(policy) is not None
     kept = [] if visible[: len(cached)] == cached else [block for block in _kept(policy, transcript) if block.length]
@@ -149,7 +152,7 @@ def cache_left(policy: str, served: Served, earlier: Transcript, later: Transcri
         kept = len(served.state.ids) - (len(earlier.visible) - earlier.body)
         reply = later.cached[position_map(earlier.visible, later.cached)(earlier.body) :]
     else:
-        kept = Prefix.similarity(earlier.visible, later.cached)
+        kept = Prefix.similarity(served.state.ids, later.cached)
         reply = later.cached[kept:]
     right = served.stale[0][0]
     return Cache(served.state.start(kept).then(reply), right) if right < kept else None
@@ -164,6 +167,16 @@ def _not_rewound(transcript: Transcript, held: State, right: int) -> Served:
     carries += (Carry(prefix, held),) * rewinds
     spans = (Span(0, prefix, held, 0),) * (right < prefix)
     return Served(State(visible, spans, carries=carries), [(min(right, prefix), len(visible))], prefix)
+
+
+def _with_note(served: Served, transcript: Transcript) -> Served:
+    """All from the note on is fresh. Where nothing before it is stale, there is nothing to repair."""
+    cut = Prefix.similarity(transcript.visible, transcript.noted)
+    stale = [(start, min(end, cut)) for start, end in served.stale if start < cut]
+    if not stale:
+        return Served(State(transcript.visible), [], transcript.identical)
+    lost = sum(end - max(start, cut) for start, end in served.stale if end > cut)
+    return Served(served.state.start(cut).then(transcript.noted[cut:]), stale, served.reused - lost)
 
 
 def _read_policy(text: str) -> str:

@@ -5,12 +5,17 @@ from __future__ import annotations
 from functools import cached_property
 from typing import NamedTuple
 
+from kvsplice.beds.core.wordings import NOTE
+from kvsplice.beds.items.text import fill
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.states import Ids
 from kvsplice.transcripts.alignment import SAME_TURN_SHARE, Pair, TokenBlock, joined, pair_turns
 from kvsplice.transcripts.cases import CacheEnd, Case
+from kvsplice.transcripts.history import substance
 from kvsplice.transcripts.messages import Prompt
 from kvsplice.transcripts.rendering import Rendering, after_closer, before_closers, cut_into_turns, shared
+
+_OTHER_NOTE = NOTE.replace("my question", "a message")
 
 
 class Alignment(NamedTuple):
@@ -38,6 +43,7 @@ class Transcript:
         cache_end: CacheEnd = "written",
     ) -> None:
         self.chat, self._probing = chat, probing
+        self._prompts, self._new_from = (cached, visible), new_from
         self._lacks_stop = cache_end == "reply" and chat.layout != "template"
         self._keeps_the_end = new_from > 0 and visible.messages[new_from - 1] == cached.messages[-1]
         self.cached_side, self.visible_side = Rendering(chat, cached), Rendering(chat, visible)
@@ -86,6 +92,17 @@ class Transcript:
     def downstream(self) -> list[TokenBlock]:
         """The unchanged tokens after the first difference. An edit directly precedes each block."""
         return self.alignment.blocks[1:]
+
+    @cached_property
+    def noted(self) -> Ids:
+        """The visible tokens, where the last message opens with a note that quotes each edited one."""
+        cached, visible = self._prompts
+        *earlier, last = visible.messages
+        held = {"", *map(substance, cached.messages)}
+        edited = (message for message in earlier[: self._new_from] if substance(message) not in held)
+        notes = [fill(NOTE if m["role"] == "user" else _OTHER_NOTE, {"visible": substance(m)}) for m in edited]
+        prompt = visible.with_messages([*earlier, {**last, "content": " ".join([*notes, last["content"]])}])
+        return Rendering(self.chat, prompt).to_answer + (self.header if self._probing else ())
 
     @cached_property
     def replies(self) -> list[range]:

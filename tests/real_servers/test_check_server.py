@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from kvsplice.commands import main
 from kvsplice.servers.records import TRIALS, CheckFolder
+from kvsplice.servers.scenarios import SCENARIOS
 from tests.cli import as_json
 from tests.engine.bench import slow
 from tests.real_servers import models
@@ -88,5 +89,8 @@ def test_ollama_gets_only_prompts_that_it_does_not_cut(tmp_path, whole):
 def test_a_tiny_hybrid_is_rolled_back_soundly(tmp_path, server, family):
     _, gguf = models.hybrid(family, tmp_path)
     log = tmp_path / "server.log"
+    # Ollama has hung for good on this model after a client left its stream.
+    hangs = (server, family) == ("ollama", "qwen3_5_text")
+    only = [name for name in SCENARIOS if name != "abandoned-stream"] if hangs else ()
     with llama_server(log, model=gguf) if server == "llama.cpp" else ollama_server(log, 4096, gguf) as url:
-        assert not check(url, tmp_path)[0]
+        assert not check(url, tmp_path, only=only)[0]
