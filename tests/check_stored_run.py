@@ -8,13 +8,15 @@ import re
 import tomllib
 from datetime import date
 from functools import lru_cache
-from itertools import product
+from itertools import groupby, product
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 import click
 
 from tests.cli import ROOT
+from tests.oracle import Past
 from tests.witness import ROLES, Witness
 
 PINNED_DATE = date(2024, 7, 26)
@@ -40,6 +42,14 @@ class ThinkingWitness(Witness):
     """Renders with the pinned date, and with both spellings of the thinking switch."""
 
     thinks_throughout = False
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self._from_start = lru_cache(32)(lambda first, ids: Witness.extend(self, Past(first_position=first), ids))
+
+    def extend(self, past, ids):
+        """Many cells start alike, and a real model is slow in float32."""
+        return super().extend(past, ids) if past.ids else self._from_start(past.first_position, tuple(ids))
 
     def render(self, *turns, thinking=False):
         template = re.sub(
@@ -80,16 +90,12 @@ class ThinkingWitness(Witness):
         return abs(row["log_odds"] - self.log_odds(past, first, second))
 
 
-def edit_gaps(witness, chosen):
-    """The gap in nats of each `edit` row of the `chosen` items, but for the steered cells of `accounts`."""
-
-    @lru_cache(maxsize=1)
-    def after_reply(item, cell):
-        return witness.state({"item": item, "cell": cell}, ())
-
-    for (item, cell, probe, _), row in sorted(witness.rows.items(), key=lambda pair: pair[0][:2]):
-        if item in chosen and probe == "edit" and cell in ROLES:
-            yield witness.gap(row, witness.extend(after_reply(item, cell), witness.tail(row["prompt"])))
+def choice_gaps(witness, state, rows):
+    """The gap in nats of each row. `state` builds a cell, once for all of its rows."""
+    cell_of = itemgetter("item", "cell")
+    for (item, cell), own in groupby(sorted(rows, key=cell_of), cell_of):
+        past = state({"item": item, "cell": cell}, ())
+        yield from (witness.gap(row, witness.extend(past, witness.tail(row["prompt"]))) for row in own)
 
 
 def thinking_gaps(witness, chosen, probe):
@@ -135,7 +141,8 @@ def sweep_gaps(witness, chosen, sweep):
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
 @click.option("--items", default=3, show_default=True)
 @click.option("--start", default=0, show_default=True, type=click.IntRange(0), help="The number of the first item.")
-def main(folder, items, start):
+@click.option("--follow-ups", is_flag=True, help="Check `binding` and `repair` instead.")
+def main(folder, items, start, follow_ups):
     manifest = json.loads((folder / "manifest.json").read_text())
     tolerances = tomllib.loads((ROOT / "prereg" / "checks.toml").read_text())
     limit = tolerances["float32_nats" if manifest["dtype"] == "float32" else "reduced_min_nats"]
@@ -144,15 +151,20 @@ def main(folder, items, start):
         sorted(name for name in witness.items if name.startswith(f"{kind}-"))[start : start + items]
         for kind in ("main", "twins", "reworded")
     )
-    found = {"edit": list(edit_gaps(witness, chosen))}
-    for bed, names in (("binding", twins), ("repair", reworded)):
-        # One order, since the other differs only in its fresh tokens.
-        rows = (row for row in witness.rows.values() if row["item"] in names and row["order"] == 1)
-        found[bed] = [witness.gap(row, witness.varied_state(row)) for row in rows]
-    for probe in ("fit_think", "edit_think"):
-        found |= thinking_gaps(witness, chosen, probe)
-    if (swept := folder / "sweeps" / "fit.json").exists():
-        found["sweep"] = list(sweep_gaps(witness, chosen, json.loads(swept.read_text())))
+    found, rows = {}, witness.rows.values()
+    if follow_ups:
+        for bed, names in (("binding", twins), ("repair", reworded)):
+            # One order, since the other differs only in its fresh tokens.
+            own = (row for row in rows if row["item"] in names and row["order"] == 1)
+            found[bed] = list(choice_gaps(witness, witness.varied_state, own))
+    else:
+        # The steered cells of `accounts` are left out.
+        own = (row for row in rows if row["item"] in chosen and row["probe"] == "edit" and row["cell"] in ROLES)
+        found["edit"] = list(choice_gaps(witness, witness.state, own))
+        for probe in ("fit_think", "edit_think"):
+            found |= thinking_gaps(witness, chosen, probe)
+        if (swept := folder / "sweeps" / "fit.json").exists():
+            found["sweep"] = list(sweep_gaps(witness, chosen, json.loads(swept.read_text())))
     found = {probe: gaps for probe, gaps in found.items() if gaps}
     if not found:
         raise click.ClickException("These items have no `edit`, thinking, swept or follow-up rows in letters.")

@@ -44,8 +44,8 @@ class Witness(Oracle):
         record = self.prefill((*visible, *item["reply_ids"]))
         return self.extend(self.append(self.prefill(source[:end]), record, end, len(record.ids) - end), turn)
 
-    def varied_state(self, row):
-        """The past after the probe, for a row of `binding` or `repair`."""
+    def varied_state(self, row, turn):
+        """As `state`, for a row of `binding` or `repair`."""
         item, pattern = self.items[row["item"]], r"(restating_|later_)?(.*?)(?:_(first|last)_(\d+))?"
         variant, cell, end, count = re.fullmatch(pattern, row["cell"]).groups()
         reply = self.encode(item["restating_reply"]) if variant == "restating_" else item["reply_ids"]
@@ -56,7 +56,7 @@ class Witness(Oracle):
         visible, source = (self.encode(self.render(*before, item[role])) for role in VARIED_ROLES[cell])
         stale = range(len(reply))[slice(int(count), None) if end == "first" else slice(-int(count) if end else None)]
         span = (len(visible) + stale.start, len(stale), (*source, *reply), len(source) + stale.start)
-        return self.spliced((*visible, *reply, *self.tail(row["prompt"])), [span] if stale else [])
+        return self.spliced((*visible, *reply, *turn), [span] if stale else [])
 
     def assert_choice(self, row, past):
         answers = ("Yes", "No") if row["probe"].endswith("_words") else ("BA" if row["order"] else "AB")

@@ -3,7 +3,9 @@
 import re
 
 import pytest
+from click.testing import CliRunner
 
+from tests import check_stored_run
 from tests.cli import as_json, invoke, items, measurements, on, refusal
 from tests.oracle import Oracle
 from tests.witness import NATS, Witness
@@ -49,7 +51,9 @@ def test_every_cell_of_binding_and_repair(model, tmp_path, bed, rows):
     witness = Witness(model, tmp_path)
     assert len(witness.rows) == rows
     for row in witness.rows.values():
-        witness.assert_choice(row, witness.varied_state(row))
+        witness.assert_choice(row, witness.varied_state(row, witness.tail(row["prompt"])))
+    checked = CliRunner().invoke(check_stored_run.main, [str(tmp_path), "--follow-ups"])
+    assert (checked.exit_code, checked.stdout.partition(":")[0]) == (0, f"{bed}, n = {rows // 2}")
     invoke("report", tmp_path, "--out", tmp_path / "report.html")
 
 
