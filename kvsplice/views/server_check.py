@@ -31,7 +31,8 @@ _METHOD = (
 def check_document(result: ServerCheck) -> Document:
     stale = (index for index, scenario in enumerate(result.scenarios) if scenario.verdict is ServerVerdict.STALE)
     is_finding = result.verdict in (ServerVerdict.STALE, ServerVerdict.NONE_FOUND)
-    header = ("scenario", "verdict", "names the word", "p", "shift, nats", "p", "cached")
+    second = "p" if any(scenario.log_probs for scenario in result.scenarios) else "p, by wording"
+    header = ("scenario", "verdict", "names the word", "p", "shift, nats", second, "cached")
     blocks: list[Block] = [
         Finding(
             "finding" if is_finding else "no-finding",
