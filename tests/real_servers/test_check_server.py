@@ -39,6 +39,8 @@ def test_llama_cpp_is_stale_only_where_it_moves_tokens(tmp_path, reuses, whole):
     with llama_server(tmp_path / "server.log", *(("--cache-reuse", 16) if reuses else ())) as url:
         stale, result = check(url, tmp_path, "--passage-tokens", 32, only=() if whole else ["deleted-turn"])
     assert "deleted-turn" in stale if reuses else not stale
+    # Its rule stops at the first new token, and in these one comes before all that could be moved.
+    assert stale.isdisjoint({"edited-turn", "rewritten-reply"})
     assert all(scenario["log_probs"] for scenario in result["scenarios"])
 
 
