@@ -129,14 +129,25 @@ class DecodeRow(TypedDict):
     closing: tuple[Ids, Ids, Ids, Ids] | None
     # A temperature and a seed for each token, unless it is greedy.
     sampling: tuple[float, list[int]] | None
+    # Likely answers. If it has any, a pass has fed `token` already, and has named the likeliest next one `first`.
+    drafts: tuple[Ids, ...]
+    first: int
 
 
 class Decode(TypedDict, closed=True):
-    """Decoding of a batch. `reads` holds the rows' contexts, one after another."""
+    """Decoding of a batch. `reads` holds the rows' contexts, one after another, with each drafted row's `token`."""
 
     op: Literal["decode"]
+    # The first of the slots that are free for drafts, and the most drafted tokens in one pass.
+    spare: int
+    pass_tokens: int
     rows: list[DecodeRow]
     reads: list[int]
+
+
+def drafted_tokens(step: Decode) -> int:
+    """The most that the step's drafts can put through the model."""
+    return sum(max(map(len, row["drafts"]), default=0) for row in step["rows"])
 
 
 class Compare(TypedDict, closed=True):

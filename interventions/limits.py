@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from kvsplice.interventions.job import Job
+from kvsplice.interventions.job import Job, drafted_tokens
 from kvsplice.interventions.models.architecture import Architecture
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -85,6 +85,8 @@ def job_bytes(model: Architecture, dtype: str, job: Job) -> int:
             rows = step["rows"]
             length = max(row["context"] for row in rows) + max(row["max_steps"] for row in rows)
             peak = max(peak, len(rows) * _decoded_row_bytes(model, dtype, length))
+            if new := min(drafted_tokens(step), step["pass_tokens"]):
+                peak = max(peak, _pass_bytes(model, dtype, new, len(set(step["reads"])) + new, new))
     distributions = 2 * len(job["divergences"]) * model.vocabulary * 4
     inputs = len(model.mixers) * model.hidden_size * DTYPE_BYTES[dtype]
     banks = (

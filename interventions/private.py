@@ -15,6 +15,8 @@ from nnsight.intervention.source import STATE
 
 NNSIGHT_STATE: str = STATE
 """The attribute that nnsight installs on every module that it wraps."""
+DELTA_SCAN, DELTA_STEP = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
+"""The functions that a gated delta layer calls, for several tokens and for one, in the file that defines it."""
 
 
 def cpu_has_bf16() -> bool:

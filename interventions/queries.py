@@ -45,13 +45,17 @@ class Sampler:
 
 @dataclass(frozen=True)
 class Generate:
-    """A request for text. It is answered by the greedy or sampled continuation, as a `Generation`."""
+    """A request for text. It is answered by the greedy or sampled continuation, as a `Generation`.
+
+    `drafts` are likely answers, such as a copy of something in the context. They change only how fast it is written.
+    """
 
     state: State
     max_tokens: int
     stops: Ids
     closing: Closing | None = None
     sampler: Sampler | None = None
+    drafts: tuple[Ids, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def execute(model: Any, job: Job, report: Report | None = None) -> Output:
         # No step reads what decoding writes, and it takes longest, so it comes last.
         for step in job["steps"]:
             if step["op"] == "decode":
-                decode(run, step)
+                decode(run, step, encode)
     return run["output"]
 
 

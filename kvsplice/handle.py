@@ -7,7 +7,7 @@ import math
 import os
 import time
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from kvsplice.interventions.backends.ndif.limits import remote_limits
@@ -20,7 +20,8 @@ from kvsplice.interventions.models.checkpoint import Checkpoint, open_checkpoint
 from kvsplice.interventions.spelling import settle_spelling
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.progress import step
-from kvsplice.provenance import engine_digest
+from kvsplice.provenance import engine_digest, now
+from kvsplice.remembered import Remembered, admit_once
 from kvsplice.store.manifest import CheckRecord
 
 STUDY_MODEL, SMALL_MODEL = "Qwen/Qwen3-8B", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -74,15 +75,25 @@ class ModelOptions:
 class ModelHandle:
     """A model whose weights load when its engine is first used.
 
-    `dtype` may be settled by `adopt_dtype` until the engine is first used.
+    `dtype` may be settled by `adopt_dtype` until the engine is first used. With `anew`, no remembered proof or check
+    is relied on.
     """
 
     may_change = False
     """Whether the user can alter the model between calls."""
 
-    def __init__(self, options: ModelOptions, name: str | None = None, checkpoint: Checkpoint | None = None) -> None:
-        self.options = options
-        self.checkpoint = checkpoint or open_checkpoint(name or options.choose_model()[0], options.revision)
+    def __init__(
+        self,
+        options: ModelOptions,
+        name: str | None = None,
+        checkpoint: Checkpoint | None = None,
+        *,
+        anew: bool = False,
+    ) -> None:
+        self.options, self._anew = options, anew
+        self.checkpoint = checkpoint or open_checkpoint(
+            name or options.choose_model()[0], options.revision, partial(admit_once, anew=anew)
+        )
         self.chat = Chat(self.checkpoint, options.layout)
         self._dtype = options.dtype
         self._checks: CheckRecord | None = None
@@ -133,16 +144,36 @@ class ModelHandle:
         return {**backend, "splice": engine_digest(), "answer_spelling": spelling}
 
     def checks(self, *, shown: bool = False) -> CheckRecord:
-        """The splice checks on this setup, which are run once."""
+        """The splice checks on this setup. They are run once, and a pass is remembered for later processes."""
         if self._checks is None:
-            engine, started = self.engine, time.monotonic()
-            with step("splice checks", 1, shown=shown) as progress:
-                measured = measure_splice(engine, self.chat, progress.listener.counting(0))
-                progress.advance(1)
-            passed = all(row.passed for row in read_tolerances().judge(measured, self.dtype))
-            seconds = time.monotonic() - started
-            self._checks = CheckRecord(setup=self.setup, measured=measured, passed=passed, seconds=seconds)
+            remembered = self._remembered_checks()
+            if remembered and self._anew:
+                remembered.forget()
+            earlier = remembered.recall() if remembered and not self._anew else None
+            self._checks = earlier if earlier and self._passes(earlier.measured) else self._run_checks(shown)
+            if remembered and self._checks.passed and self._checks is not earlier:
+                remembered.keep(self._checks)
         return self._checks
+
+    def _remembered_checks(self) -> Remembered[CheckRecord] | None:
+        """None where we cannot tell that the model is the same: the user may edit theirs, and a server its hardware."""
+        if self.may_change or self.options.remote:
+            return None
+        from kvsplice.interventions.backends.devices import hardware
+
+        conditions = (self.setup, self.identity(self.dtype), self.options.layout, hardware(self._device))
+        return Remembered(CheckRecord, self.checkpoint.config, *conditions)
+
+    def _run_checks(self, shown: bool) -> CheckRecord:
+        engine, started = self.engine, time.monotonic()
+        with step("splice checks", 1, shown=shown) as progress:
+            measured = measure_splice(engine, self.chat, progress.listener.counting(0))
+            progress.advance(1)
+        passed, seconds = self._passes(measured), time.monotonic() - started
+        return CheckRecord(setup=self.setup, measured=measured, passed=passed, seconds=seconds, taken=now())
+
+    def _passes(self, measured: dict[str, float]) -> bool:
+        return all(row.passed for row in read_tolerances().judge(measured, self.dtype))
 
     @cached_property
     def _device(self) -> str:

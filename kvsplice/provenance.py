@@ -17,7 +17,11 @@ _SOURCE = ("beds", "interventions", "kvsplice", "prereg", "stats")
 
 def engine_digest() -> str:
     """A hash of all the engine's code, so that no passed splice check outlives a change to any of it."""
-    sources = sorted(Path(interventions.__file__).parent.rglob("*.py"))
+    return source_digest(Path(interventions.__file__).parent)
+
+
+def source_digest(folder: Path) -> str:
+    sources = sorted(folder.rglob("*.py"))
     return hashlib.sha256("".join(path.read_text(encoding="utf-8") for path in sources).encode()).hexdigest()[:16]
 
 

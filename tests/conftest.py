@@ -28,6 +28,19 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def away_from_the_users_cache(tmp_path_factory):
+    os.environ["KVSPLICE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def passed_folder(tmp_path_factory, monkeypatch):
+    """The folder of passed proofs and checks. No test relies on what another has passed."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("KVSPLICE_CACHE", str(folder))
+    return folder / "passed"
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """`tiny(family, **options)` is the folder of `tests.tiny.build`, made once. Do not write to it."""

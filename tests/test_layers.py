@@ -11,6 +11,7 @@ LAYERS = [
     ["prereg", "provenance"],
     ["beds"],
     ["store", "transcripts", "progress"],
+    ["remembered"],
     ["analysis", "servers", "handle"],
     ["audit", "dry_run"],
     ["run"],

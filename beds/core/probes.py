@@ -208,9 +208,13 @@ class Greedy(Probe):
     def cap(self, chat: Chat, item: Item) -> int:
         return self.max_tokens
 
+    def drafts(self, chat: Chat, item: Item, cell: Cell) -> tuple[Ids, ...]:
+        return ()
+
     def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
-        prompt = self.filled(chat, item, cell)
-        query = Generate(_state(chat, item, cell, prompt), self.cap(chat, item), tokens_of(item, chat).stops)
+        prompt, stops = self.filled(chat, item, cell), tokens_of(item, chat).stops
+        state, drafts = _state(chat, item, cell, prompt), self.drafts(chat, item, cell)
+        query = Generate(state, self.cap(chat, item), stops, drafts=drafts)
         return Posed(prompt, query, lambda answer: text_fields(chat, answer))
 
 
@@ -231,6 +235,13 @@ class FreeText(Greedy):
         longest = len(item.reply_ids) if self.room_for == "reply" else max(len(chat.encode_text(q)) for q in questions)
         # In whole multiples, since only rows with the same cap are decoded together.
         return self.max_tokens * math.ceil((longest + COPY_MARGIN) / self.max_tokens)
+
+    def drafts(self, chat: Chat, item: Item, cell: Cell) -> tuple[Ids, ...]:
+        """A copy of what the transcript shows. Some models put a question in quotes."""
+        if self.room_for == "question":
+            shown = item.wording(cell.visible)
+            return chat.encode_text(shown), chat.encode_text(f'"{shown}"')
+        return (item.reply_ids,) if self.room_for else ()
 
 
 def choice_fields(log_probs: tuple[float, ...]) -> AnswerFields:

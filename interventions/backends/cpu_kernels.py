@@ -7,6 +7,7 @@ operands, multiplying in float32 and rounding once is the arithmetic that bf16 h
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -21,8 +22,21 @@ _WEIGHT_ROWS = 256
 _FEW_TOKENS = 48
 # Below this many, it is faster to multiply the weight by the tokens than the tokens by the weight.
 _VERY_FEW_TOKENS = 12
+# Where oneDNN pays, it does so from this many.
+_ONEDNN_TOKENS = 4
 # A smaller weight is multiplied in less time than oneDNN takes to prepare for a new shape.
 _LARGE_WEIGHT = 2**16
+
+
+def processor_name() -> str:
+    """Empty under a release of torch that does not tell."""
+    return str(torch.cpu.get_capabilities().get("cpu_name", "")) if hasattr(torch.cpu, "get_capabilities") else ""
+
+
+@cache
+def _onednn_pays() -> bool:
+    """torch multiplies float32 with MKL, which is as fast as oneDNN on Intel's CPUs and half as fast on AMD's."""
+    return torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available() and "AMD" in processor_name()
 
 
 def has_native(dtype: str) -> bool:
@@ -54,8 +68,9 @@ class NativeProducts(_Replacing):
     """Linear layers and attention multiply in their inputs' dtype."""
 
     def __init__(self) -> None:
+        linear = _native_linear if _onednn_pays() else functional.linear
         attention = VisibleAttention(widened=False)
-        super().__init__({functional.linear: _native_linear, functional.scaled_dot_product_attention: attention})
+        super().__init__({functional.linear: linear, functional.scaled_dot_product_attention: attention})
 
 
 def products_for(dtype: str) -> TorchFunctionMode:
@@ -64,7 +79,7 @@ def products_for(dtype: str) -> TorchFunctionMode:
 
 def describe_products(dtype: str) -> str:
     """What `products_for` puts in place, for a run's manifest."""
-    linear = "oneDNN in float32" if dtype == "float32" and torch.backends.mkldnn.is_available() else "default"
+    linear = "oneDNN in float32" if dtype == "float32" and _onednn_pays() else "default"
     return f"{linear if has_native(dtype) else 'widened to float32'}, attention over visible columns"
 
 
@@ -94,7 +109,7 @@ def _widened_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tenso
 
 def _float32_linear(tokens: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """`tokens` [count, in], all in float32."""
-    if len(tokens) < _VERY_FEW_TOKENS:
+    if len(tokens) < (_ONEDNN_TOKENS if _onednn_pays() else _VERY_FEW_TOKENS):
         product = (weight @ tokens.T).T
         return product if bias is None else product + bias
     if not torch.backends.mkldnn.is_available():

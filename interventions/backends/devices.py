@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import logging
 import os
+import platform
 import subprocess
 from functools import cache
 
 import psutil
 import torch
-from kvsplice.interventions.backends.cpu_kernels import has_native
+from kvsplice.interventions.backends.cpu_kernels import has_native, processor_name
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.limits import GIB
 
@@ -60,6 +61,12 @@ def default_dtype(device: str) -> str:
 
 def device_name(device: str) -> str:
     return ", ".join(torch.cuda.get_device_name(gpu) for gpu in _gpus(device)) or device
+
+
+def hardware(device: str) -> list[str]:
+    """What decides the kernels that torch picks. Machines that share a home folder may differ in it."""
+    processor = [platform.machine(), processor_name(), torch.backends.cpu.get_cpu_capability()]
+    return [*processor, *(f"{gpu}: {torch.cuda.get_device_name(gpu)}" for gpu in _gpus(device))]
 
 
 def free_bytes(device: str) -> int:

@@ -14,6 +14,7 @@ import torch
 from kvsplice.interventions import splice
 from kvsplice.interventions.backends import devices
 from kvsplice.interventions.backends.cpu_kernels import describe_products, products_for
+from kvsplice.interventions.backends.delta_rule import defining_delta_rule, faster_delta_rule
 from kvsplice.interventions.backends.devices import SHARDED, free_bytes, spare_bytes
 from kvsplice.interventions.backends.last_layer import last_mlp, only_where_read
 from kvsplice.interventions.backends.weights import load_weights
@@ -52,6 +53,7 @@ class LocalBackend:
         self.device = device
         self._cached_layers = cached_layers
         self._last_mlp = last_mlp(module) if cached_layers and device == "cpu" else None
+        self._delta_rules = defining_delta_rule(module) if device == "cpu" else []
         self.limits = _limits(dtype, device, spare_bytes, module.num_parameters())
 
     @classmethod
@@ -88,6 +90,7 @@ class LocalBackend:
                 without_cudnn_attention(),
                 products_for(self.limits.dtype) if self.device == "cpu" else nullcontext(),
                 only_where_read(self.module, self._last_mlp, self._cached_layers) if self._last_mlp else nullcontext(),
+                faster_delta_rule(self._delta_rules),
                 self._reporting_progress(job, listener),
             ):
                 return splice.execute(model, job, listener.on_output)
@@ -120,6 +123,7 @@ class LocalBackend:
 
     def describe(self) -> dict[str, Any]:
         kernels = describe_products(self.limits.dtype) if self.device == "cpu" else "default"
+        kernels += ", own delta rule" if self._delta_rules else ""
         return {
             "backend": "local",
             "device": devices.device_name(self.device),

@@ -37,7 +37,7 @@ from kvsplice.interventions.queries import (
     Score,
     TopTokens,
 )
-from kvsplice.interventions.states import State
+from kvsplice.interventions.states import Ids, State
 
 _NOT_FINITE = "The model produced NaN or infinite values; try --dtype float32."
 
@@ -150,6 +150,8 @@ class Plan:
             raise KvspliceError("A generation needs a cap of at least one token.")
         if query.state.readers:
             raise KvspliceError("A state whose heads read different caches can be scored, but not continued.")
+        for draft in filter(None, query.drafts):
+            self.architecture.admit_tokens(draft, "A draft")
         if closing := query.closing:
             for ids in (closing.natural, closing.forced, closing.candidates):
                 self.architecture.admit_tokens(ids, "Each part of a closing")
@@ -173,7 +175,9 @@ class Plan:
         for (node, token), index in self._scores.items():
             tokens_at[node].append((token, index))
         compared = [node for pair in self._divergences for node in pair]
-        targets = [*tokens_at, *compared, *self._tops, *(node.parent for node, _ in self._decodes if node.parent)]
+        drafts = [self._drafts(query, limits) for _, query in self._decodes]
+        tops = {*self._tops, *(node for (node, _), own in zip(self._decodes, drafts, strict=True) if own)}
+        targets = [*tokens_at, *compared, *tops, *(node.parent for node, _ in self._decodes if node.parent)]
         targets += [node for pair in self._distances for side in pair for node in side]
         targets += [*self._attended, *(node for reading in self._reads for node in reading.reads)]
         targets += [*(node for node, _ in self._recited), *(node.carried for node, _ in self._decodes if node.carried)]
@@ -181,7 +185,7 @@ class Plan:
         model, nodes = self.architecture, needed(targets)
         snapshots = Snapshots(nodes, limits.snapshot_worth) if model.mixers else None
         schedule = Schedule(model.pass_columns, any(layer.heads == 1 for layer in model.cache), snapshots)
-        schedule.encode(nodes, limits.pass_tokens, Readouts(tokens_at, set(compared), self._tops, self._attended))
+        schedule.encode(nodes, limits.pass_tokens, Readouts(tokens_at, set(compared), tops, self._attended))
         schedule.snapshots_at([node for node, _ in self._recited])
         for node, place in self._recited:
             schedule.append(Reciting([Snapshot(node)], place))
@@ -190,7 +194,7 @@ class Plan:
         for ours, theirs in self._distances:
             schedule.append(Distance(ours + theirs))
         starts = schedule.snapshots_at([node.follows for node, _ in self._decodes])
-        schedule.end_with([self._decoding(batch, starts) for batch in self._decode_batches(limits)])
+        schedule.end_with([self._decoding(batch, starts, drafts, limits) for batch in self._decode_batches(limits)])
         slots, snapshot_count, steps = schedule.allocate()
         copies = [step for step in schedule.steps if isinstance(step, Copy)]
         moves = any(copy.moves for copy in copies)
@@ -225,12 +229,25 @@ class Plan:
             batches += [indices[start : start + size] for start in range(0, len(indices), size)]
         return batches
 
-    def _decoding(self, batch: list[int], starts: list[Snapshot | None]) -> Decoding:
-        contexts = [self._decodes[index][0].context() for index in batch]
-        rows = [self._decode_row(index, len(context)) for index, context in zip(batch, contexts, strict=True)]
-        return Decoding([node for context in contexts for node in context], rows, [starts[i] for i in batch])
+    def _drafts(self, query: Generate, limits: Limits) -> tuple[Ids, ...]:
+        """Those worth a pass. A recurrent state cannot go back to where a draft failed, and a server drafts itself."""
+        if query.closing or query.sampler or limits.timed or self.architecture.mixers or self.architecture.pass_columns:
+            return ()
+        drafts = (draft[: min(query.max_tokens - 1, limits.pass_tokens)] for draft in query.drafts)
+        return tuple(draft for draft in drafts if len(draft) > 1)
 
-    def _decode_row(self, index: int, context: int) -> DecodeRow:
+    def _decoding(
+        self, batch: list[int], starts: list[Snapshot | None], drafts: list[tuple[Ids, ...]], limits: Limits
+    ) -> Decoding:
+        reads, rows = [], []
+        for index in batch:
+            node = self._decodes[index][0]
+            context = node.context()
+            reads += [*context, node] if drafts[index] else context
+            rows.append(self._decode_row(index, len(context), drafts[index]))
+        return Decoding(reads, rows, [starts[index] for index in batch], limits.pass_tokens)
+
+    def _decode_row(self, index: int, context: int, drafts: tuple[Ids, ...]) -> DecodeRow:
         node, query = self._decodes[index]
         closing, sampler = query.closing, query.sampler
         return {
@@ -244,6 +261,8 @@ class Plan:
             "stops": query.stops,
             "closing": (closing.natural, closing.forced, closing.candidates, closing.only_after) if closing else None,
             "sampling": (sampler.temperature, sampler.step_seeds(query.max_tokens)) if sampler else None,
+            "drafts": drafts,
+            "first": node.serial,
         }
 
 

@@ -146,6 +146,7 @@ class Decoding:
     contexts: list[Node]
     rows: list[job.DecodeRow]
     starts: list[Snapshot | None]
+    pass_tokens: int
     writes: list[Node] = field(default_factory=list)
 
     @property
@@ -156,7 +157,9 @@ class Decoding:
         rows: list[job.DecodeRow] = [
             {**row, "snapshot": slot_of(start, slots)} for row, start in zip(self.rows, self.starts, strict=True)
         ]
-        return {"op": "decode", "rows": rows, "reads": [slots[node] for node in self.contexts]}
+        # Only decoding steps follow, so no slot is taken above those that are still to be read.
+        spare, reads = max(slots.values(), default=-1) + 1, [slots[node] for node in self.contexts]
+        return {"op": "decode", "rows": rows, "reads": reads, "spare": spare, "pass_tokens": self.pass_tokens}
 
 
 @dataclass(frozen=True)
@@ -302,7 +305,9 @@ class Schedule:
                     kind = type(written)
                     slots[written] = free[kind].pop() if free[kind] else sizes[kind]
                     sizes[kind] = max(sizes[kind], slots[written] + 1)
-            placed.append(step.placed(slots))
+            placed.append(own := step.placed(slots))
+            if own["op"] == "decode":
+                sizes[Node] = max(sizes[Node], own["spare"] + job.drafted_tokens(own))
             for read in dict.fromkeys(step.reads):
                 if last_read[read] == index:
                     free[type(read)].append(slots.pop(read))

@@ -6,21 +6,27 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from kvsplice.interventions.execution.drafting import decode_by_drafts
+from kvsplice.interventions.execution.guessing import follow_drafts
 from kvsplice.interventions.execution.passes import forward, gather_cache, states_in, with_kv
 from kvsplice.interventions.execution.writing import advance, begun
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from kvsplice.interventions.execution.state import Execution, Progress
-    from kvsplice.interventions.job import Decode
+    from kvsplice.interventions.job import Decode, Encode
 
 
-def decode(run: Execution, step: Decode) -> None:
-    rows = [begun(row) for row in step["rows"]]
+def decode(run: Execution, step: Decode, encode: Callable[[Execution, Encode], None]) -> None:
+    """`encode` runs a packed pass."""
+    reads = iter(step["reads"])
+    rows = [begun(row, [next(reads) for _ in range(row["context"] + bool(row["drafts"]))]) for row in step["rows"]]
+    follow_drafts(run, step, rows, encode)
+    publish(run, [row for row in rows if row["phase"] == "done"])
+    if not (rows := [row for row in rows if row["phase"] != "done"]):
+        return
     width = max(row["context"] for row in rows)
-    slots = torch.zeros(len(rows), width, dtype=torch.long)
-    contexts = torch.tensor(step["reads"], dtype=torch.long).split([row["context"] for row in rows])
-    for index, context in enumerate(contexts):
-        slots[index, width - len(context) :] = context
+    slots = torch.tensor([[0] * (width - row["context"]) + row["slots"] for row in rows], dtype=torch.long)
     # Rows with a context follow a pass, which has shown whether the model shares our memory.
     if width and not run["shares_memory"]:
         decode_by_drafts(run, rows, slots)

@@ -42,6 +42,8 @@ class Execution(TypedDict):
 class Progress(DecodeRow):
     """A row being decoded. It has put the tokens of `fed` through the model, and those of `feed` come next."""
 
+    # Where the bank holds its context.
+    slots: list[int]
     phase: Literal["writing", "closing", "done"]
     fed: list[int]
     feed: list[int]

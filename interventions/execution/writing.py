@@ -11,9 +11,10 @@ if TYPE_CHECKING:
     from kvsplice.interventions.job import DecodeRow
 
 
-def begun(row: DecodeRow) -> Progress:
+def begun(row: DecodeRow, slots: list[int]) -> Progress:
     return {
         **row,
+        "slots": slots,
         "phase": "writing",
         "fed": [],
         "feed": [row["token"]],

@@ -12,9 +12,10 @@ _STATELESS_LAYERS = {"mlp", "moe"}
 _NO_ATTENTION = "it has no attention layers, and so no keys and values to splice"
 
 
-def admit(config: Any, name: str) -> Architecture:
+def admit(config: Any, name: str, *, anew: bool = False) -> Architecture:
     """The model's architecture, once the engine is proved on it. `config` is left as it is.
 
+    A process proves models that differ only in size once, unless `anew`.
     Raises `KvspliceError`, with the cause, for a model that cannot be spliced correctly.
     """
     from kvsplice.interventions.models.proof.mixers import recurrent_bytes
@@ -27,7 +28,7 @@ def admit(config: Any, name: str) -> Architecture:
         model = skeleton(config)
         if not hasattr(config.get_text_config().per_layer_config[0], "num_attention_heads"):
             raise KvspliceError(_NO_ATTENTION)
-        found = describe(model, prove(config))
+        found = describe(model, prove(config, anew=anew))
         return replace(found, recurrent_bytes=recurrent_bytes(model, found.mixers)) if found.mixers else found
     except KvspliceError as error:
         raise KvspliceError(f"{name} cannot be spliced: {error}.") from None

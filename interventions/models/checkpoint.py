@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -19,6 +19,8 @@ from kvsplice.interventions.models.source import FOLDER_REVISION as FOLDER_REVIS
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 # transformers reads this one only for a processor.
 _TEMPLATE_FILE = "chat_template.json"
+Admitting = Callable[[Any, str], Architecture]
+"""From a config and the model's name, as `admit`."""
 
 
 @dataclass(frozen=True)
@@ -50,9 +52,9 @@ class Checkpoint:
         return self.quantised_bytes or weight_bytes(self.architecture, dtype)
 
 
-def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(name: str, revision: str | None = None, admitting: Admitting = admit) -> Checkpoint:
     try:
-        return _open(find_source(name, revision))
+        return _open(find_source(name, revision), admitting)
     except OSError as error:
         raise KvspliceError(
             f"Cannot load {name}: it is missing, gated or unreachable. Check the name, and for a gated "
@@ -69,14 +71,14 @@ def eos_ids(tokenizer: Any, settings: Any) -> tuple[int, ...]:
     return tuple(sorted(ids))
 
 
-def _open(source: Source) -> Checkpoint:
+def _open(source: Source, admitting: Admitting) -> Checkpoint:
     from transformers import AutoConfig, GenerationConfig
 
     base = find_base(source)
     weights = base or source
     config = AutoConfig.from_pretrained(weights.name, revision=weights.commit, trust_remote_code=False)
     quantised = _is_quantised(config, weights.name)
-    architecture = admit(config, source.name)
+    architecture = admitting(config, source.name)
     # An adapter may have been trained with a tokenizer or template of its own.
     tokenizer = _open_tokenizer(source if source.file("tokenizer_config.json") else weights, config)
     if not tokenizer.chat_template and (file := source.file(_TEMPLATE_FILE) or weights.file(_TEMPLATE_FILE)):

@@ -40,7 +40,7 @@ def open_in_memory(model: Any, tokenizer: Any) -> tuple[Any, Checkpoint]:
     tokenizer.backend_tokenizer.no_padding()
     tokenizer.backend_tokenizer.no_truncation()
     with torch.random.fork_rng(devices=[]):
-        architecture = admit(config, name)
+        architecture = admit(config, name, anew=True)
     stops = eos_ids(tokenizer, getattr(module, "generation_config", None) or config.get_text_config())
     return module, Checkpoint(name, current_revision(module, tokenizer), tokenizer, architecture, stops, config)
 

@@ -22,9 +22,9 @@ from kvsplice.views.terminal import print_blocks, print_json, say
 def check(**options: Any) -> None:
     """Check the splice, and see which readouts a model can do.
 
-    Stores nothing. Exits with 1 if a splice check fails.
+    Runs the proof and the checks anew, even if they have passed before. Exits with 1 if a splice check fails.
     """
-    handle = open_model(options)
+    handle = open_model(options, anew=True)
     record = handle.checks()
     rows = read_tolerances().judge(record.measured, handle.dtype)
     readouts = try_readouts(handle) if record.passed else []

@@ -134,14 +134,14 @@ model_options = together(
 )
 
 
-def open_model(options: dict[str, Any]) -> ModelHandle:
+def open_model(options: dict[str, Any], *, anew: bool = False) -> ModelHandle:
     """Says which model is used and why, then vets it without loading weights."""
     chosen = ModelOptions(
         **{field.name: options[field.name] for field in fields(ModelOptions) if field.name in options}
     )
     name, why = chosen.choose_model()
     say(f"Model: {name} ({why}).", err=options["as_json"])
-    return ModelHandle(chosen, name)
+    return ModelHandle(chosen, name, anew=anew)
 
 
 server_options = together(

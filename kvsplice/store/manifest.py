@@ -90,6 +90,8 @@ class CheckRecord(Record):
     measured: dict[str, float]
     passed: bool
     seconds: float
+    taken: str | None = None
+    """When they ran, in ISO 8601 and UTC. That is before the folder's first invocation if they were remembered."""
 
     @property
     def spelling(self) -> str:

@@ -42,3 +42,10 @@ def test_no_pass_has_the_faulty_length(model):
 def test_nor_has_the_check_of_a_draft(model):
     query = Generate(State(tuple(range(10, 20))), 33, ())
     assert Socket(model.checkpoint, "float32").engine.run([query]) == model.engine().run([query])
+
+
+@pytest.mark.usefixtures("faulty_attention")
+def test_nor_has_a_pass_of_foreseen_answers(model):
+    ids = tuple(range(10, 20))
+    [text] = model.engine().run([Generate(State(ids), 40, ())])
+    assert model.engine().run([Generate(State(ids), 40, (), drafts=(text.ids[:33],))]) == [text]

@@ -22,7 +22,7 @@ from kvsplice.interventions.backends.ndif.service import Service
 from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.engine import SILENT, Listener
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError, first_line
-from kvsplice.interventions.execution import decoding, drafting, masks, passes, reading, recurrence, writing
+from kvsplice.interventions.execution import decoding, drafting, guessing, masks, passes, reading, recurrence, writing
 from kvsplice.interventions.execution.passes import traced, with_kv
 from kvsplice.interventions.job import Job, Output
 from kvsplice.interventions.limits import DTYPE_BYTES
@@ -32,7 +32,7 @@ from nnsight.schema.request import RequestModel
 from nnsight.tracing.backend import Backend
 from transformers import AutoModelForImageTextToText
 
-SHIPPED_MODULES = (splice, decoding, drafting, masks, passes, reading, recurrence, writing)
+SHIPPED_MODULES = (splice, decoding, drafting, guessing, masks, passes, reading, recurrence, writing)
 
 
 class RemoteBackend:

@@ -43,10 +43,12 @@ _OPENING, _REPLY, _TURN, _SHIFT, _DECODED = CHUNK + 2, 4, 3, 2, 2
 _SHORT = WINDOW - 2
 
 
-def prove(config: Any) -> Findings:
+def prove(config: Any, *, anew: bool = False) -> Findings:
     """Raises `KvspliceError`, saying what differed, unless the engine matches plain transformers."""
     tiny = shrink(config)
     key = tiny.to_json_string(use_diff=False)
+    if anew:
+        PROVED.pop(key, None)
     if key not in PROVED:
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
             PROVED[key] = _try(random_model(tiny))
