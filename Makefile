@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 2
 
-.PHONY: run test test-slow test-ndif test-servers test-servers-slow lint docs benchmark
+.PHONY: run test test-slow test-gpu test-ndif test-servers test-servers-slow lint docs benchmark
 
 run: .venv/requirements.installed
 	$(BIN)/python cli.py bed vr --items 60 $(ARGS)
@@ -12,6 +12,9 @@ test: .venv/requirements-dev.installed
 
 test-slow: .venv/requirements-dev.installed
 	$(BIN)/python -m pytest -m slow $(ARGS)
+
+test-gpu: .venv/requirements-dev.installed
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 test-servers: .venv/requirements-dev.installed
 	tests/real_servers/run.sh $(BIN)/python -m "not slow" $(ARGS)

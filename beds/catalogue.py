@@ -34,6 +34,7 @@ _STUDYS = (fit, own, marker, edit, vr, think, arith)
 _FOLLOW_UPS = (stale_copy, conflict, explain)
 _LATER = (wording, distance, operand, reason, binding, repair)
 BEDS = {module.BED.name: module.BED for module in (*_STUDYS, *_FOLLOW_UPS, *_LATER)}
+STUDY_BEDS = tuple(module.BED.name for module in _STUDYS)
 # A custom bed may be older than a later bed of its name, so those names are not taken from it.
 _RESERVED = (*(module.BED.name for module in (*_STUDYS, *_FOLLOW_UPS)), "mechanism", "all", "list", "checks")
 WITHDRAWN = {

@@ -9,24 +9,29 @@ from __future__ import annotations
 
 import sys
 from contextlib import nullcontext
+from functools import partial
 from itertools import takewhile, zip_longest
 from pathlib import Path
 from typing import Any
 
 import nnsight
 import torch
-from kvsplice.interventions.backends.cpu_kernels import WidenedProducts, has_native
+from kvsplice.interventions.backends.cpu_kernels import has_native, products_for
+from kvsplice.interventions.private import module_of
 from transformers import AutoModelForCausalLM
 
 from benchmarks.task import Gaps, ItemTask, Row, Task
 
 
 class Baseline:
-    def __init__(self, task: Task) -> None:
+    """On the nnsight `model`, or else on the task's, which it loads."""
+
+    def __init__(self, task: Task, model: Any = None) -> None:
         # The weights must keep `requires_grad`. Without it, torch multiplies a batch's last positions by the
         # output layer one row at a time, and so reads the model's largest matrix once for each row.
-        self.module: Any = AutoModelForCausalLM.from_pretrained(task.model, dtype=task.dtype, device_map=task.device)
-        self.model, self.task = nnsight.NNsight(self.module), task
+        load = partial(AutoModelForCausalLM.from_pretrained, task.model, dtype=task.dtype, device_map=task.device)
+        self.model, self.task = nnsight.NNsight(load()) if model is None else model, task
+        self.module = module_of(self.model)
         layers = self.model.model.layers
         if "linear_attention" in getattr(self.module.config, "layer_types", ()):
             self.projections = [layer.input_layernorm for layer in layers]
@@ -39,7 +44,8 @@ class Baseline:
     def run(self) -> Gaps:
         """Going on from kvsplice's replies keeps the later work the same."""
         task = self.task
-        with WidenedProducts() if task.device == "cpu" and not has_native(task.dtype) else nullcontext():
+        lent = task.device == "cpu" and (task.same_products or not has_native(task.dtype))
+        with products_for(task.dtype) if lent else nullcontext():
             batch, _ = self._padded([item.prompt for item in task.items])
             replies = self.module.generate(**batch, max_new_tokens=task.reply_tokens, **self.greedy)
             gaps = Gaps(texts=self._margins(replies, [item.reply for item in task.items]), choices=[])

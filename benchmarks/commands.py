@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -11,12 +11,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import click
+from kvsplice.beds.catalogue import find_bed
+from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.models.checkpoint import open_checkpoint
 from pydantic import BaseModel
 
-from benchmarks.task import AGREEMENT, Gaps, Task
+from benchmarks.table import Line, speedup
+from benchmarks.task import AGREEMENT, Gaps, task_of
+from kvsplice.remembered import CACHE_VARIABLE
+from kvsplice.store.run import Run
 
 ROOT = Path(__file__).resolve().parents[1]
-RELEASE = "d94e7b4"
+_LOAD = """
+import sys, time, kvsplice
+started = time.perf_counter()
+kvsplice.load(sys.argv[1], dtype=sys.argv[2], device=sys.argv[3])
+print(time.perf_counter() - started)
+"""
 
 
 class JobCount(BaseModel):
@@ -43,53 +54,51 @@ class Timed:
     def report(self) -> Report:
         return Report.model_validate_json(self.folder.with_suffix(".json").read_bytes())
 
-    @property
-    def check_seconds(self) -> float:
-        return float(json.loads((self.folder / "manifest.json").read_bytes())["checks"][0]["seconds"])
-
 
 @dataclass(frozen=True)
 class Commands:
-    """Everything is written under `scratch`."""
+    """Everything is written under `scratch`, the passed proofs and checks too.
+
+    With `same_products`, the baseline is lent kvsplice's CPU products and its large pages of memory.
+    """
 
     scratch: Path
     model: str
+    dtype: str
     device: str
+    same_products: bool = False
 
-    def bed(self, name: str, items: int, dtype: str, release: Path | None = None) -> Timed:
-        """This checkout's command, or that of the checkout at `release`."""
+    def load(self) -> float:
+        """The seconds of `kvsplice.load`, which include importing torch and transformers."""
+        return float(self._run("-c", _LOAD, self.model, self.dtype, self.device)[1])
+
+    def bed(self, name: str, items: int) -> Timed:
         folder = Path(tempfile.mkdtemp(dir=self.scratch)) / "run"
-        program = [release / "cli.py"] if release else ["-m", "benchmarks.counted", folder.with_suffix(".json")]
-        options = ["--items", items, "--model", self.model, "--dtype", dtype, "--device", self.device, "--out", folder]
-        timed = Timed(_seconds([*program, "bed", name, *options], release or ROOT), folder)
-        click.echo(f"{RELEASE if release else 'kvsplice'}: {name}, {items} items, {dtype}: {timed.seconds:.1f} s")
-        return timed
+        options = ["--items", items, "--model", self.model, "--dtype", self.dtype, "--device", self.device]
+        program = ["-m", "benchmarks.counted", folder.with_suffix(".json")]
+        seconds, _ = self._run(*program, "bed", name, *options, "--out", folder)
+        click.echo(f"kvsplice: {name}, {items} items: {seconds:.1f} s")
+        return Timed(seconds, folder)
 
-    def baseline(self, task: Task) -> tuple[float, Gaps]:
+    def against_baseline(self, bed: str, items: int) -> tuple[Timed, Line]:
+        ours, chat = self.bed(bed, items), Chat(open_checkpoint(self.model))
+        task = task_of(Run.read(ours.folder), find_bed(bed).bed.design, chat, self.dtype, self.device)
+        task.same_products = self.same_products
         given, answers = self.scratch / "task.json", self.scratch / "answers.json"
         given.write_text(task.model_dump_json())
-        seconds = _seconds(["-m", "benchmarks.baseline", given, answers], ROOT)
+        pages = {"THP_MEM_ALLOC_ENABLE": "1"} if self.same_products else {}
+        seconds, _ = self._run("-m", "benchmarks.baseline", given, answers, **pages)
         gaps = Gaps.model_validate_json(answers.read_bytes())
-        click.echo(f"baseline: {seconds:.1f} s. Agreement: {gaps.summary()}")
-        if not gaps.largest <= AGREEMENT[task.dtype]:
+        click.echo(f"baseline: {seconds:.1f} s")
+        if not gaps.largest <= AGREEMENT[self.dtype]:
             raise click.ClickException(f"kvsplice and the baseline disagree, by up to {gaps.largest:.2g} nats.")
-        return seconds, gaps
+        return ours, speedup(bed, items, ours.seconds, seconds, gaps)
 
-    def release(self) -> Path | None:
-        """The released code, or None where git or its history is absent."""
-        archive, folder = self.scratch / "release.tar", self.scratch / "release"
-        try:
-            subprocess.run(["git", "archive", "-o", archive, RELEASE], cwd=ROOT, check=True, capture_output=True)
-        except (OSError, subprocess.CalledProcessError):
-            return None
-        folder.mkdir()
-        subprocess.run(["tar", "-xf", archive, "-C", folder], check=True)
-        return folder
-
-
-def _seconds(arguments: list[object], folder: Path) -> float:
-    command, started = [sys.executable, *map(str, arguments)], time.perf_counter()
-    finished = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-    if finished.returncode:
-        raise click.ClickException(f"{' '.join(command)} failed:\n{finished.stdout}{finished.stderr}")
-    return time.perf_counter() - started
+    def _run(self, *arguments: object, **variables: str) -> tuple[float, str]:
+        """The seconds that Python took with these arguments, and what it printed."""
+        command, started = [sys.executable, *map(str, arguments)], time.perf_counter()
+        environment = {**os.environ, CACHE_VARIABLE: str(self.scratch), **variables}
+        finished = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+        if finished.returncode:
+            raise click.ClickException(f"{' '.join(command)} failed:\n{finished.stdout}{finished.stderr}")
+        return time.perf_counter() - started, finished.stdout

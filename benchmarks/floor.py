@@ -1,19 +1,18 @@
-"""The floor: the time of a model's linear layers alone, in full passes, with the products that kvsplice uses."""
+"""The floor: the time of a model's linear layers alone, in passes of their best length."""
 
 from __future__ import annotations
 
 import time
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
-from kvsplice.interventions.backends.cpu_kernels import products_for
+from kvsplice.interventions.backends.cpu_kernels import describe_products, products_for
 from kvsplice.interventions.backends.local import LocalBackend
 from kvsplice.interventions.models.checkpoint import Checkpoint
 
 from benchmarks.commands import JobCount
 
-_REPEATS = 3
+_REPEATS, _LENGTHS = 2, (384, 1024)
 
 
 @dataclass(frozen=True)
@@ -27,12 +26,21 @@ class Floor:
         return sum(job.tokens * self.token + job.logits * self.logits for job in jobs)
 
 
-def measure_floor(checkpoint: Checkpoint, dtype: str, device: str) -> Floor:
-    backend = LocalBackend.load(checkpoint, dtype, device)
-    module, tokens = backend.module, backend.limits.pass_tokens
+def measure_floors(checkpoint: Checkpoint, dtype: str, device: str) -> dict[str, Floor]:
+    """By whose products they are."""
+    module = LocalBackend.load(checkpoint, dtype, device).module
     inner = [part for part in module.get_decoder().modules() if isinstance(part, torch.nn.Linear)]
-    with torch.inference_mode(), products_for(dtype) if device == "cpu" else nullcontext():
-        return Floor(*(_best_seconds(parts, tokens) / tokens for parts in (inner, [module.get_output_embeddings()])))
+
+    @torch.inference_mode()
+    def floor() -> Floor:
+        groups = (inner, [module.get_output_embeddings()])
+        return Floor(*(min(_best_seconds(parts, tokens) / tokens for tokens in _LENGTHS) for parts in groups))
+
+    floors = {"torch's own linear layers": floor()}
+    if device == "cpu" and not describe_products(dtype).startswith("default"):
+        with products_for(dtype):
+            floors["kvsplice's linear layers"] = floor()
+    return floors
 
 
 def _best_seconds(parts: list[torch.nn.Linear], tokens: int) -> float:

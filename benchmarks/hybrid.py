@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import tempfile
+import time
 from pathlib import Path
 
 import click
 import torch
-from kvsplice.beds.catalogue import find_bed
 from kvsplice.interventions.backends.devices import resolve_device
-from kvsplice.interventions.models.chat import Chat
-from kvsplice.interventions.models.checkpoint import open_checkpoint
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.commands import Commands
-from benchmarks.task import task_of
-from kvsplice.store.run import Run
+from benchmarks.speed import same_products_option
+from benchmarks.table import print_table
 
 _TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Three of every four layers are recurrent, with Qwen3.5's usual heads.
@@ -46,17 +44,14 @@ def save_hybrid(folder: Path) -> int:
 @click.command()
 @click.option("--items", type=click.IntRange(min=2), default=12, show_default=True)
 @click.option("--device")
-def main(items: int, device: str | None) -> None:
-    device = resolve_device(device)
+@same_products_option
+def main(items: int, device: str | None, same_products: bool) -> None:
+    started, device = time.monotonic(), resolve_device(device)
     with tempfile.TemporaryDirectory() as scratch:
         parameters = save_hybrid(folder := Path(scratch) / "hybrid")
         click.echo(f"{parameters / 1e6:.0f}M parameters in float32 on {device}, {torch.get_num_threads()} threads")
-        commands, chat = Commands(Path(scratch), str(folder), device), Chat(open_checkpoint(str(folder)))
-        ours = commands.bed("fit", items, "float32")
-        seconds, _ = commands.baseline(
-            task_of(Run.read(ours.folder), find_bed("fit").bed.design, chat, "float32", device)
-        )
-    click.echo(f"kvsplice is {seconds / ours.seconds:.2f} times as fast.")
+        commands = Commands(Path(scratch), str(folder), "float32", device, same_products)
+        print_table([commands.against_baseline("fit", items)[1]], started)
 
 
 if __name__ == "__main__":

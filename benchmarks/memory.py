@@ -20,8 +20,10 @@ from kvsplice.beds.items.pool_reader import built_in_pool
 from kvsplice.beds.items.source import Sampling
 from kvsplice.interventions.backends.devices import resolve_device
 from kvsplice.interventions.limits import GIB
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
+from benchmarks.random_model import RandomHandle
+from benchmarks.table import Line, print_table
 from kvsplice.handle import STUDY_MODEL, ModelHandle, ModelOptions
 from kvsplice.tasks.beds import Experiment
 
@@ -39,22 +41,32 @@ def working_peak(work: Callable[[], object], device: str) -> int:
     return int(max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))))
 
 
-def _allocator_report(device: str) -> str:
-    """The engine survives an out-of-memory error by halving its batches, so a peak alone would hide one."""
-    reserved, errors = torch.cuda.max_memory_reserved(device), torch.cuda.memory_stats(device)["num_ooms"]
-    return f"{reserved / GIB:.2f} GiB reserved in all; {errors} out-of-memory errors so far"
+def measure_bed(handle: ModelHandle, bed: str, items: int | None, folder: Path) -> tuple[Line, bool]:
+    """The bed's time and peak in both readouts, and whether it ran without running out of memory.
+
+    The engine survives that by halving its batches, so a peak alone would hide it.
+    """
+    experiment, limits = Experiment(handle, Sampling(built_in_pool(), items), folder), handle.engine.limits
+    experiment.add_bed(find_bed(bed), "both")
+    cost, started = experiment.cost(), time.perf_counter()
+    device = resolve_device(handle.options.device)
+    peak, weights = working_peak(partial(experiment.run, shown=False), device) / GIB, cost["weights_gib"]
+    detail = f"{time.perf_counter() - started:.0f} s; {cost['peak_memory_gib']:.3f} GiB estimated"
+    if device != "cpu":
+        detail += f"; {torch.cuda.max_memory_reserved(device) / GIB:.2f} GiB reserved"
+    fitted, handle.engine.limits = handle.engine.limits == limits, limits
+    result = f"{weights + peak:.3f} GiB" if fitted else "FAILED: ran out of memory"
+    return Line(f"Peak memory of `{bed}`", result, detail), fitted
 
 
-def save_random_model(name: str, layers: int | None, dtype: str, device: str, folder: Path) -> None:
+def save_without_weights(name: str, layers: int | None, folder: Path) -> None:
     config = AutoConfig.from_pretrained(name)
     if layers:
         config.num_hidden_layers = layers
         if getattr(config, "layer_types", None):
             config.layer_types = config.layer_types[:layers]
-    with torch.device(device):
-        AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).save_pretrained(folder)
+    config.save_pretrained(folder)
     AutoTokenizer.from_pretrained(name).save_pretrained(folder)
-    torch.cuda.empty_cache()
 
 
 @click.command()
@@ -66,24 +78,15 @@ def save_random_model(name: str, layers: int | None, dtype: str, device: str, fo
 @click.option("--device")
 @click.option("--max-memory", default=22.0, show_default=True, help="GiB.")
 def main(beds: tuple[str, ...], model: str, layers: int | None, items: int | None, **options: Any) -> None:
-    device = resolve_device(options["device"])
+    started = time.monotonic()
     with tempfile.TemporaryDirectory() as scratch:
-        save_random_model(model, layers, options["dtype"], device, Path(scratch) / "model")
-        handle = ModelHandle(ModelOptions(f"{scratch}/model", **options))
+        save_without_weights(model, layers, Path(scratch) / "model")
+        handle = RandomHandle(ModelOptions(f"{scratch}/model", **options), anew=True)
         if not handle.checks().passed:
             raise click.ClickException("The splice checks fail.")
         click.echo(f"{handle.checkpoint.architecture.layers} layers in {handle.dtype} on {handle.setup['device']}")
-        for bed in beds or BEDS:
-            experiment = Experiment(handle, Sampling(built_in_pool(), items), Path(scratch) / bed)
-            experiment.add_bed(find_bed(bed), "both")
-            cost, started = experiment.cost(), time.perf_counter()
-            peak, weights = working_peak(partial(experiment.run, shown=False), device) / GIB, cost["weights_gib"]
-            click.echo(
-                f"{bed}: {time.perf_counter() - started:.0f} s; beside {weights:.2f} GiB of weights, "
-                f"{peak:.3f} GiB measured and {cost['peak_memory_gib'] - weights:.3f} estimated"
-            )
-            if device != "cpu":
-                click.echo(f"  {_allocator_report(device)}")
+        lines = [measure_bed(handle, bed, items, Path(scratch) / bed)[0] for bed in beds or BEDS]
+    print_table(lines, started)
 
 
 if __name__ == "__main__":

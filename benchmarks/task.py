@@ -49,6 +49,8 @@ class Task(BaseModel):
     reply_tokens: int = REPLY_TOKENS
     text_tokens: int = _TEXT_TOKENS
     items: list[ItemTask]
+    # Whether the baseline is lent the products that kvsplice uses on a CPU.
+    same_products: bool = False
 
 
 class Gaps(BaseModel):
@@ -62,7 +64,7 @@ class Gaps(BaseModel):
         return max(gap or 0.0 for gap in (*self.texts, *self.choices))
 
     def summary(self) -> str:
-        return f"{self.texts.count(None)}/{len(self.texts)} texts, {self.largest:.2g} nats"
+        return f"{self.texts.count(None)}/{len(self.texts)} texts equal, largest gap {self.largest:.2g} nats"
 
 
 def task_of(run: Run, design: Sequence[ProbedCell], chat: Chat, dtype: str, device: str) -> Task:

@@ -22,8 +22,6 @@ _WEIGHT_ROWS = 256
 _FEW_TOKENS = 48
 # Below this many, it is faster to multiply the weight by the tokens than the tokens by the weight.
 _VERY_FEW_TOKENS = 12
-# Where oneDNN pays, it does so from this many.
-_ONEDNN_TOKENS = 4
 # A smaller weight is multiplied in less time than oneDNN takes to prepare for a new shape.
 _LARGE_WEIGHT = 2**16
 
@@ -90,8 +88,8 @@ def _native_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
     if not ordinary or weight.dim() != 2 or weight.numel() < _LARGE_WEIGHT or torch.is_autocast_enabled("cpu"):
         return functional.linear(input, weight, bias)
     tokens = input.reshape(-1, input.shape[-1])
-    product = functional.linear if len(tokens) < 2 else _float32_linear
-    return product(tokens, weight, bias).contiguous().view(*input.shape[:-1], len(weight))
+    product = onednn_linear if len(tokens) else functional.linear
+    return product(tokens, weight, bias).view(*input.shape[:-1], len(weight))
 
 
 def _widened_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -109,7 +107,7 @@ def _widened_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tenso
 
 def _float32_linear(tokens: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """`tokens` [count, in], all in float32."""
-    if len(tokens) < (_ONEDNN_TOKENS if _onednn_pays() else _VERY_FEW_TOKENS):
+    if len(tokens) < _VERY_FEW_TOKENS:
         product = (weight @ tokens.T).T
         return product if bias is None else product + bias
     if not torch.backends.mkldnn.is_available():

@@ -38,11 +38,11 @@ def gap(ours, theirs):
 
 
 class Bench:
-    def __init__(self, name):
+    def __init__(self, name, dtype="float32"):
         self.checkpoint = open_checkpoint(str(name))
         self.architecture = self.checkpoint.architecture
         self.chat = Chat(self.checkpoint)
-        self.backend = LocalBackend.load(self.checkpoint, "float32", DEVICE)
+        self.backend = LocalBackend.load(self.checkpoint, dtype, DEVICE)
         self.candidates = tuple(self.chat.encode_text(word)[0] for word in ("A", "B", "Yes", "No"))
 
     @cached_property

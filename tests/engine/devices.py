@@ -11,7 +11,7 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten
 
-from benchmarks.sandbox import behind
+from tests.engine.sandbox import behind
 
 HOST, FIRST = torch.device("cpu"), torch.device("cuda", 0)
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from kvsplice.interventions.backends import cpu_kernels
 from kvsplice.interventions.backends.cpu_kernels import NativeProducts, WidenedProducts
 from kvsplice.interventions.states import State
 from torch.nn import functional
@@ -45,7 +46,8 @@ def test_a_decoding_batch_gives_the_bits_of_widening_it_whole(masks):
 
 @pytest.mark.parametrize("tokens", [0, 1, 5, 30, 70])
 @pytest.mark.parametrize("biased", [False, True])
-def test_a_large_float32_layer_is_the_exact_product(tokens, biased):
+def test_a_large_float32_layer_is_the_exact_product(tokens, biased, monkeypatch):
+    monkeypatch.setattr(cpu_kernels, "_onednn_pays", torch.backends.mkldnn.is_available)
     generator = torch.Generator().manual_seed(tokens)
     x, weight, bias = (torch.randn(s, generator=generator) for s in ((2, tokens, 256), (600, 128), (600,)))
     x = x[:1, :, ::2]

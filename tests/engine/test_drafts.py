@@ -8,8 +8,8 @@ from kvsplice.interventions.execution import drafting
 from kvsplice.interventions.queries import Closing, Generate
 from kvsplice.interventions.states import State, with_stale_reply
 
-from benchmarks.sandbox import Socket
 from tests.engine.bench import close, slow
+from tests.engine.sandbox import Socket
 from tests.oracle import Past
 
 

@@ -9,8 +9,8 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.queries import Generate
 from kvsplice.interventions.states import State, with_stale_reply
 
-from benchmarks.sandbox import Socket
 from tests.engine.bench import slow
+from tests.engine.sandbox import Socket
 from tests.oracle import Past
 
 

@@ -1,12 +1,12 @@
-"""A model with one K/V head is right under a fault of torch's CUDA attention, which is imitated here."""
+"""A model with one K/V head is right under a fault of torch's CUDA attention, which is imitated on a CPU."""
 
 import pytest
 import torch
 from kvsplice.interventions.queries import Generate, Score
 from kvsplice.interventions.states import State
 
-from benchmarks.sandbox import Socket
 from tests.engine.bench import Bench, close
+from tests.engine.sandbox import Socket
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def faulty_attention(monkeypatch):
 
     def faulty(query, key, value, attn_mask=None, *rest, **options):
         shared_keys.append(key.stride(1) == 0 or key.shape[1] == 1)
-        if attn_mask is not None and shared_keys[-1] and query.shape[2] % 32 == 1:
+        if attn_mask is not None and shared_keys[-1] and query.shape[2] % 32 == 1 and not query.is_cuda:
             attn_mask = attn_mask.clone()
             attn_mask[:, :, -1] = attn_mask[:, :, 0]
         return attend(query, key, value, attn_mask, *rest, **options)
@@ -32,8 +32,9 @@ def faulty_attention(monkeypatch):
 
 
 @pytest.mark.usefixtures("faulty_attention")
-def test_no_pass_has_the_faulty_length(model):
-    ids = tuple(range(10, 43))
+@pytest.mark.parametrize("length", [33, 65, 97, 129])
+def test_no_pass_has_the_faulty_length(model, length):
+    ids = tuple(range(10, 10 + length))
     (found,) = model.engine().run([Score(State(ids), tuple((token,) for token in model.candidates))])
     assert found == close(model.expected(model.oracle.prefill(ids)))
 
