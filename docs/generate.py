@@ -1,4 +1,4 @@
-"""Writes the manual's tables from the stored runs and the glossary.
+"""Writes the tables of the README, the manual and results/ from the stored runs and the glossary.
 
 A comment such as `<!-- generated: claims -->` stands before each, and names a function here and its arguments.
 With `--check`, nothing is written, and the exit code says whether any page is out of date.
@@ -46,6 +46,13 @@ _ACCOUNTS = {
     "It is taken from a stale cache": ("accounts", "S_removed"),
     "A random vector is added": ("accounts", "S_random"),
 }
+# By a row's label, its bed, probe and cell, and for a copy the class of answer that is counted.
+_HEADLINE = {
+    "says that the reply fits, with a fresh cache": ("fit", "fit", "off_recomputed", ""),
+    "says so when the reply's K/V are stale": ("fit", "fit", "off_cached", ""),
+    "copies the visible question when the reply's K/V are stale": ("vr", "vr", "off_cached", "visible"),
+    "copies the old question when the question's K/V are stale": ("stale-copy", "vr", "question_stale", "original"),
+}
 _WORDINGS = {
     "The study's wording": ("wording", "S_fit"),
     "Five paraphrases, pooled": ("wording", "S"),
@@ -73,6 +80,18 @@ _REPAIRS = {
     "Control: the whole reply": "fresh",
     "Control: the whole reply, and the note": "note_fresh",
 }
+
+
+def headline() -> str:
+    def count(folder: str, bed: str, probe: str, cell: str, copied: str) -> str:
+        readout = "text" if copied else "letters" if folder in LARGER else "words"
+        result = _beds(folder)[bed].readouts[readout]
+        assert result.is_finding
+        figures = result.cells[f"{probe}_words" if readout == "words" else probe][cell]
+        return f"{(figures.classes or {}).get(copied, 0) if copied else figures.first} of {result.n}"
+
+    rows = [[label, *(count(folder, *source) for folder in MODELS)] for label, source in _HEADLINE.items()]
+    return as_markdown(text_table(("Items on which the model", *MODELS.values()), rows))
 
 
 def claims() -> str:

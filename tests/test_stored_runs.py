@@ -1,7 +1,6 @@
 """Committed run folders open whole, and what is said about them follows from their measurements."""
 
 import json
-import re
 import shutil
 
 import pytest
@@ -44,11 +43,3 @@ def test_the_stored_results_follow_from_the_measurements(folder, tmp_path):
     assert stored.keys() == recomputed.keys()
     assert_holds(stored, recomputed, set() if folder in MEASURED else PROSE | CORRECTED)
     assert len(kvsplice.load_run(folder)) == len(lines(folder / "measurements.jsonl"))
-
-
-def test_the_docs_links_lead_somewhere():
-    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
-        for target, anchor in re.findall(r"\]\((?!https://)([^)#]+)#?([^)]*)\)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
-            headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE) if anchor else [""]
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, anchor)

@@ -27,7 +27,7 @@ def model(tiny):
 def examples(tiny, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     blocks = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    return [block.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", str(tiny("plain"))) for block in blocks]
+    return [block.replace(SMOL, str(tiny("plain"))) for block in blocks]
 
 
 @pytest.mark.slow
