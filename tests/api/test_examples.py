@@ -58,6 +58,14 @@ def test_the_notebook_goes_from_pairs_to_a_steered_answer(examples, tmp_path):
     assert len({log_odds for _, log_odds in steered}) == len(steered) == 3
 
 
+def test_the_readmes_example_prints_the_lines_that_it_shows(tiny, capsys):
+    """Their figures are left aside, since those take the 1.7B model."""
+    code, shown = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S).groups()
+    exec(code.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", str(tiny("plain"))), {})
+    printed, expected = (re.sub(r"\d", "0", text).splitlines()[-2:] for text in (capsys.readouterr().out, shown))
+    assert printed == expected
+
+
 def test_the_example_bed_runs(tiny, tmp_path):
     (tmp_path / "recall.toml").write_text(re.search(r"```toml\n(.*?)```", BEDS_PAGE, re.DOTALL)[1])
     result = as_json("bed", tmp_path / "recall.toml", *on(tiny("plain"), tmp_path / "run"))
