@@ -27,7 +27,7 @@ def model(tiny):
 def examples(tiny, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     blocks = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
-    return [block.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", str(tiny("plain"))) for block in blocks]
+    return [block.replace(SMOL, str(tiny("plain"))) for block in blocks]
 
 
 @pytest.mark.slow
@@ -56,6 +56,14 @@ def test_the_notebook_goes_from_pairs_to_a_steered_answer(examples, tmp_path):
     assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
     steered = re.findall(r"scale +(\S+): log-odds +(\S+)", "".join(output.get("text", "") for output in outputs))
     assert len({log_odds for _, log_odds in steered}) == len(steered) == 3
+
+
+def test_the_readmes_example_prints_the_lines_that_it_shows(tiny, capsys):
+    """Their figures are left aside, since those take the 1.7B model."""
+    code, shown = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S).groups()
+    exec(code.replace("HuggingFaceTB/SmolLM2-1.7B-Instruct", str(tiny("plain"))), {})
+    printed, expected = (re.sub(r"\d", "0", text).splitlines()[-2:] for text in (capsys.readouterr().out, shown))
+    assert printed == expected
 
 
 def test_the_example_bed_runs(tiny, tmp_path):
