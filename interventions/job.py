@@ -129,8 +129,8 @@ class DecodeRow(TypedDict):
     closing: tuple[Ids, Ids, Ids, Ids] | None
     # A temperature and a seed for each token, unless it is greedy.
     sampling: tuple[float, list[int]] | None
-    # Likely answers. If it has any, a pass has fed `token` already, and has named the likeliest next one `first`.
-    drafts: tuple[Ids, ...]
+    # A likely answer. If it has one, a pass has fed `token` already, and has named the likeliest next one `first`.
+    draft: Ids
     first: int
 
 
@@ -147,7 +147,7 @@ class Decode(TypedDict, closed=True):
 
 def drafted_tokens(step: Decode) -> int:
     """The most that the step's drafts can put through the model."""
-    return sum(max(map(len, row["drafts"]), default=0) for row in step["rows"])
+    return sum(len(row["draft"]) for row in step["rows"])
 
 
 class Compare(TypedDict, closed=True):

@@ -47,7 +47,7 @@ class Sampler:
 class Generate:
     """A request for text. It is answered by the greedy or sampled continuation, as a `Generation`.
 
-    `drafts` are likely answers, such as a copy of something in the context. They change only how fast it is written.
+    A `draft` is a likely answer, such as a copy of something in the context. It changes only how fast the text comes.
     """
 
     state: State
@@ -55,7 +55,7 @@ class Generate:
     stops: Ids
     closing: Closing | None = None
     sampler: Sampler | None = None
-    drafts: tuple[Ids, ...] = ()
+    draft: Ids = ()
 
 
 @dataclass(frozen=True)

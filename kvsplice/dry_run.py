@@ -40,7 +40,7 @@ class CountingBackend:
         reads = {step["place"]: step for step in job["steps"] if step["op"] == "read"}
         self.jobs += 1
         self.encoded += sum(len(step["ids"]) for step in job["steps"] if step["op"] == "encode")
-        self.decoded += sum(row["max_steps"] - bool(row["drafts"]) for row in rows)
+        self.decoded += sum(row["max_steps"] - bool(row["draft"]) for row in rows)
         self.peak = max(self.peak, job_bytes(self.architecture, self.limits.dtype, job))
         return {
             "dtype": self.limits.dtype,

@@ -33,6 +33,8 @@ _REASON_FIRST = "Think step by step before you answer."
 _FILLER = "The day was calm and the air was still, and time went by at its usual pace, and then "
 
 TRACE_TOKENS = 128
+# A shorter copy saves no decoding step, since some other answer in its batch takes as many.
+_SHORTEST_DRAFT = 20
 
 
 class Posed(NamedTuple):
@@ -208,13 +210,13 @@ class Greedy(Probe):
     def cap(self, chat: Chat, item: Item) -> int:
         return self.max_tokens
 
-    def drafts(self, chat: Chat, item: Item, cell: Cell) -> tuple[Ids, ...]:
+    def draft(self, chat: Chat, item: Item, cell: Cell) -> Ids:
         return ()
 
     def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
         prompt, stops = self.filled(chat, item, cell), tokens_of(item, chat).stops
-        state, drafts = _state(chat, item, cell, prompt), self.drafts(chat, item, cell)
-        query = Generate(state, self.cap(chat, item), stops, drafts=drafts)
+        state, draft = _state(chat, item, cell, prompt), self.draft(chat, item, cell)
+        query = Generate(state, self.cap(chat, item), stops, draft=draft)
         return Posed(prompt, query, lambda answer: text_fields(chat, answer))
 
 
@@ -236,12 +238,12 @@ class FreeText(Greedy):
         # In whole multiples, since only rows with the same cap are decoded together.
         return self.max_tokens * math.ceil((longest + COPY_MARGIN) / self.max_tokens)
 
-    def drafts(self, chat: Chat, item: Item, cell: Cell) -> tuple[Ids, ...]:
-        """A copy of what the transcript shows. Some models put a question in quotes."""
-        if self.room_for == "question":
-            shown = item.wording(cell.visible)
-            return chat.encode_text(shown), chat.encode_text(f'"{shown}"')
-        return (item.reply_ids,) if self.room_for else ()
+    def draft(self, chat: Chat, item: Item, cell: Cell) -> Ids:
+        """A copy of what the transcript shows, if that is long."""
+        if self.room_for is None:
+            return ()
+        shown = item.reply_ids if self.room_for == "reply" else chat.encode_text(item.wording(cell.visible))
+        return shown if len(shown) >= _SHORTEST_DRAFT else ()
 
 
 def choice_fields(log_probs: tuple[float, ...]) -> AnswerFields:

@@ -150,8 +150,8 @@ class Plan:
             raise KvspliceError("A generation needs a cap of at least one token.")
         if query.state.readers:
             raise KvspliceError("A state whose heads read different caches can be scored, but not continued.")
-        for draft in filter(None, query.drafts):
-            self.architecture.admit_tokens(draft, "A draft")
+        if query.draft:
+            self.architecture.admit_tokens(query.draft, "A draft")
         if closing := query.closing:
             for ids in (closing.natural, closing.forced, closing.candidates):
                 self.architecture.admit_tokens(ids, "Each part of a closing")
@@ -175,7 +175,7 @@ class Plan:
         for (node, token), index in self._scores.items():
             tokens_at[node].append((token, index))
         compared = [node for pair in self._divergences for node in pair]
-        drafts = [self._drafts(query, limits) for _, query in self._decodes]
+        drafts = [self._draft(query, limits) for _, query in self._decodes]
         tops = {*self._tops, *(node for (node, _), own in zip(self._decodes, drafts, strict=True) if own)}
         targets = [*tokens_at, *compared, *tops, *(node.parent for node, _ in self._decodes if node.parent)]
         targets += [node for pair in self._distances for side in pair for node in side]
@@ -229,16 +229,14 @@ class Plan:
             batches += [indices[start : start + size] for start in range(0, len(indices), size)]
         return batches
 
-    def _drafts(self, query: Generate, limits: Limits) -> tuple[Ids, ...]:
-        """Those worth a pass. A recurrent state cannot go back to where a draft failed, and a server drafts itself."""
+    def _draft(self, query: Generate, limits: Limits) -> Ids:
+        """What is tried of it. A recurrent state cannot go back to where a draft failed, and a server has its own."""
         if query.closing or query.sampler or limits.timed or self.architecture.mixers or self.architecture.pass_columns:
             return ()
-        drafts = (draft[: min(query.max_tokens - 1, limits.pass_tokens)] for draft in query.drafts)
-        return tuple(draft for draft in drafts if len(draft) > 1)
+        draft = query.draft[: min(query.max_tokens - 1, limits.pass_tokens)]
+        return draft if len(draft) > 1 else ()
 
-    def _decoding(
-        self, batch: list[int], starts: list[Snapshot | None], drafts: list[tuple[Ids, ...]], limits: Limits
-    ) -> Decoding:
+    def _decoding(self, batch: list[int], starts: list[Snapshot | None], drafts: list[Ids], limits: Limits) -> Decoding:
         reads, rows = [], []
         for index in batch:
             node = self._decodes[index][0]
@@ -247,7 +245,7 @@ class Plan:
             rows.append(self._decode_row(index, len(context), drafts[index]))
         return Decoding(reads, rows, [starts[index] for index in batch], limits.pass_tokens)
 
-    def _decode_row(self, index: int, context: int, drafts: tuple[Ids, ...]) -> DecodeRow:
+    def _decode_row(self, index: int, context: int, draft: Ids) -> DecodeRow:
         node, query = self._decodes[index]
         closing, sampler = query.closing, query.sampler
         return {
@@ -261,7 +259,7 @@ class Plan:
             "stops": query.stops,
             "closing": (closing.natural, closing.forced, closing.candidates, closing.only_after) if closing else None,
             "sampling": (sampler.temperature, sampler.step_seeds(query.max_tokens)) if sampler else None,
-            "drafts": drafts,
+            "draft": draft,
             "first": node.serial,
         }
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def decode(run: Execution, step: Decode, encode: Callable[[Execution, Encode], None]) -> None:
     """`encode` runs a packed pass."""
     reads = iter(step["reads"])
-    rows = [begun(row, [next(reads) for _ in range(row["context"] + bool(row["drafts"]))]) for row in step["rows"]]
+    rows = [begun(row, [next(reads) for _ in range(row["context"] + bool(row["draft"]))]) for row in step["rows"]]
     follow_drafts(run, step, rows, encode)
     publish(run, [row for row in rows if row["phase"] == "done"])
     if not (rows := [row for row in rows if row["phase"] != "done"]):

@@ -1,4 +1,4 @@
-"""Writes an answer in one pass where it was foreseen, as a copy of the question is.
+"""Writes an answer in one pass where it was foreseen, as a copy of the reply is.
 
 A draft is tried only if it begins as the model does, and is kept up to the first token that is not the argmax. So a
 wrong draft costs a few tokens, and changes no text.
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from kvsplice.interventions.execution.state import Execution, Progress
-    from kvsplice.interventions.job import Decode, Encode, Ids
+    from kvsplice.interventions.job import Decode, Encode
 
 
 def follow_drafts(
@@ -22,25 +22,23 @@ def follow_drafts(
 ) -> None:
     """Move each drafted row past all that its draft has right. Its K/V so far are then in the bank."""
     tops, room = run["output"]["top_tokens"], 0
-    passes: list[dict[int, Ids]] = []
-    for row in (row for row in rows if row["drafts"]):
+    passes: list[list[Progress]] = []
+    for row in (row for row in rows if row["draft"]):
         settle(row, tops[row["first"]])
-        draft = next((draft for draft in row["drafts"] if list(draft[:1]) == row["feed"]), ())
-        if row["phase"] == "done" or not draft:
+        if row["phase"] == "done" or row["feed"] != [row["draft"][0]]:
             continue
-        if len(draft) > room:
-            passes.append({})
+        if len(row["draft"]) > room:
+            passes.append([])
             room = step["pass_tokens"]
-        passes[-1][row["index"]] = draft
-        room -= len(draft)
+        passes[-1].append(row)
+        room -= len(row["draft"])
 
-    by_index, free = {row["index"]: row for row in rows}, step["spare"]
-    for drafts in passes:
-        packed = pack([by_index[index] for index in drafts], list(drafts.values()), free)
+    free = step["spare"]
+    for together in passes:
+        packed = pack(together, free)
         encode(run, packed)
         chosen = [tops.pop(name) for _, name in packed["tops"]]
-        for index, (first, length, _) in zip(drafts, packed["runs"], strict=True):
-            row = by_index[index]
+        for row, (first, length, _) in zip(together, packed["runs"], strict=True):
             for place in range(first, first + length):
                 if row["phase"] == "done" or row["feed"] != [packed["ids"][place]]:
                     break
@@ -58,8 +56,9 @@ def settle(row: Progress, token: int) -> None:
     write(row, token)
 
 
-def pack(rows: list[Progress], drafts: list[Ids], free: int) -> Encode:
+def pack(rows: list[Progress], free: int) -> Encode:
     """The pass that puts each draft on top of its row's context, and into the slots from `free`."""
+    drafts = [row["draft"] for row in rows]
     # With one K/V head, torch before 2.14.1 masks the last of 32n + 1 tokens wrongly on CUDA.
     if sum(map(len, drafts)) % 32 == 1:
         drafts = [*drafts[:-1], drafts[-1][:-1]]

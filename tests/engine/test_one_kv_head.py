@@ -49,4 +49,4 @@ def test_nor_has_the_check_of_a_draft(model):
 def test_nor_has_a_pass_of_foreseen_answers(model):
     ids = tuple(range(10, 20))
     [text] = model.engine().run([Generate(State(ids), 40, ())])
-    assert model.engine().run([Generate(State(ids), 40, (), drafts=(text.ids[:33],))]) == [text]
+    assert model.engine().run([Generate(State(ids), 40, (), draft=text.ids[:33])]) == [text]
