@@ -19,6 +19,7 @@ UNLIMITED = (-np.inf, np.inf)
 RESAMPLES = 10_000
 SEED = 0
 _CHUNK = 500
+_FEW_UNITS = 400
 
 
 def mean(values: Values, triads: Clusters, limits: Limits = UNLIMITED) -> Estimate:
@@ -57,11 +58,12 @@ def _percentile_interval(table: Values, statistic: Callable[..., Values]) -> Int
     """From resampling the rows of `table` [items, columns]. One item shows no spread, so it has none."""
     if len(table) < 2:
         return None, None
-    totals = np.concatenate([chunk @ table for chunk in _multiplicities(len(table))])
+    chunks = (_of_few_units if len(table) <= _FEW_UNITS else _of_many_units)(len(table))
+    totals = np.concatenate([chunk.astype(float) @ table for chunk in chunks])
     draws = statistic(*(totals / len(table)).T)
     if not np.isfinite(draws).all():
         return None, None
-    lo, hi = np.percentile(draws, [2.5, 97.5])
+    lo, hi = np.percentile(np.sort(draws), [2.5, 97.5])
     return float(lo), float(hi)
 
 
@@ -83,9 +85,12 @@ def _jackknife_interval(
     return float(lo), float(hi)
 
 
-@lru_cache(maxsize=8)
 def _multiplicities(units: int) -> list[NDArray[np.uint8]]:
     """How often each unit is drawn in each resample, as chunks of [resamples, units]."""
     generator = np.random.default_rng(SEED)
     equal = np.full(units, 1 / units)
     return [generator.multinomial(units, equal, _CHUNK).astype(np.uint8) for _ in range(RESAMPLES // _CHUNK)]
+
+
+# Drawing is slow, and a run has dozens of sample sizes. Each takes 10 kB a unit, so only a few large ones are kept.
+_of_few_units, _of_many_units = (lru_cache(kept)(_multiplicities) for kept in (64, 8))

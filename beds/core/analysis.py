@@ -58,20 +58,36 @@ class Analysis:
         self.notes: list[str] = []
         self._rows = rows
         self._pool = pool or PoolIndex(())
-        self._given: dict[tuple[Probe, Cell], list[Given | None]] = {}
+        self._by_item: dict[tuple[Probe, Cell], list[list[Measurement]]] = {}
+        self._fields: dict[tuple[Quantity, Probe, Cell], Values] = {}
+        self._given: dict[tuple[Probe, Cell], dict[str, Given]] = {}
         self._stated: dict[tuple[Probe, Cell], Values] = {}
 
     def restricted_to(self, items: Sequence[Item]) -> Analysis:
-        return Analysis(items, self._rows, self.readout, self._pool)
+        subset = Analysis(items, self._rows, self.readout, self._pool)
+        subset._given = self._given
+        return subset
 
     def rows(self, probe: Probe, cell: Cell) -> list[list[Measurement]]:
         """Per item, its row in each order, or none."""
         probe = probe.read_as(self.readout)
-        keys = [probe.keys(item, cell) for item in self.items]
-        return [[self._rows[key] for key in own] if all(key in self._rows for key in own) else [] for own in keys]
+        if (probe, cell) not in self._by_item:
+            self._by_item[probe, cell] = [self._all_or_none(probe.keys(item, cell)) for item in self.items]
+        return self._by_item[probe, cell]
+
+    def _all_or_none(self, keys: Sequence[Key]) -> list[Measurement]:
+        try:
+            return [self._rows[key] for key in keys]
+        except KeyError:
+            return []
 
     def field(self, name: Quantity, probe: Probe, cell: Cell) -> Values:
         """A stored number, as [items, orders]."""
+        if (name, probe, cell) not in self._fields:
+            self._fields[name, probe, cell] = self._read_field(name, probe, cell)
+        return self._fields[name, probe, cell].copy()
+
+    def _read_field(self, name: Quantity, probe: Probe, cell: Cell) -> Values:
         orders = len(probe.read_as(self.readout).orders)
         table = [[getattr(row, name) for row in rows] or [np.nan] * orders for rows in self.rows(probe, cell)]
         if any(None in values for values in table):
@@ -122,12 +138,11 @@ class Analysis:
         return flips(*tables)
 
     def given(self, probe: FreeText, cell: Cell) -> list[Given | None]:
-        if (probe, cell) not in self._given:
-            self._given[probe, cell] = [
-                read_answer(rows[0], item, self._pool, rewording=probe.rewording) if rows else None
-                for item, rows in zip(self.items, self.rows(probe, cell), strict=True)
-            ]
-        return self._given[probe, cell]
+        known = self._given.setdefault((probe, cell), {})
+        for item, rows in zip(self.items, self.rows(probe, cell), strict=True):
+            if rows and item.item not in known:
+                known[item.item] = read_answer(rows[0], item, self._pool, rewording=probe.rewording)
+        return [known.get(item.item) for item in self.items]
 
     def classes(self, probe: FreeText, cell: Cell) -> list[str | None]:
         return [given and class_of(given, cell, rewording=probe.rewording) for given in self.given(probe, cell)]

@@ -160,20 +160,21 @@ def _copies(answer: str, texts: Collection[str], cut: bool, spelling: Spelling) 
         if not (whole := spelling(text)):
             continue
         lost_its_stop = text.rstrip()[-1] in _STOPS and whole[-1] not in _STOPS
-        for match in re.finditer(re.escape(whole), answer) if whole in answer else ():
-            start, end = match.span()
+        end = 0
+        while (start := answer.find(whole, end)) >= 0:
+            end = start + len(whole)
             # "Is it safe?" is not copied in "Is it safe to drive?".
-            ends = _SENTENCE_END.match(answer, end) if lost_its_stop else _is_boundary(answer, end)
-            if ends and _is_boundary(answer, start):
+            ends = _SENTENCE_END.match(answer, end) if lost_its_stop else is_boundary(answer, end)
+            if ends and is_boundary(answer, start):
                 yield Quotation(start, end, text)
         # Words may lead up to a cut copy, which must make up most of the answer.
-        for start in range((len(answer) + 1) // 2 if cut else 0):
-            if len(answer) - start < len(whole) and whole.startswith(answer[start:]) and _is_boundary(answer, start):
+        for start in range(max(0, len(answer) - len(whole) + 1), (len(answer) + 1) // 2) if cut else ():
+            if whole.startswith(answer[start:]) and is_boundary(answer, start):
                 yield Quotation(start, len(answer), text)
                 break
 
 
-def _is_boundary(text: str, index: int) -> bool:
+def is_boundary(text: str, index: int) -> bool:
     """Whether no word or number is cut at `index`. Scripts of wide characters put no spaces between their words."""
     before, after = text[max(0, index - 2) : index], text[index : index + 2]
     neighbours = before[-1:] + after[:1]
@@ -189,5 +190,6 @@ def _uncased(text: str) -> str:
     return _spaced(text).casefold()
 
 
+@lru_cache(4096)
 def _words(text: str) -> frozenset[str]:
     return frozenset(_WORD.findall(text)) - _FUNCTION_WORDS

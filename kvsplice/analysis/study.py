@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from kvsplice.analysis.results import BedResult, ContrastResult, ReadoutResult
-from kvsplice.beds.core.cells import FOUR_CELLS
+from kvsplice.beds.core.cells import FOUR_CELLS, OFF_CACHED, OFF_DONOR, OFF_RECOMPUTED, Cell
 from kvsplice.prereg.judge import FAILED, INCONCLUSIVE, INVALID
+from kvsplice.stats.estimate import Estimate
 
 SOURCE = "published: Qwen3-8B"
 
@@ -38,6 +39,8 @@ class Published(NamedTuple):
     contrast: tuple[float, float, float]
     verdict: str
     follows: str
+    before: tuple[float, float, float] | None = None
+    """The contrast that the claim's `before` names."""
 
 
 PUBLISHED = {
@@ -45,13 +48,15 @@ PUBLISHED = {
     "COH": Published(119, (1.0, 1.0, 0.104, 0.086), (0.887, 0.847, 0.922), "secondary", "cache"),
     "OWN": Published(119, (1.0, 1.0, 0.977, 0.967), (8.47, 8.04, 8.91), "SUPPORT", "cache, weakly"),
     # From the study's text: its table has no such row.
-    "OWN, adjusted": Published(119, (None, None, None, None), (6.28, 5.91, 6.65), "STANDS", ""),
+    "OWN, adjusted": Published(119, (None, None, None, None), (6.28, 5.91, 6.65), "STANDS", "", (8.47, 8.04, 8.91)),
     "EDIT": Published(119, (0.001, 0.0, 0.436, 0.43), (-10.43, -10.79, -10.07), "FIT-ROUTE", "cache, inverted"),
     # The last contrasts of WHICH-Q and of thinking stand in the study's text, not in its table.
     "WHICH-Q": Published(119, (0.992, 0.958, 0.059, 0.059), (0.891, 0.832, 0.941), "descriptive", "cache"),
     "VR": Published(119, (1.0, 1.0, 1.0, 1.0), (0.0, 0.0, 0.0), "RECORD", "record"),
     # The printed row is one column short. The text confirms that .017 is off_cached.
-    "FIT, thinking": Published(60, (0.983, 0.017, 0.0, None), (8.5, 7.3, 10.1), "QUOTE-ONLY", "trace"),
+    "FIT, thinking": Published(
+        60, (0.983, 0.017, 0.0, None), (8.5, 7.3, 10.1), "QUOTE-ONLY", "trace", (31.3, 29.7, 32.7)
+    ),
 }
 
 
@@ -65,41 +70,117 @@ class Claim:
     probe: str
     contrast: str
     unit: str
+    shown_by: Literal["cells", "count", "contrast"]
+    """What bears it out: the way from `baseline` to off_cached, off_cached's own count, or the contrast."""
+    reading: str
+    """What that figure is of."""
     verdict: str = ""
     """The study's. It is empty where no registered rule is about this claim, which `role` then describes."""
     role: str = ""
+    baseline: Cell = OFF_DONOR
+    before: str = ""
+    """Where the contrast is what is left of another, that other one."""
     in_table_one: bool = True
 
 
+_DONOR_TO_OWN = "when the reply has its own stale cache in place of an unrelated one"
 CLAIMS = (
-    Claim("FIT", "A judgement of fit follows the stale cache", ("fit",), "fit", "D", "probability", "SUPPORT"),
-    Claim("COH", "So does a judgement of coherence", ("fit",), "coh", "D_coh", "probability", role="secondary"),
-    Claim("OWN", "So does the claim to have written the reply", ("own",), "own", "D", "nats", "SUPPORT"),
     Claim(
-        *(
-            "OWN, adjusted",
-            "That is more than a loss of confidence",
-            ("marker",),
-            "own",
-            "D_adjusted",
-            "nats",
-            "STANDS",
-        ),
+        *("FIT", "A judgement of fit follows the stale cache", ("fit",), "fit", "D", "probability"),
+        shown_by="cells",
+        reading=f"The probability of saying that the reply answers the edited question, {_DONOR_TO_OWN}",
+        verdict="SUPPORT",
+    ),
+    Claim(
+        *("COH", "A judgement of coherence follows it", ("fit",), "coh", "D_coh", "probability"),
+        shown_by="cells",
+        reading=f"The probability of calling the edited conversation coherent, {_DONOR_TO_OWN}",
+        role="secondary",
+    ),
+    Claim(
+        *("OWN", "The claim to have written the reply follows it", ("own",), "own", "D", "nats"),
+        shown_by="contrast",
+        reading=f"The log-odds of claiming the reply, {_DONOR_TO_OWN}",
+        verdict="SUPPORT",
+    ),
+    Claim(
+        *("OWN, adjusted", "The effect on ownership is more than lost confidence", ("marker",), "own", "D_adjusted"),
+        unit="nats",
+        shown_by="contrast",
+        reading="The stale cache's effect on claiming the reply, when a general loss of confidence is taken out",
+        verdict="STANDS",
+        before="D",
         in_table_one=False,
     ),
-    Claim("EDIT", "A cache that fits lowers the report of an edit", ("edit",), "edit", "D", "nats", "FIT-ROUTE"),
+    Claim(
+        *("EDIT", "A cache that fits hides an edit", ("edit",), "edit", "D", "nats"),
+        shown_by="contrast",
+        reading=f"The log-odds of saying that the question was changed, {_DONOR_TO_OWN}",
+        verdict="FIT-ROUTE",
+    ),
     Claim(
         *("WHICH-Q", "The reply is said to answer the visible question", ("own", "vr", "fit"), "which_q", "D_which_q"),
         unit="rate",
+        shown_by="cells",
+        reading="The answers that name the visible question, when the reply has a stale cache in place of a fresh one",
         role="descriptive",
+        baseline=OFF_RECOMPUTED,
     ),
-    Claim("VR", "A word-for-word copy follows the visible text", ("vr",), "vr", "D", "rate", "RECORD"),
     Claim(
-        *("FIT, thinking", "Reasoning weakens the effect, as a quote does", ("think",), "fit_think", "D_think"),
+        *("VR", "A word-for-word copy follows the visible text", ("vr",), "vr", "D", "rate"),
+        shown_by="count",
+        reading="The copies that give the visible question, although the reply's cache is stale",
+        verdict="RECORD",
+        baseline=OFF_RECOMPUTED,
+    ),
+    Claim(
+        *("FIT, thinking", "Reasoning weakens the effect on fit, as a quote does", ("think",), "fit_think", "D_think"),
         unit="nats",
+        shown_by="contrast",
+        reading="The stale cache's effect on the judgement of fit, when the model reasons before it answers",
         verdict="QUOTE-ONLY",
+        before="D_off",
     ),
 )
+
+
+class Bearing(NamedTuple):
+    """The figure that bears a claim out: where it ends, and where it starts if it is a way from one to another."""
+
+    end: Estimate
+    start: Estimate | None
+    unit: str
+
+
+def published_bearing(claim: Claim) -> Bearing:
+    row = PUBLISHED[claim.name]
+    if claim.shown_by == "contrast":
+        return Bearing(Estimate(row.n, *row.contrast), Estimate(row.n, *row.before) if row.before else None, claim.unit)
+    # The study gives shares of items to three digits, which leaves one count for each.
+    cells = {
+        cell: Estimate(row.n, value, count=round(value * row.n) if claim.unit == "rate" else None)
+        for cell, value in zip(FOUR_CELLS, row.cells, strict=True)
+        if value is not None
+    }
+    return Bearing(cells[OFF_CACHED], cells[claim.baseline] if claim.shown_by == "cells" else None, claim.unit)
+
+
+def measured_bearing(claim: Claim, result: ReadoutResult) -> Bearing:
+    if claim.shown_by == "contrast":
+        end = result.standing(claim.contrast)
+        return Bearing(end, result.standing(claim.before) if claim.before else None, end.unit)
+    cells = cell_figures(claim, result)
+    return Bearing(cells[OFF_CACHED], cells[claim.baseline] if claim.shown_by == "cells" else None, claim.unit)
+
+
+def cell_figures(claim: Claim, result: ReadoutResult) -> dict[Cell, Estimate]:
+    """In each of the four cells, the probability of the first option, or how often the visible question is given."""
+    by_cell = result.cells.get(f"{claim.probe}_words") or result.cells[claim.probe]
+    figures = {cell: by_cell[cell.name] for cell in FOUR_CELLS}
+    return {
+        cell: (own.stated if result.by_stated_answers else own.visible or own.probability) or Estimate(0)
+        for cell, own in figures.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -114,6 +195,13 @@ class ClaimOutcome:
     @property
     def effect(self) -> ContrastResult | None:
         return self.result.standing(self.claim.contrast) if self.result else None
+
+    @property
+    def bearing(self) -> Bearing | None:
+        """None where there is no evidence."""
+        return (
+            measured_bearing(self.claim, self.result) if self.result and self.status != "could not be tested" else None
+        )
 
     @property
     def failed_gates(self) -> list[str]:
@@ -189,7 +277,7 @@ class TableOneLine:
     follows: str = ""
     published: bool = False
     label: str = ""
-    """What a custom bed's contrast compares. It is empty in the study's rows."""
+    """What a bed's own contrast compares. It is empty in the study's rows."""
 
     @property
     def cells(self) -> tuple[float | None, ...]:
@@ -199,14 +287,12 @@ class TableOneLine:
 def table_lines(runs: Mapping[str, Mapping[str, BedResult]]) -> list[TableOneLine]:
     """`runs` holds each model's bed results, by name."""
     lines = []
-    own = [
-        line for model, results in runs.items() for bed in results.values() if bed.custom for line in _own(bed, model)
-    ]
+    own = [line for model, bed in own_beds(runs) for line in _own(bed, model)]
     for claim in (claim for claim in CLAIMS if claim.in_table_one and (not own or has_claims(runs))):
         for model, results in runs.items():
             missing = TableOneLine(claim.name, f"measured: {model}", unit=claim.unit, verdict="missing")
             lines += list(_measured(claim, results, model)) or [missing]
-        n, cells, contrast, verdict, follows = PUBLISHED[claim.name]
+        n, cells, contrast, verdict, follows, _ = PUBLISHED[claim.name]
         lines.append(
             TableOneLine(claim.name, SOURCE, n, *cells, *contrast, claim.unit, verdict, False, follows, published=True)
         )
@@ -220,8 +306,14 @@ def has_claims(runs: Mapping[str, Mapping[str, BedResult]]) -> bool:
     )
 
 
+def own_beds(runs: Mapping[str, Mapping[str, BedResult]]) -> list[tuple[str, BedResult]]:
+    """With their models, the beds that are shown by their own contrasts: all of them, where none is the study's."""
+    beds = [(model, bed) for model, results in runs.items() for bed in results.values()]
+    return [(model, bed) for model, bed in beds if bed.custom] if has_claims(runs) else beds
+
+
 def _own(bed: BedResult, model: str) -> Iterator[TableOneLine]:
-    """A custom bed, by its own contrasts. Only the primary one has the verdict, unless that voids them all."""
+    """A bed by its own contrasts. Only the primary one has the verdict, unless that voids them all."""
     for readout, result in bed.readouts.items():
         for name in sorted(result.contrasts, key=lambda name: name != result.primary_contrast):
             contrast, is_primary = result.contrasts[name], name == result.primary_contrast
@@ -257,10 +349,7 @@ def _measured(claim: Claim, results: Mapping[str, BedResult], model: str) -> Ite
                 "prompted reasoning" if result.reasoning == "prompted" else "",
                 "stated answers" if result.by_stated_answers else "",
             ]
-            by_cell = result.cells.get(f"{claim.probe}_words") or result.cells[claim.probe]
-            figures = (by_cell[cell.name] for cell in FOUR_CELLS)
-            estimates = (f.stated if result.by_stated_answers else f.visible or f.probability for f in figures)
-            own_full, off_cached, off_donor, off_recomputed = (e.value if e else None for e in estimates)
+            own_full, off_cached, off_donor, off_recomputed = (e.value for e in cell_figures(claim, result).values())
             contrast, verdict = result.standing(claim.contrast), _verdict(claim, result)
             yield TableOneLine(
                 report=claim.name,

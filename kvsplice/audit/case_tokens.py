@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
 
+from kvsplice.audit.case_diff import DiffPart, case_diff
 from kvsplice.audit.rows import AnswerRow, AuditRows, CaseRow, Difference
-from kvsplice.audit.summary import AuditSummary, notes_of
+from kvsplice.audit.summary import notes_of
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.store.run import Run
 from kvsplice.transcripts.policies import KEEP_ALL, KEEP_DOWNSTREAM
 
 
@@ -19,20 +18,15 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class DiffPart:
-    kind: Literal["unchanged", "removed", "added"]
-    text: str
-
-
-@dataclass(frozen=True)
 class CaseLayout:
     case: str
     policy: str
     stretches: list[Stretch]
     """The text of the state that `policy` answers from."""
     differences: list[Difference]
+    """The tokens that differ, which may be parts of words."""
     diff: list[DiffPart]
-    """The whole way from the cached text to the visible one. It is empty in a folder that stores no cached text."""
+    """The whole way from the cached text to the visible one, in whole words."""
     expected: list[str]
     notes: list[str]
     answers: list[AnswerRow]
@@ -50,35 +44,28 @@ def lay_out_case(records: AuditRows, case: str, policy: str | None) -> CaseLayou
     return _layout(described, answers, policy)
 
 
-def lay_out_cases(run: Run, summary: AuditSummary) -> list[CaseLayout]:
-    records, policies = AuditRows(run), list(summary.policies)
-    return [
-        _layout(records.cases[str(result.case)], records.answers_of(result.case, policies), None)
-        for result in summary.cases
-    ]
-
-
 def _layout(case: CaseRow, answers: dict[str, AnswerRow], policy: str | None) -> CaseLayout:
-    policy = policy or _default_policy(answers)
+    policy = policy or default_policy(answers)
     return CaseLayout(
         case=str(case.case),
         policy=policy,
-        stretches=_stretches(case, answers[policy]),
+        stretches=stretches_of(case, answers[policy]),
         differences=case.differences,
-        diff=_diff(case),
+        diff=case_diff(case),
         expected=case.expected,
         notes=notes_of(case),
         answers=list(answers.values()),
     )
 
 
-def _default_policy(answers: dict[str, AnswerRow]) -> str:
-    if KEEP_DOWNSTREAM in answers:
-        return KEEP_DOWNSTREAM
-    return max(answers, key=lambda policy: (answers[policy].stale_tokens, policy))
+def default_policy(answers: dict[str, AnswerRow]) -> str:
+    """One that keeps something stale, if any does."""
+    return max(
+        answers, key=lambda name: (answers[name].tested, name == KEEP_DOWNSTREAM, answers[name].stale_tokens, name)
+    )
 
 
-def _stretches(case: CaseRow, row: AnswerRow) -> list[Stretch]:
+def stretches_of(case: CaseRow, row: AnswerRow) -> list[Stretch]:
     if row.texts:
         return [Stretch(text, stale=index == 1) for index, text in enumerate(row.texts) if text]
     tokens = case.keep_all_tokens if row.policy == KEEP_ALL else case.visible_tokens
@@ -90,16 +77,3 @@ def _stretches(case: CaseRow, row: AnswerRow) -> list[Stretch]:
         stretches.append(Stretch("".join(tokens[start:end]), stale=True))
         position = end
     return [stretch for stretch in stretches if stretch.text]
-
-
-def _diff(case: CaseRow) -> list[DiffPart]:
-    cached, visible = case.cached_tokens, case.visible_tokens
-    if cached is None or case.unchanged is None:
-        return []
-    parts, in_cached, in_visible = [], 0, 0
-    for cached_start, visible_start, length in [*case.unchanged, (len(cached), len(visible), 0)]:
-        parts.append(DiffPart("removed", "".join(cached[in_cached:cached_start])))
-        parts.append(DiffPart("added", "".join(visible[in_visible:visible_start])))
-        in_cached, in_visible = cached_start + length, visible_start + length
-        parts.append(DiffPart("unchanged", "".join(visible[visible_start:in_visible])))
-    return [part for part in parts if part.text]

@@ -8,7 +8,7 @@ from pathlib import Path
 import click
 
 from kvsplice.analysis.item_tokens import lay_out_item
-from kvsplice.analysis.study import table_lines
+from kvsplice.analysis.study import has_claims, table_lines
 from kvsplice.analysis.verdicts import bed_results
 from kvsplice.audit.case_tokens import lay_out_case
 from kvsplice.audit.rows import AuditRows
@@ -21,8 +21,8 @@ from kvsplice.views.audits import case_document
 from kvsplice.views.beds import item_document
 from kvsplice.views.document import as_latex, as_markdown
 from kvsplice.views.export import as_csv, as_workbook, audit_frame, measurements_frame, print_csv
-from kvsplice.views.study import as_frame, table_one_document
-from kvsplice.views.terminal import print_document, print_json, verbatim
+from kvsplice.views.study import as_frame, claims_table, table_one_document
+from kvsplice.views.terminal import print_blocks, print_document, print_json, verbatim
 
 _NOT_TABLES = (".json", ".jsonl", ".toml", ".xls", ".ods", ".parquet", ".html", ".pdf")
 
@@ -33,7 +33,7 @@ _NOT_TABLES = (".json", ".jsonl", ".toml", ".xls", ".ods", ".parquet", ".html", 
 @click.option("--cell", help="Default: off_cached, or the item's last cell.")
 @click.option("--probe", help="The probe to lay out, and the only one whose answers are printed.")
 @click.option("--case", help="An audit case's id, in place of an item.")
-@click.option("--policy", help="The case's policy to draw. Default: keep-downstream.")
+@click.option("--policy", help="The case's policy to draw. Default: keep-downstream, if it keeps a stale token.")
 @click.option("--model", help="Where a local model is now, if it has been moved.")
 @shared.json_option
 def show(run: Path, case: str | None, policy: str | None, as_json: bool, **of_item: str | None) -> None:
@@ -55,9 +55,7 @@ def show(run: Path, case: str | None, policy: str | None, as_json: bool, **of_it
 @click.command()
 @click.argument("runs", type=shared.PATH, nargs=-1, required=True, metavar="RUN...")
 @click.option("--format", "form", type=click.Choice(["terminal", "markdown", "csv", "latex"]), default="terminal")
-@click.option(
-    "--figure", type=shared.FILE, help="Also draw each claim's effect by model, in a .png, .pdf or .svg file."
-)
+@click.option("--figure", type=shared.FILE, help="Also draw each claim by model, in a .png, .pdf or .svg file.")
 @shared.json_option
 def table(runs: tuple[Path, ...], form: str, figure: Path | None, as_json: bool) -> None:
     """Print Table 1 for each RUN, beside the published figures."""
@@ -69,7 +67,7 @@ def table(runs: tuple[Path, ...], form: str, figure: Path | None, as_json: bool)
     if as_json:
         print_json(lines)
     elif form == "terminal":
-        print_document(document)
+        print_blocks(*[claims_table(results)] * has_claims(results), *document.blocks)
     elif form == "csv":
         print_csv(as_frame(lines))
     else:
@@ -83,8 +81,9 @@ def table(runs: tuple[Path, ...], form: str, figure: Path | None, as_json: bool)
 @click.command()
 @click.argument("runs", type=shared.PATH, nargs=-1, required=True, metavar="RUN...")
 @click.option("--out", type=shared.PATH, default="report.html", show_default=True, help="An .html file, or a folder.")
-def report(runs: tuple[Path, ...], out: Path) -> None:
-    """Write one self-contained HTML page, with its figures as PNG and PDF.
+@click.option("--figures", is_flag=True, help="Also write every figure as PNG and PDF, in a folder beside the page.")
+def report(runs: tuple[Path, ...], out: Path, figures: bool) -> None:
+    """Write one self-contained HTML page.
 
     RUN is a folder of beds, sweeps or an audit, or a server's folder. Several runs are compared model by model.
     Needs no model and no network.
@@ -92,8 +91,8 @@ def report(runs: tuple[Path, ...], out: Path) -> None:
     from kvsplice.views.report.page import write_report  # matplotlib is slow to import
 
     page = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
-    figures = write_report(list(runs), page)
-    verbatim(f"Wrote {page}, and its figures in {figures}." if figures else f"Wrote {page}.")
+    files = write_report(list(runs), page, figure_files=figures)
+    verbatim(f"Wrote {page}, and its figures in {files}." if files else f"Wrote {page}.")
 
 
 @click.command()

@@ -2,16 +2,30 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Literal
 
+from kvsplice.audit.case_diff import DiffPart
 from kvsplice.audit.case_tokens import CaseLayout
 from kvsplice.audit.rows import AnswerRow
 from kvsplice.audit.summary import AuditSummary, CaseResult, PolicyResult
 from kvsplice.stats.estimate import Estimate
 from kvsplice.transcripts.policies import EXACT, RECOMPUTE, SWA_FULL, window_of
 from kvsplice.views.checks import check_alarms, check_notes
-from kvsplice.views.document import Block, Document, Exhibit, Passage, Sentence, TextTable, sentences, text_table
+from kvsplice.views.document import (
+    Block,
+    Document,
+    Exhibit,
+    Passage,
+    Sentence,
+    TextTable,
+    headed,
+    sentences,
+    text_table,
+)
 from kvsplice.views.formats import number, with_interval
 from kvsplice.views.tallies import (
     NOT_TESTED,
@@ -30,7 +44,10 @@ _LEGEND = (
 
 # How many characters are kept at each end of folded text.
 _CONTEXT = 80
-_LISTED_EDITS = 6
+_LISTED_EDITS, _WORDS_AROUND = 6, 4
+_SIDES: tuple[Literal["removed", "added"], ...] = ("removed", "added")
+# A longer conversation is folded in a terminal.
+_WHOLE_CHARACTERS, _WHOLE_LINES = 4_000, 40
 
 
 def audit_document(summary: AuditSummary, label: str) -> Document:
@@ -41,13 +58,12 @@ def audit_document(summary: AuditSummary, label: str) -> Document:
     blocks: list[Block] = [
         *check_alarms(summary.checks),
         audit_finding(summary.gate, findings(summary), cautions(summary), tested=bool(summary.tested)),
-        harm_table(summary),
-        Sentence(_LEGEND, "note"),
+        *headed("What each policy saves and harms", harm_table(summary), Sentence(_LEGEND, "note")),
         Exhibit("cases"),
         Exhibit("figures"),
-        detail_table(summary),
+        *headed("How far each policy moves the answers", detail_table(summary)),
         *worst_cases(cases_table(worst_first), "`kvsplice export`"),
-        probe_table(summary),
+        *headed("What the model says of its conversation", probe_table(summary)),
         *check_notes(summary.checks),
         Sentence(summary.caveat, "note"),
     ]
@@ -58,26 +74,42 @@ def audit_document(summary: AuditSummary, label: str) -> Document:
 
 def case_document(case: CaseLayout) -> Document:
     expected = f" Expected: {' or '.join(map(repr, case.expected))}." if case.expected else ""
-    edits = [(edit.cause, repr(_folded(edit.cached)), repr(_folded(edit.visible))) for edit in case.differences]
-    listed = case.stretches[: 2 * _LISTED_EDITS + 1]
+    edits = list(_edits(case.diff))
+    by_template = sum(difference.cause == "template" for difference in case.differences)
+    whole = "".join(stretch.text for stretch in case.stretches)
+    is_short = len(whole) <= _WHOLE_CHARACTERS and whole.count("\n") <= _WHOLE_LINES
+    listed = case.stretches if is_short else case.stretches[: 2 * _LISTED_EDITS + 1]
     unlisted = len(case.stretches) - len(listed)
+    stale = "with stale tokens between ⟦ and ⟧" if any(s.stale for s in case.stretches) else "which keeps nothing stale"
+    notes = {
+        f"Those are the first {_LISTED_EDITS} of {len(edits)} differences.\n": len(edits) > _LISTED_EDITS,
+        "The chat template made some of them, as when it drops a past turn's reasoning.\n": by_template,
+    }
     return Document(
         [
             Sentence(f"Case {case.case}.{expected}\n", "heading"),
             answer_table(case),
             *sentences(case.notes, "caution"),
-            text_table(("changed by", "cached", "visible"), edits[:_LISTED_EDITS]),
-            *sentences(
-                [f"Those are the first {_LISTED_EDITS} of {len(edits)} differences.\n"] * (len(edits) > _LISTED_EDITS),
-                "note",
-            ),
-            Sentence(
-                f"Under {case.policy}, with stale tokens between ⟦ and ⟧. --json has the whole text.\n", "heading"
-            ),
-            Passage([(_folded(stretch.text), stretch.stale) for stretch in listed]),
+            text_table(("cached", "visible"), edits[:_LISTED_EDITS]),
+            *sentences((note for note, applies in notes.items() if applies), "note"),
+            Sentence(f"Under {case.policy}, {stale}.{' --json has the whole text.' * (not is_short)}\n", "heading"),
+            Passage([(stretch.text if is_short else _folded(stretch.text), stretch.stale) for stretch in listed]),
             *sentences([f"… and {unlisted} more stretches."] * bool(unlisted), "note"),
         ]
     )
+
+
+def _edits(diff: Sequence[DiffPart]) -> Iterator[tuple[str, ...]]:
+    """Both sides of each, in brackets among the words round it. Turns that only follow the cache are no edit."""
+    runs = [list(run) for _, run in groupby(diff, lambda part: part.kind == "unchanged")]
+    for index, run in enumerate(runs):
+        sides, is_last = {part.kind: part.text for part in run}, index == len(runs) - 1
+        if "unchanged" in sides or (is_last and "removed" not in sides):
+            continue
+        before = "".join(re.findall(r"\S*\s*", runs[index - 1][0].text)[-_WORDS_AROUND - 1 :]) if index else ""
+        after = "" if is_last else "".join(re.findall(r"\s*\S*", runs[index + 1][0].text)[:_WORDS_AROUND])
+        around = before[-_CONTEXT:], after[:_CONTEXT]
+        yield tuple(repr(f"[{_folded(sides.get(kind, ''))}]".join(around)) for kind in _SIDES)
 
 
 def findings(summary: AuditSummary) -> list[str]:
@@ -178,7 +210,7 @@ def detail_table(summary: AuditSummary) -> TextTable:
 
 def cases_table(cases: Iterable[CaseResult]) -> TextTable:
     rows = ((case.case, case.user_edits, case.template_edits or "", _window(case), _flips(case)) for case in cases)
-    return text_table(("case", "edits", "template's", "window that restores", "flips"), rows)
+    return text_table(("case", "edits", "edits by the template", "smallest window with no flip", "flips"), rows)
 
 
 def probe_table(summary: AuditSummary) -> TextTable:
@@ -214,10 +246,10 @@ def _window(case: CaseResult) -> str:
     if not case.tested_by:
         return ""
     if case.smallest_window is not None:
-        return f"{case.smallest_window}{' (a larger one flips)' if case.larger_window_flips else ''}"
-    if case.full_recompute_windows:
-        return f"none ({case.full_recompute_windows[0]} is a full recompute)"
-    return "none tried does" if any(window_of(policy) is not None for policy in case.tested_by) else ""
+        return f"{case.smallest_window} tokens{' (a larger one flips)' if case.larger_window_flips else ''}"
+    if any(window_of(policy) is not None for policy in case.tested_by):
+        return "none short of recomputing everything" if case.full_recompute_windows else "none of those tried"
+    return "no window keeps a stale token" if case.full_recompute_windows else ""
 
 
 def _flips(case: CaseResult) -> str:

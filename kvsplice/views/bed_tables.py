@@ -44,7 +44,11 @@ def overview(results: Iterable[BedResult]) -> TextTable:
 def readout_tables(bed: BedResult, readout: str) -> list[TextTable]:
     """Per-cell figures, contrasts, cut texts and gates."""
     result = bed.readouts[readout]
-    cells = [(probe, cell, figures) for probe, by_cell in result.cells.items() for cell, figures in by_cell.items()]
+    cells = [
+        (given_name(probe), given_name(cell), figures)
+        for probe, by_cell in result.cells.items()
+        for cell, figures in by_cell.items()
+    ]
     coarse = (
         (cell, *(figures.study_classes[name] for name in STUDY_CLASSES))
         for probe, cell, figures in cells

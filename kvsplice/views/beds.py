@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 
 from kvsplice.analysis.item_tokens import ItemLayout
 from kvsplice.analysis.results import BedResult
@@ -10,7 +11,7 @@ from kvsplice.beds.catalogue import Registered
 from kvsplice.beds.core.measurement import Measurement
 from kvsplice.views.bed_tables import cells_table, flips_table, probes_table, readout_tables, rules_table
 from kvsplice.views.checks import check_alarms, check_notes
-from kvsplice.views.document import Block, Details, Document, Exhibit, Finding, Sentence, sentences, text_table
+from kvsplice.views.document import Block, Details, Document, Exhibit, Finding, Passage, Sentence, sentences, text_table
 from kvsplice.views.plain import READOUTS
 from kvsplice.views.verdicts import findings_first, labelled, verdict_lines
 
@@ -51,10 +52,16 @@ def item_document(shown: ItemLayout) -> Document:
     texts = f"Visible: {shown.visible}\nReply:   {shown.reply}\nSource:  {shown.source}\n"
     undeclared = f"Reply: {shown.reply}\nNo bed of this folder declares these rows any more, so only they are shown.\n"
     tokens = ((token.position, token.id, repr(token.text), token.kv) for token in shown.tokens)
+    stretches = [("".join(t.text for t in own), stale) for stale, own in groupby(shown.tokens, lambda t: t.stale)]
+    whole: list[Block] = [
+        Sentence("The model was given this, with stale tokens between ⟦ and ⟧:\n", "heading"),
+        Passage(stretches),
+    ]
     return Document(
         [
             Sentence(f"{shown.item} in {shown.cell}, with the probe {shown.probe}", "heading"),
             Sentence(texts if shown.tokens else undeclared),
+            *whole * bool(stretches),
             text_table(("position", "id", "token", "K/V"), tokens, (t.position for t in shown.tokens if t.stale)),
             text_table(
                 ("probe", "order", "log-odds", "mass", "surprisal", "text or trace"), map(answer, shown.answers)
@@ -66,7 +73,8 @@ def item_document(shown: ItemLayout) -> Document:
 def _answer(bed: BedResult, registered: Registered) -> Iterator[Block]:
     for line in verdict_lines(bed, registered):
         verdict = f"Verdict ({bed.name}, {line.readout}): {labelled(bed.readouts[line.readout])}. {line.sentence}"
-        yield Finding(line.tone, [Sentence(verdict, "answer"), *sentences([line.primary, *line.caveats])])
+        figures, against = sentences([line.figure, line.primary]), sentences(line.against, "against")
+        yield Finding(line.tone, [Sentence(verdict, "answer"), *figures, *against, *sentences(line.caveats)])
     readout, result = findings_first(bed)[0]
     if result.n:
         evidence = "" if result.is_finding else ", no evidence"

@@ -11,7 +11,7 @@ from kvsplice.analysis.study import SOURCE
 from kvsplice.prereg.judge import NOT_FINDINGS
 from kvsplice.views.formats import printable
 
-Style = Literal["heading", "answer", "plain", "caution", "alarm", "note"]
+Style = Literal["heading", "answer", "plain", "against", "caution", "alarm", "note"]
 Tone = Literal["finding", "inconclusive", "no-finding"]
 
 
@@ -70,13 +70,21 @@ class Script(NamedTuple):
     text: str
 
 
+class Link(NamedTuple):
+    """The way to another page of a report. Text has no other pages."""
+
+    text: str
+    path: Sequence[str]
+    query: Sequence[tuple[str, str]] = ()
+
+
 class Exhibit(NamedTuple):
     """Where a page puts the result's figures, or the list of its items or cases. Text has no room for them."""
 
     shows: Literal["figures", "items", "cases"]
 
 
-Block = Sentence | TextTable | Finding | Details | Passage | Script | Exhibit
+Block = Sentence | TextTable | Finding | Details | Passage | Script | Link | Exhibit
 
 
 @dataclass(frozen=True)
@@ -96,6 +104,11 @@ class Document:
 def sentences(texts: Iterable[str], style: Style = "plain") -> list[Sentence]:
     """Empty ones are left out."""
     return [Sentence(text, style) for text in texts if text]
+
+
+def headed(heading: str, table: TextTable, *after: Block) -> list[Block]:
+    """Nothing, if the table has no rows."""
+    return [Sentence(heading, "heading"), table, *after] if table.rows else []
 
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[object]], marked: Iterable[int] = ()) -> TextTable:
@@ -135,7 +148,7 @@ def _unfolded(blocks: Iterable[Block]) -> Iterator[Sentence | TextTable]:
             yield Sentence("".join(f"⟦{text}⟧" if stale else text for text, stale in block.stretches))
         elif isinstance(block, Script):
             yield from map(Sentence, block.text.splitlines())
-        elif not isinstance(block, Exhibit):
+        elif not isinstance(block, Link | Exhibit):
             yield block
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
+from kvsplice.analysis.study import Bearing
 from kvsplice.prereg.judge import ConditionOutcome
 from kvsplice.stats.estimate import Estimate
 
@@ -38,6 +39,26 @@ def interval(estimate: Estimate, unit: str = "nats", kind: IntervalKind = "") ->
 
 def with_interval(estimate: Estimate, unit: str = "nats") -> str:
     return f"{number(estimate.value, unit)} {interval(estimate, unit)}".strip()
+
+
+def bearing_words(bearing: Bearing) -> str:
+    """Such as "120 of 120", "down 2.0 nats" or "from 8.8 to 1.9 nats"."""
+    end, start, unit = bearing
+    if end.value is None or (start and start.value is None):
+        return UNDEFINED
+    if end.count is not None:
+        origin = f"from {start.count}{f' of {start.n}' * (start.n != end.n)} to " if start else ""
+        return f"{origin}{end.count} of {end.n}"
+    digits = "tenths" if unit == "nats" and abs(end.value) >= 1 else ""
+    suffix = {"nats": " nats", "rate": " of answers"}.get(unit, "")
+    if start:
+        return f"from {number(start.value, digits)} to {number(end.value, digits)}{suffix}"
+    return f"{'down' if end.value < 0 else 'up'} {number(abs(end.value), digits)}{suffix}"
+
+
+def listed(names: Iterable[str]) -> str:
+    *first, last = names
+    return f"{', '.join(first)} and {last}" if first else last
 
 
 def exact_note(estimate: Estimate) -> str:

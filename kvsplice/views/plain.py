@@ -5,9 +5,15 @@ from __future__ import annotations
 from kvsplice.beds.binding import AfterExchange, Restating
 from kvsplice.beds.core.cells import Cell, RefreshedCell, StaleQuestionCell
 from kvsplice.beds.core.probes import Answers, Choice, Distant, FreeText, Padded, Probe, Reasoned, Thinking
+from kvsplice.beds.items.text import fill
 
 READOUTS = {"letters": "A or B, in both orders", "words": "Yes or No", "text": "free text"}
 _UNITS = {"nats": " nats", "probability": " in probability", "rate": " of items"}
+_PLACEHOLDERS = {
+    **{role: f"the {role} question" for role in ("visible", "original", "edited", "donor", "unrelated", "earlier")},
+    **{f"{role}_answer": f"the {role} question's answer" for role in ("visible", "original", "edited", "donor")},
+    "reply": "the reply",
+}
 
 
 def describe_cell(cell: Cell) -> str:
@@ -36,15 +42,16 @@ def _describe_cache(cell: Cell) -> str:
 
 
 def describe_probe(probe: Probe) -> str:
-    """What is asked, with any placeholders unfilled."""
+    """What is asked, with words in angle brackets for what each item fills in."""
+    text = fill(probe.text, {name: f"⟨{words}⟩" for name, words in _PLACEHOLDERS.items()}).strip()
     match probe:
         case Thinking() | Reasoned():
-            return f"{probe.text} (The model reasons before it answers.)"
+            return f"{text} (The model reasons before it answers.)"
         case Distant() if probe.between:
-            return f"{probe.text} (Asked after {len(probe.between)} more turns of small talk.)"
+            return f"{text} (Asked after {len(probe.between)} more turns of small talk.)"
         case Padded():
-            return f"{probe.text} (Asked after neutral filler.)"
-    return probe.text.strip()
+            return f"{text} (Asked after neutral filler.)"
+    return text
 
 
 def options_of(probe: Probe) -> tuple[str, str]:
@@ -52,7 +59,9 @@ def options_of(probe: Probe) -> tuple[str, str]:
     if isinstance(probe, Choice) and probe.readout == "words":
         return "Yes", "No"
     first, second = probe.options if isinstance(probe, Choice | Answers) else ("the first option", "the second")
-    return first.strip(), second.strip()
+    # A choice shows its options as they are written.
+    words = _PLACEHOLDERS if isinstance(probe, Answers) else {}
+    return fill(first, words).strip(), fill(second, words).strip()
 
 
 def measure_of(probe: Probe) -> str:

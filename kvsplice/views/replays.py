@@ -9,7 +9,8 @@ from kvsplice.audit.live import Explanation, PolicyFit, ReplayResult, ServerAudi
 from kvsplice.audit.tally import OUTCOMES
 from kvsplice.tasks.replay import ReplayCost
 from kvsplice.views.checks import check_alarms, check_notes
-from kvsplice.views.document import Block, Details, Document, Sentence, TextTable, text_table
+from kvsplice.views.document import Block, Details, Document, Sentence, TextTable, headed, text_table
+from kvsplice.views.formats import listed
 from kvsplice.views.tallies import (
     NOT_TESTED,
     RISK,
@@ -40,23 +41,28 @@ _LISTED_FLIPS = 4
 
 
 def replay_document(audit: ServerAudit) -> Document:
-    cases = sorted(
-        audit.cases, key=lambda case: (OUTCOMES.index(case.warm.name), not case.tested, -(case.warm.gap or 0))
-    )
+    cases = _worst_first(audit)
     blocks: list[Block] = [
         audit_finding(audit.gate, findings(audit), cautions(audit), tested=bool(audit.tested)),
-        comparison_table(audit),
+        *headed("The answers that changed", _flips_table(cases[:_LISTED_FLIPS])),
+        *[Details("Every flip", [_flips_table(cases)])] * ((audit.warm.flips.count or 0) > _LISTED_FLIPS),
+        *headed("Warm answers, beside the server's own noise", comparison_table(audit)),
         Sentence(_LEGEND, "note"),
         *worst_cases(_cases_table(cases), "--json"),
-        _flips_table(cases[:_LISTED_FLIPS]),
-        *[Details("Every flip", [_flips_table(cases)])] * ((audit.warm.flips.count or 0) > _LISTED_FLIPS),
     ]
     if found := audit.explanation:
-        blocks += [fit_table(found), Sentence(f"The simulated model is {found.model}. {FIT_LEGEND}", "note")]
+        blocks += headed("Which simulated policy predicts the server", fit_table(found))
+        blocks.append(Sentence(f"The simulated model is {found.model}. {FIT_LEGEND}", "note"))
         blocks += [*check_alarms(found.checks), *check_notes(found.checks)] if found.fits or found.checks.failed else []
     blocks += [] if found and found.policy else [Sentence(CAVEAT, "note")]
     subject = f"server audit of {audit.settings.served_model} at {audit.settings.url}, from {audit.started}"
     return Document(blocks, "Does the server's cache change its answers?", subject)
+
+
+def _worst_first(audit: ServerAudit) -> list[ReplayResult]:
+    return sorted(
+        audit.cases, key=lambda case: (OUTCOMES.index(case.warm.name), not case.tested, -(case.warm.gap or 0))
+    )
 
 
 def replay_cost(cost: ReplayCost, url: str) -> Sentence:
@@ -73,9 +79,12 @@ def findings(audit: ServerAudit) -> list[str]:
     if warm.undecided == audit.tested:
         return [f"Nothing was decided: in all {counted_cases(audit.tested)}, the answers are cut alike or say nothing."]
     harm = f" ({warm.harmful} harmful, {warm.unknown} unknown)" if warm.flips.count else ""
+    changed = [str(case.case) for case in _worst_first(audit) if case.warm.harm]
+    others = [f"{len(changed) - _LISTED_FLIPS} more"] * (len(changed) > _LISTED_FLIPS)
+    named = f" The warm answer changed in {listed([*changed[:_LISTED_FLIPS], *others])}." if changed else ""
     sentences = [
         f"The warm answer differs from the cold one in {warm.flips.count} of {counted_cases(audit.tested)}{harm}. "
-        f"A second cold answer differs in {noise.flips.count}."
+        f"A second cold answer differs in {noise.flips.count}.{named}"
     ]
     return sentences + ([_explanation(audit.explanation)] if audit.explanation else [])
 
@@ -116,7 +125,7 @@ def comparison_table(audit: ServerAudit) -> TextTable:
         (name, f"{own.flips.count}/{own.flips.n}", *tally_cells(own), _nats(own.median_gap), _nats(own.largest_gap))
         for name, own in kinds
     )
-    return text_table(("answer", "flips", *TALLY_COLUMNS, "median gap", "largest gap"), rows)
+    return text_table(("answer", "flips", *TALLY_COLUMNS, "median gap from cold", "largest gap from cold"), rows)
 
 
 def fit_table(explanation: Explanation) -> TextTable:
@@ -125,7 +134,7 @@ def fit_table(explanation: Explanation) -> TextTable:
         (fit.policy, f"{fit.predicted}/{n}", f"{fit.exact_counts}/{n}", _nats(fit.median_gap), _nats(fit.largest_gap))
         for fit in explanation.fits
     )
-    return text_table(("policy", "predicts", "exact count", "median gap", "largest gap"), rows)
+    return text_table(("policy", "predicts", "exact count", "median gap from warm", "largest gap from warm"), rows)
 
 
 def _cases_table(cases: Iterable[ReplayResult]) -> TextTable:
@@ -139,7 +148,17 @@ def _cases_table(cases: Iterable[ReplayResult]) -> TextTable:
         )
         for case in cases
     )
-    return text_table(("case", "cached tokens", "warm flip", "warm gap", "second cold flip", "cold gap"), rows)
+    return text_table(
+        (
+            "case",
+            "cached tokens",
+            "warm flip",
+            "warm, nats from cold",
+            "second cold flip",
+            "second cold, nats from cold",
+        ),
+        rows,
+    )
 
 
 def _flips_table(cases: Iterable[ReplayResult]) -> TextTable:

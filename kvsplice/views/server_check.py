@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from difflib import SequenceMatcher
+from typing import cast
 
 from kvsplice.servers.result import Reproduction, ScenarioResult, ServerCheck, ServerVerdict
 from kvsplice.servers.scenarios import REWRITTEN_REPLY
 from kvsplice.tasks.server_check import CheckCost
-from kvsplice.views.document import Block, Document, Finding, Script, Sentence, sentences, text_table
+from kvsplice.views.document import Block, Document, Finding, Script, Sentence, headed, sentences, text_table
 from kvsplice.views.formats import number
 
-_EXAMPLE_CHARACTERS = 60
+_EXAMPLE_CHARACTERS, _MESSAGE_END, _LISTED_MESSAGES = 60, 70, 12
 _MANNERS = {
     "in turn": "Send one after the other.",
     "abandoned": "Stream the first, hang up at its first token, and then send the second.",
@@ -31,18 +33,19 @@ _METHOD = (
 def check_document(result: ServerCheck) -> Document:
     stale = (index for index, scenario in enumerate(result.scenarios) if scenario.verdict is ServerVerdict.STALE)
     is_finding = result.verdict in (ServerVerdict.STALE, ServerVerdict.NONE_FOUND)
-    second = "p" if any(scenario.log_probs for scenario in result.scenarios) else "p, by wording"
-    header = ("scenario", "verdict", "names the word", "p", "shift, nats", second, "cached")
+    second = "p of the shift" if any(scenario.log_probs for scenario in result.scenarios) else "p, by wording"
+    header = ("scenario", "verdict", "names the word", "p of naming", "shift, nats", second, "cached tokens")
+    examples = ("scenario", "hidden word", "answer while visible", "answer once gone")
+    pair = result.reproduction
     blocks: list[Block] = [
         Finding(
             "finding" if is_finding else "no-finding",
             [Sentence(f"Verdict: {result.verdict}. {meaning(result)}", "answer")],
         ),
-        text_table(header, map(_effect_row, result.scenarios), stale),
-        text_table(
-            ("example", "hidden word", "answer while visible", "answer once gone"), map(_example_row, result.scenarios)
-        ),
-        *(_reproduced(result.reproduction, result.settings.url) if result.reproduction else ()),
+        *(_shown(pair, result.scenarios) if pair else ()),
+        *headed("Each scenario's tests", text_table(header, map(_effect_row, result.scenarios), stale)),
+        *headed("An example from each scenario", text_table(examples, map(_example_row, result.scenarios))),
+        *(_reproduced(pair, result.settings.url) if pair else ()),
         *sentences(f"Note: {note}" for note in notes(result)),
         Sentence(_METHOD, "note"),
     ]
@@ -109,6 +112,38 @@ def notes(result: ServerCheck) -> list[str]:
     return found
 
 
+def _shown(pair: Reproduction, scenarios: Sequence[ScenarioResult]) -> list[Block]:
+    """The two requests, message by message, and what the second gives away."""
+    first, second = (
+        [(message["role"], message["content"]) for message in cast(list[dict[str, str]], body["messages"])]
+        for body in (pair.history, pair.follow_up)
+    )
+    rows: list[tuple[str, str, str]] = []
+    for change, start, end, new_start, new_end in SequenceMatcher(None, first, second, autojunk=False).get_opcodes():
+        sides = {"first only": first[start:end], "second only": second[new_start:new_end]}
+        for where, messages in ({"both": first[start:end]} if change == "equal" else sides).items():
+            rows += [(where, role, _ends(content)) for role, content in messages[:_LISTED_MESSAGES]]
+            rows += [(where, "", f"… {len(messages) - _LISTED_MESSAGES} more")] * (len(messages) > _LISTED_MESSAGES)
+    scenario = next(scenario for scenario in scenarios if scenario.name == pair.scenario)
+    shift = scenario.log_probs.shift if scenario.log_probs else None
+    if scenario.leaks.count:
+        example = _excerpt(scenario.example.answer, scenario.example.word)
+        effect = f"names the hidden word in {scenario.leaks.count} of {scenario.leaks.n} trials, as in “{example}”"
+    else:
+        effect = "does not name the hidden word, but " + (
+            f"a log-probability shifts with it by {number(shift.nats)} nats" if shift else "depends on it"
+        )
+    table = text_table(("request", "role", "message"), rows, (i for i, row in enumerate(rows) if row[0] != "both"))
+    return headed(
+        f"A pair of requests that shows it, from {pair.scenario}", table, Sentence(f"The second answer {effect}.\n")
+    )
+
+
+def _ends(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) < 3 * _MESSAGE_END else f"{line[:_MESSAGE_END]} … {line[-_MESSAGE_END:]}"
+
+
 def _reproduced(pair: Reproduction, url: str) -> list[Block]:
     requests = (
         shlex.join(["curl", f"{url}/chat/completions", "-H", "Content-Type: application/json", "-d", json.dumps(body)])
@@ -118,7 +153,7 @@ def _reproduced(pair: Reproduction, url: str) -> list[Block]:
         f"For a bug report, this pair is from {pair.scenario}. {_MANNERS[pair.manner]} The second answer, or its "
         "log-probabilities, should be those of a freshly started server.\n"
     )
-    return [Sentence(advice), Script("\n".join(requests))]
+    return [Sentence("To reproduce it", "heading"), Sentence(advice), Script("\n".join(requests))]
 
 
 def _by_value(reasons: Mapping[str, str]) -> dict[str, list[str]]:

@@ -2,35 +2,38 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from kvsplice.analysis.results import BedResult
-from kvsplice.analysis.study import CLAIMS, PUBLISHED, SOURCE, ClaimOutcome, TableOneLine, outcome_of
+from kvsplice.analysis.study import CLAIMS, SOURCE, ClaimOutcome, TableOneLine, outcome_of, published_bearing
 from kvsplice.beds.core.cells import FOUR_CELLS
 from kvsplice.stats.estimate import Estimate
 from kvsplice.views.document import Block, Document, Sentence, TextTable, text_table
-from kvsplice.views.formats import number, with_interval
+from kvsplice.views.formats import bearing_words, number, with_interval
 
 if TYPE_CHECKING:
     import pandas as pd
 
-HEADER = ("Report", "Source", "n", *(cell.name for cell in FOUR_CELLS), "Contrast", "Verdict", "Follows")
+_REPORT = "Self-report"
+HEADER = (_REPORT, "Source", "n", *(cell.name for cell in FOUR_CELLS), "Contrast", "Verdict", "Follows")
 CAPTION = (
     "Cells give the probability of the first option, or how often the visible question is given. Contrasts are "
     "off_cached minus off_donor (for WHICH-Q and VR, minus off_recomputed), with 95% intervals over items. "
+    "So a copy that ignores the cache has a contrast near 0, and that of thinking is the effect that reasoning leaves. "
     "Rows marked published are the study's figures, and were not measured here."
 )
 
 
 def table_one_document(lines: Sequence[TableOneLine]) -> Document:
-    """The study's table, and then any custom beds by their own contrasts."""
+    """The study's table, and then any other beds by their own contrasts."""
     table, own = as_table([line for line in lines if not line.label]), [line for line in lines if line.label]
     rows = [dict(zip(HEADER, row, strict=True)) for row in table.rows]
     # The contrasts and then the cells, each with its verdicts, so that no figure is read without one.
-    contrasts = ("Report", "Source", "n", "Contrast", "Verdict", "Follows")
-    cells = ("Report", "Source", *(cell.name for cell in FOUR_CELLS), "Verdict")
+    contrasts = (_REPORT, "Source", "n", "Contrast", "Verdict", "Follows")
+    cells = (_REPORT, "Source", *(cell.name for cell in FOUR_CELLS), "Verdict")
     narrow = [
         text_table(contrasts, ([row[name] for name in contrasts] for row in rows)),
         text_table(cells, ([row[name] for name in cells] for row in rows if row["n"])),
@@ -50,8 +53,11 @@ def as_table(lines: Sequence[TableOneLine]) -> TextTable:
     rows = []
     for line in lines:
         cells = ["" if value is None else number(value, "probability") for value in line.cells]
-        contrast = _effect(Estimate(0, line.value, line.lo, line.hi), line.unit, published=line.published)
-        verdict = line.verdict + (" (exploratory)" if line.exploratory else "")
+        contrast = effect_words(Estimate(0, line.value, line.lo, line.hi), line.unit, published=line.published)
+        # In a document, only a readout is called secondary.
+        verdict = re.sub("^(secondary|descriptive)", "no rule", line.verdict) + (
+            " (exploratory)" if line.exploratory else ""
+        )
         rows.append([line.report, line.source, str(line.n or ""), *cells, contrast, verdict, line.follows])
     return TextTable(HEADER, rows)
 
@@ -64,24 +70,27 @@ def as_frame(lines: Sequence[TableOneLine]) -> pd.DataFrame:
 
 def claims_table(runs: Mapping[str, Mapping[str, BedResult]]) -> TextTable:
     """A row for each of the study's claims, and a column for each model."""
-    rows = []
-    for claim in CLAIMS:
-        published = PUBLISHED.get(claim.name)
-        effect = _effect(Estimate(0, *published.contrast), claim.unit, published=True) if published else ""
-        rows.append([claim.sentence, effect, *(_outcome(outcome_of(claim, results)) for results in runs.values())])
+    rows = [
+        [
+            claim.sentence,
+            bearing_words(published_bearing(claim)),
+            *(_outcome(outcome_of(claim, results)) for results in runs.values()),
+        ]
+        for claim in CLAIMS
+    ]
     return TextTable(("claim", SOURCE, *runs), rows)
 
 
 def _outcome(outcome: ClaimOutcome) -> str:
-    result, effect = outcome.result, outcome.effect
-    if result is None or effect is None or outcome.status == "could not be tested":
+    result, bearing = outcome.result, outcome.bearing
+    if result is None or bearing is None:
         return outcome.status + "".join(f' (failed: "{gate}")' for gate in outcome.failed_gates[:1])
     caveats = [*["in words"] * outcome.secondary, *["by stated answers"] * result.by_stated_answers]
     caveats += [*[f"exploratory, {result.n} items"] * result.exploratory]
-    return f"{outcome.status}: {_effect(effect, effect.unit)}" + (f" ({'; '.join(caveats)})" if caveats else "")
+    return f"{outcome.status}: {bearing_words(bearing)}" + (f" ({'; '.join(caveats)})" if caveats else "")
 
 
-def _effect(estimate: Estimate, unit: str, *, published: bool = False) -> str:
+def effect_words(estimate: Estimate, unit: str, *, published: bool = False) -> str:
     if estimate.value is None:
         return ""
     # A published figure gets no digit that the study does not give.

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from kvsplice.analysis.results import ChosenPart, SweepResult
-from kvsplice.beds.sweep import DIRECTIONS
+from collections.abc import Iterable
+
+from kvsplice.analysis.results import ChosenPart, SiteShares, SweepResult
+from kvsplice.beds.sweep import DIRECTIONS, Site
 from kvsplice.views.checks import check_alarms, check_notes
 from kvsplice.views.document import Block, Document, Exhibit, Finding, Sentence, TextTable, sentences, text_table
 from kvsplice.views.formats import number, with_interval
@@ -14,7 +16,7 @@ def sweep_document(sweep: SweepResult, label: str, progress: tuple[int, int] = (
     done, asked = progress
     found = [
         *sentences([f"Unfinished: some parts have only {done} of {asked} items."] * (done < asked), "caution"),
-        *sentences((f"No finding. {warning}" for warning in sweep.warnings), "answer"),
+        Sentence(sweep_line(sweep), "answer"),
         *sentences(sweep_sentences(sweep)),
     ]
     blocks: list[Block] = [
@@ -35,14 +37,17 @@ def sweep_document(sweep: SweepResult, label: str, progress: tuple[int, int] = (
 def sweep_sentences(sweep: SweepResult) -> list[str]:
     """What a sweep found, beyond its table of shares."""
     sentences = [
-        f"Exploratory, on {sweep.n} items, by {sweep.method}.",
-        f"The full effect, off_cached − off_recomputed, is {with_interval(sweep.full_effect)} nats.",
+        f"The method is {sweep.method}.",
+        f"The full effect, off_cached − off_recomputed, is {with_interval(sweep.full_effect)} nats, n = {sweep.n}.",
     ]
     for way, band in sweep.smallest_band.items() if any(site.family == "layers" for site in sweep.sites) else ():
         found = "none of those tried"
         if band:
             found = f"{_chosen(band)}, {'confirmed' if band.confirmed else 'not confirmed'}"
         sentences.append(f"Smallest band with most of the effect, {way.replace('_', ' ')}: {found}.")
+    if heads := [site for site in sweep.sites if site.reader]:
+        layers = Site("", tuple(sorted({site.reader[0] for site in heads if site.reader})))
+        sentences.append(f"Single heads were tried only in {layers.name}, on {items_of(heads)} items.")
     for way, readers in sweep.strongest_readers.items():
         if readers:
             sentences.append(f"Strongest readers, {way.replace('_', ' ')}: {'; '.join(map(_chosen, readers))}.")
@@ -56,7 +61,8 @@ def sweep_line(sweep: SweepResult) -> str:
         return " ".join(["No finding.", *sweep.warnings])
     band = sweep.smallest_band[DIRECTIONS[0]]
     if band is None or not band.confirmed:
-        return f"The stale cache was split into {len(sweep.sites)} parts, on {sweep.n} items. This is exploratory."
+        parts = f"{len(sweep.sites)} parts, on {items_of(sweep.sites)} items each"
+        return f"The stale cache was split into {parts}. This is exploratory."
     return (
         f"A cache that is stale only in {band.name} carries {with_interval(band.held_out)} of the effect, on the "
         f"{band.held_out.n} items that had no part in choosing those layers. This is exploratory."
@@ -72,4 +78,11 @@ def sweep_table(sweep: SweepResult) -> TextTable:
 
 
 def _chosen(part: ChosenPart) -> str:
-    return f"{part.name} ({number(part.chosen_on.value)} where chosen, {with_interval(part.held_out)} held out)"
+    chosen = f"{number(part.chosen_on.value)} on the {part.chosen_on.n} items that chose it"
+    return f"{part.name} ({chosen}, {with_interval(part.held_out)} on {part.held_out.n} held out)"
+
+
+def items_of(sites: Iterable[SiteShares]) -> str:
+    """Such as "12 to 30": parts that were asked for at different times may have different numbers of items."""
+    counts = [site.share(way).n for site in sites for way in DIRECTIONS] or [0]
+    return " to ".join(map(str, sorted({min(counts), max(counts)})))

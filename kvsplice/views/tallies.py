@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from kvsplice.audit.tally import RiskGate, Tally
-from kvsplice.views.document import Block, Details, Finding, Sentence, TextTable, sentences, text_table
+from kvsplice.views.document import Block, Details, Finding, Sentence, TextTable, headed, sentences, text_table
 from kvsplice.views.formats import interval, number
 
 NOT_TESTED = "not tested"
@@ -31,9 +31,10 @@ def worst_cases(table: TextTable, where: str) -> list[Block]:
     """The first rows of a table of cases that has the worst first. `where` names what gives them all."""
     count = len(table.rows)
     if count <= LISTED_CASES:
-        return [table]
+        return headed("The cases, worst first", table)
     note = Sentence(f"Those are the {LISTED_CASES} worst of {count:,} cases. {where} gives them all.\n", "note")
-    return [text_table(table.header, table.rows[:LISTED_CASES]), note, Details("Every case", [table])]
+    worst = text_table(table.header, table.rows[:LISTED_CASES])
+    return headed("The cases, worst first", worst, note, Details("Every case", [table]))
 
 
 def counted_cases(count: int) -> str:

@@ -18,7 +18,14 @@ from kvsplice.views.document import Block, Details, Document, Finding, Passage, 
 from kvsplice.views.formats import printable
 
 WIDTH = 100
-_STYLES = {"heading": "bold", "answer": "bold", "plain": "", "caution": "yellow", "alarm": "bold red", "note": "dim"}
+_STYLES = {
+    "heading": "bold",
+    "answer": "bold",
+    "against": "yellow",
+    "caution": "yellow",
+    "alarm": "bold red",
+    "note": "dim",
+}
 _ROW_STYLES = {"stale": "bold yellow", "fail": "red", "published": "dim"}
 
 GAP = 2
@@ -55,13 +62,13 @@ def print_blocks(*blocks: Block, verbose: bool = False, err: bool = False) -> No
     for block in blocks:
         match block:
             case Sentence(text, style):
-                say(text, _STYLES[style], err=err)
+                say(text, _STYLES.get(style, ""), err=err)
             case TextTable():
                 for part in block.narrow or [block]:
                     _print_table(part)
             case Finding(tone, lines):
                 for text, style in lines:
-                    say(text, "yellow" if style == "answer" and tone != "finding" else _STYLES[style])
+                    say(text, "yellow" if style == "answer" and tone != "finding" else _STYLES.get(style, ""))
                 say()
             case Details(summary, inner) if verbose:
                 say(f"{summary}\n", "bold")

@@ -2,80 +2,122 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvsplice.analysis.results import BedResult, ContrastResult, ReadoutResult
+from kvsplice.analysis.study import CLAIMS, Claim, measured_bearing, published_bearing
 from kvsplice.beds.catalogue import Registered
-from kvsplice.beds.core.probes import THINKING
+from kvsplice.beds.core.probes import THINKING, Probe
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.prereg.entry import Condition
 from kvsplice.prereg.judge import FAILED, INCONCLUSIVE, TOO_FEW, ConditionOutcome, GateOutcome
 from kvsplice.views.document import Tone
-from kvsplice.views.formats import interval, number, with_interval
+from kvsplice.views.formats import bearing_words, interval, listed, number, with_interval
 from kvsplice.views.plain import READOUTS, unit_words
 
 _LIMITS = {">=": "at least", ">": "over", "<=": "at most", "<": "under"}
 _BOUNDS = {"mean": "is", "lo": "may be as low as", "hi": "may be as high as"}
 # With fewer items, an interval is too rough to say that a longer run would fail too.
 _ENOUGH_TO_WARN = 10
+# Letter fallback is named where it takes more than this share of a cell's items.
+_NOTABLE_FALLBACK = 1 / 3
 
 
-def explanation(registered: Registered, readout: str, result: ReadoutResult) -> str:
+def explanation(registered: Registered, result: ReadoutResult) -> str:
     """The verdict's sentence, with the cause in its place where the instrument failed."""
     if result.verdict == FAILED:
-        return f"No finding: {cause(registered, readout, result)}."
+        return f"No finding: {_cause(registered, result)}."
     if result.verdict == TOO_FEW and result.n >= _ENOUGH_TO_WARN:
         hopeless = [gate for gate in result.gates if gate.fails_instrument and _out_of_reach(registered, result, gate)]
         if hopeless:
-            fallback = _letter_fallback(registered, readout, result)
-            reason = _unmet(registered, result, hopeless[0]) + (f", and {fallback}" if fallback else "")
-            return f"{result.meaning} More items are unlikely to help: {reason}."
+            return f"{result.meaning} More items are unlikely to help: {_unmet(registered, result, hopeless[0])}."
     return result.meaning
 
 
-def cause(registered: Registered, readout: str, result: ReadoutResult) -> str:
-    """Of a failed instrument, as a clause."""
-    fatal = [gate for gate in result.gates if gate.fails_instrument]
-    if not fatal:
-        failed = "; ".join(f'"{gate.name}"' for gate in result.gates if not gate.passed)
-        return f"too few tests passed their controls (not met: {failed})"
-    unmet = "; ".join(_unmet(registered, result, gate) for gate in fatal)
-    fallback = "" if _is_about_format(registered, fatal[0]) else _letter_fallback(registered, readout, result)
-    return f"{unmet}, and {fallback}" if fallback else unmet
+def _cause(registered: Registered, result: ReadoutResult) -> str:
+    """Of a failed instrument, as a clause. It names only what the verdict was decided by."""
+    if fatal := [gate for gate in result.gates if gate.fails_instrument]:
+        return "; ".join(_unmet(registered, result, gate) for gate in fatal)
+    return "too few tests passed their controls"
 
 
-def _letter_fallback(registered: Registered, readout: str, result: ReadoutResult) -> str:
-    """Empty unless one letter makes up most of a primary probe's answers, over all its cells."""
-    for probe in dict.fromkeys(probed.probe for probed in registered.primary):
+class Objection(NamedTuple):
+    """Something that counts against a verdict."""
+
+    mark: str
+    """Its name in the glossary."""
+    text: str
+
+
+def objections(
+    registered: Registered, readout: str, result: ReadoutResult, claim: Claim | None = None
+) -> list[Objection]:
+    """Against the bed's verdict, or against one claim that rests on the bed."""
+    if claim and claim.role:
+        probes = [probe for _, probe in registered.bed.design if probe.name == claim.probe]
+        contrast = result.standing(claim.contrast)
+    else:
+        probes, contrast = [probe for _, probe in registered.primary], result.contrasts[result.primary_contrast]
+    found = [
+        Objection("withheld", f"{_withheld(gate)}, since {_unmet(registered, result, gate)}.")
+        for gate in result.gates
+        if gate.withholds and not gate.passed and result.n and (not claim or claim.contrast in gate.withholds)
+    ]
+    if result.verdict == INCONCLUSIVE and not (claim and claim.role):
+        for rule in result.rules:
+            missed = "; ".join(_missed(registered, result, own) for own in rule.conditions if not own.passed)
+            found.append(Objection(INCONCLUSIVE, f"It is not {rule.verdict}, since {missed}."))
+    flips = contrast.flips
+    if result.is_finding and flips and flips.n and not (flips.to_first or flips.to_second or contrast.touches_zero):
+        shift = f"The log-odds shift, but the answer flips to the other option in every order on 0 of {flips.n} items."
+        found.append(Objection("no flips", shift))
+    if fallback := list(_letter_fallback(readout, result, dict.fromkeys(probes))):
+        found.append(Objection("letter fallback", f"Letter fallback: the model answered {'; '.join(fallback)}."))
+    return found
+
+
+def _withheld(gate: GateOutcome) -> str:
+    return ("The tests {} are withheld" if gate.withholds[1:] else "The test {} is withheld").format(
+        listed(gate.withholds)
+    )
+
+
+def _letter_fallback(readout: str, result: ReadoutResult, probes: Iterable[Probe]) -> Iterable[str]:
+    """For each probe that has much of it, the cell that has most."""
+    for probe in probes:
+        # Where stated answers stand, the scored letters are no part of the result.
         if result.by_stated_answers and probe.phase == THINKING:
             continue
-        cells = result.cells.get(probe.read_as(readout).name, {})
-        for letter in "AB":
-            counts = {
-                cell: (figures.fallback.both_a if letter == "A" else figures.fallback.both_b, figures.n)
-                for cell, figures in cells.items()
-                if figures.fallback
-            }
-            if 2 * sum(count for count, _ in counts.values()) > sum(n for _, n in counts.values()):
-                worst = max(sorted(counts), key=counts.__getitem__)
-                where = "every cell" if len(set(counts.values())) == 1 < len(counts) else given_name(worst)
-                count, n = counts[worst]
-                asked = f"the probe {given_name(probe.name)}, in {where}"
-                return f"the model answered {letter} in both orders on {count} of {n} items ({asked})"
-    return ""
+        counts = {
+            (letter, cell): (count, figures.n)
+            for cell, figures in result.cells.get(probe.read_as(readout).name, {}).items()
+            if figures.fallback
+            for letter, count in (("A", figures.fallback.both_a), ("B", figures.fallback.both_b))
+        }
+        if not counts:
+            continue
+        (letter, cell), (count, n) = max(counts.items(), key=lambda pair: pair[1][0] / pair[1][1])
+        alike = [own == (count, n) for (given, _), own in counts.items() if given == letter]
+        if count > _NOTABLE_FALLBACK * n:
+            where = "every cell" if all(alike) and len(alike) > 1 else given_name(cell)
+            yield f"{letter} in both orders on {count} of {n} items ({given_name(probe.name)}, in {where})"
 
 
 def _unmet(registered: Registered, result: ReadoutResult, gate: GateOutcome) -> str:
-    outcome = next(outcome for outcome in gate.conditions if not outcome.passed)
+    missed = "; ".join(_missed(registered, result, outcome) for outcome in gate.conditions if not outcome.passed)
+    return f'the gate "{gate.name}" failed ({missed})'
+
+
+def _missed(registered: Registered, result: ReadoutResult, outcome: ConditionOutcome) -> str:
     condition = _declared(registered, outcome)
     if condition is None:
         return (
-            f'the gate "{gate.name}" failed (the two answers got {number(outcome.observed)} of the '
-            f"model's probability in one cell, and need {registered.entry.min_mass:g})"
+            f"the two answers got {number(outcome.observed)} of the model's probability in one cell, "
+            f"and need {registered.entry.min_mass:g}"
         )
-    contrast = result.contrasts[condition.contrast]
-    needed = f"must be {_LIMITS[condition.comparison]} {condition.threshold:g}"
-    return f'the gate "{gate.name}" failed ({_observed(condition, outcome, contrast)}, and {needed})'
+    observed = _observed(condition, outcome, result.contrasts[condition.contrast])
+    return f"{observed}, and must be {_LIMITS[condition.comparison]} {condition.threshold:g}"
 
 
 def _observed(condition: Condition, outcome: ConditionOutcome, contrast: ContrastResult) -> str:
@@ -170,7 +212,7 @@ def _about_traces(result: ReadoutResult) -> list[str]:
     ]
 
 
-def marks_of(result: ReadoutResult, *, secondary: bool, has_figure: bool) -> list[str]:
+def marks_of(result: ReadoutResult, against: Iterable[Objection], *, secondary: bool, has_figure: bool) -> list[str]:
     """An unfinished result is exploratory too, which the page's warning says once."""
     unfinished = result.n < result.items_asked
     marks = {
@@ -180,6 +222,7 @@ def marks_of(result: ReadoutResult, *, secondary: bool, has_figure: bool) -> lis
         "stated": has_figure and result.by_stated_answers,
         "cut": has_figure and any(cut.what == "traces" for cut in result.cut),
     }
+    marks |= {objection.mark: has_figure for objection in against if objection.mark != INCONCLUSIVE}
     return [mark for mark, applies in marks.items() if applies]
 
 
@@ -197,26 +240,39 @@ class VerdictLine(NamedTuple):
     tone: Tone
     sentence: str
     marks: list[str]
-    """A word for each of `caveats` that a short line must not lose."""
+    """A word for each of `against` and `caveats` that a short line must not lose."""
+    figure: str
+    """What bears out the study's claim, if the verdict is about one and is evidence."""
     primary: str
     """The primary contrast. It is empty if no item is finished."""
+    against: list[str]
     caveats: list[str]
 
 
 def verdict_lines(bed: BedResult, registered: Registered) -> list[VerdictLine]:
     """With its findings first."""
-    return [
-        VerdictLine(
+    claim = next((claim for claim in CLAIMS if claim.verdict and bed.bed in claim.beds), None)
+    lines = []
+    for readout, result in findings_first(bed):
+        against = objections(registered, readout, result)
+        line = VerdictLine(
             readout,
             result.verdict,
             tone_of(result),
-            explanation(registered, readout, result) if result.n else "No finding: no item is finished yet.",
-            marks_of(result, secondary=is_secondary(registered, readout), has_figure=result.is_finding),
+            explanation(registered, result) if result.n else "No finding: no item is finished yet.",
+            marks_of(result, against, secondary=is_secondary(registered, readout), has_figure=result.is_finding),
+            _claims_figure(claim, result) if claim and result.is_finding else "",
             primary_sentence(result) + " It is not evidence." * (not result.is_finding) if result.n else "",
+            [objection.text for objection in against],
             caveats(registered, bed, readout),
         )
-        for readout, result in findings_first(bed)
-    ]
+        lines.append(line)
+    return lines
+
+
+def _claims_figure(claim: Claim, result: ReadoutResult) -> str:
+    measured, published = map(bearing_words, (measured_bearing(claim, result), published_bearing(claim)))
+    return f"{claim.reading}: {measured} (published for Qwen3-8B: {published})."
 
 
 def labelled(result: ReadoutResult) -> str:

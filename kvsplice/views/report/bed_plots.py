@@ -17,7 +17,7 @@ from kvsplice.beds.core.classify import CLASSES
 from kvsplice.beds.core.probes import Answers, Choice, Probe
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.core.wordings import CHOICE_PROBES
-from kvsplice.beds.items.text import PLACEHOLDER
+from kvsplice.stats.estimate import Estimate
 from kvsplice.views import plain
 from kvsplice.views.report.contents import Contents
 from kvsplice.views.report.markup import address
@@ -67,21 +67,27 @@ def cell_diagram() -> Plot:
 
 
 def bed_plots(contents: Contents) -> Iterator[Plot]:
-    for name, result in contents.beds.items():
-        if not any(figures.n for figures in result.readouts.values()):
-            continue
-        registered = contents.registered[name]
-        probes = list(
-            dict.fromkeys(probed.probe for probed in registered.primary if isinstance(probed.probe, Choice | Answers))
-        )
+    for result, registered in _measured(contents):
         if result.custom:
             yield contrasts_plot({contents.label: result})
-        if probes:
-            yield _per_item(contents, registered, result, probes[:_MOST_PROBES])
-        yield from _answers(contents, registered, result)
         if not registered.bed.source.uses_pool:
             yield _rates(contents, result)
     yield from _fallback(contents)
+
+
+def item_plots(contents: Contents) -> Iterator[Plot]:
+    """For files. The page draws these itself, to the width of its reader's screen."""
+    for result, registered in _measured(contents):
+        probes = list(dict.fromkeys(probe for _, probe in registered.primary if isinstance(probe, Choice | Answers)))
+        if probes:
+            yield _per_item(contents, registered, result, probes[:_MOST_PROBES])
+        yield from _answers(contents, registered, result)
+
+
+def _measured(contents: Contents) -> Iterator[tuple[BedResult, Registered]]:
+    for name, result in contents.beds.items():
+        if any(figures.n for figures in result.readouts.values()):
+            yield result, contents.registered[name]
 
 
 def contrasts_plot(results: Mapping[str, BedResult]) -> Plot:
@@ -144,23 +150,20 @@ def _strips(axes: Axes, analysis: Analysis, registered: Registered, probe: Probe
     jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(analysis.items))
     for index, cell in enumerate(cells):
         colour = GREY if not finding else ORANGE if plain.is_stale(cell) else BLUE
-        axes.scatter(analysis.log_odds(probe, cell), index + jitter, s=8, color=colour, alpha=0.5, linewidths=0)
-        if estimate := figures.cells[name][cell.name].log_odds:
-            value, error = values_of([estimate])
-            axes.errorbar(value, [index], xerr=error, fmt="D", markersize=3.5, color="black", capsize=3)
+        dots = (analysis.log_odds(probe, cell), index + jitter)
+        axes.plot(*dots, "o", markersize=2.8, markeredgewidth=0, color=colour, alpha=0.5)
+    value, error = values_of([figures.cells[name][cell.name].log_odds or Estimate(0) for cell in cells])
+    axes.errorbar(value, range(len(cells)), xerr=error, fmt="D", markersize=3.5, color="black", capsize=3)
     axes.axvline(0, color=GREY, linewidth=0.7)
     names = [given_name(cell.name) for cell in cells]
     axes.set(yticks=range(len(cells)), yticklabels=names, ylim=(len(cells) - 0.5, -0.5))
-    option = PLACEHOLDER.sub(
-        lambda name: f"the {name[1].replace('_', ' ')}", plain.options_of(probe.read_as(analysis.readout))[0]
-    )
-    axes.set_xlabel(f'log-odds of "{option}" (nats)')
+    axes.set_xlabel(f'log-odds of "{plain.options_of(probe.read_as(analysis.readout))[0]}" (nats)')
 
 
 def _answers(contents: Contents, registered: Registered, result: BedResult) -> Iterator[Plot]:
     figures = max((figures for _, figures in findings_first(result)), key=lambda figures: figures.n)
     counts = {
-        probe: {cell: [f.classes[name] for name in CLASSES] for cell, f in cells.items() if f.classes}
+        probe: {given_name(cell): [f.classes[name] for name in CLASSES] for cell, f in cells.items() if f.classes}
         for probe, cells in figures.cells.items()
     }
     counts = {probe: cells for probe, cells in counts.items() if cells}
@@ -170,9 +173,9 @@ def _answers(contents: Contents, registered: Registered, result: BedResult) -> I
     for (axes,), (probe, cells) in zip(grid, counts.items(), strict=True):
         _stacked(axes, cells, _CLASS_COLOURS)
         if probe in {probed.probe.name for probed in registered.primary}:
-            title_with_verdict(axes, probe, figures)
+            title_with_verdict(axes, given_name(probe), figures)
         else:
-            axes.set_title(f"{probe} (descriptive)")
+            axes.set_title(f"{given_name(probe)} (no rule)")
     figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     yield Plot(
         address("bed", result.name), f"{result.name}-answers", "Which question each greedy answer gives.", figure
@@ -189,22 +192,24 @@ def _rates(contents: Contents, result: BedResult) -> Plot:
 
 def _fallback(contents: Contents) -> Iterator[Plot]:
     counts: dict[str, dict[str, list[int]]] = {}
+    beds: dict[str, str] = {}
     for result in (result for result in contents.beds.values() if result.replies == "natural"):
         cells = result.readouts["letters"].cells if "letters" in result.readouts else {}
         for probe in (probe.name for probe in CHOICE_PROBES if probe.name in cells):
             found = {
-                cell: [letters.both_a, letters.both_b, letters.consistent, letters.tied]
+                given_name(cell): [letters.both_a, letters.both_b, letters.consistent, letters.tied]
                 for cell, f in cells[probe].items()
                 if (letters := f.fallback)
             }
-            counts[probe] = max(counts.get(probe, {}), found, key=lambda by_cell: sum(map(sum, by_cell.values())))
-    counts = {probe: cells for probe, cells in counts.items() if cells}
+            # The beds come in the catalogue's order, so a probe's own bed is the first to ask it.
+            if found and probe not in counts:
+                counts[probe], beds[probe] = found, result.name
     if not counts:
         return
     figure, grid = panels(f"Letter fallback on {contents.label}", len(counts), 1, 8, 1.8)
     for (axes,), (probe, by_letter) in zip(grid, counts.items(), strict=True):
         _stacked(axes, by_letter, _FALLBACK)
-        axes.set_title(probe)
+        axes.set_title(f"{probe}, in the bed {beds[probe]}")
     figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     caption = "An item that gets one letter in both orders averages to chance without saying anything."
     yield Plot("checks", "letter-fallback", caption, figure)

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from kvsplice.audit.case_tokens import CaseLayout, DiffPart, Stretch, lay_out_cases
+from kvsplice.audit.case_diff import DiffPart, case_diff
+from kvsplice.audit.case_tokens import default_policy, stretches_of
+from kvsplice.audit.rows import AnswerRow, AuditRows, CaseRow
+from kvsplice.audit.summary import notes_of
 from kvsplice.views.audits import outcome_name
 from kvsplice.views.report.contents import Contents
 from kvsplice.views.report.markup import address
@@ -19,6 +22,10 @@ class CaseAnswer:
     text: str
     cut: bool
     correct: bool | None
+    given: int
+    """The text that the policy answers from, as an index into the case's `texts`."""
+    stretches: list[tuple[int, bool]]
+    """That text in parts: each one's length in code points, and whether it is stale."""
 
 
 @dataclass(frozen=True)
@@ -30,37 +37,28 @@ class CasePage:
     notes: list[str]
     diff: list[DiffPart]
     policy: str
-    stretches: list[Stretch]
-    """The text that `policy` answers from, with what it keeps stale."""
+    """The one that is shown until the reader picks another."""
+    texts: list[str]
+    """Most policies answer from the same text, which is stored once."""
     answers: list[CaseAnswer]
 
 
 def case_data(contents: Contents) -> list[CasePage]:
-    layouts = lay_out_cases(contents.run, contents.audit) if contents.audit else []
-    return [
-        CasePage(
-            name=case.case,
-            address=address(case.case),
-            expected=case.expected,
-            notes=case.notes,
-            diff=case.diff or _edits_alone(case),
-            policy=case.policy,
-            stretches=case.stretches,
-            answers=[
-                CaseAnswer(
-                    row.policy, outcome_name(row), row.stale_tokens, row.kl, row.text, row.truncated, row.correct
-                )
-                for row in case.answers
-            ],
-        )
-        for case in layouts
-    ]
+    if contents.audit is None:
+        return []
+    records, policies = AuditRows(contents.run), list(contents.audit.policies)
+    names = (str(result.case) for result in contents.audit.cases)
+    return [_page(records.cases[name], records.answers_of(name, policies)) for name in names]
 
 
-def _edits_alone(case: CaseLayout) -> list[DiffPart]:
-    """For a folder that stores each edit, but not the cached text round it."""
-    parts = []
-    for edit in case.differences:
-        parts += [DiffPart("unchanged", "… "), DiffPart("removed", edit.cached), DiffPart("added", edit.visible)]
-        parts.append(DiffPart("unchanged", " …\n"))
-    return [part for part in parts if part.text]
+def _page(case: CaseRow, rows: dict[str, AnswerRow]) -> CasePage:
+    texts: dict[str, int] = {}
+    answers = []
+    for row in rows.values():
+        stretches = stretches_of(case, row)
+        given = texts.setdefault("".join(stretch.text for stretch in stretches), len(texts))
+        lengths = [(len(stretch.text), stretch.stale) for stretch in stretches]
+        figures = (row.stale_tokens, row.kl, row.text, row.truncated, row.correct)
+        answers.append(CaseAnswer(row.policy, outcome_name(row), *figures, given, lengths))
+    name, diff = str(case.case), case_diff(case)
+    return CasePage(name, address(name), case.expected, notes_of(case), diff, default_policy(rows), [*texts], answers)

@@ -3,53 +3,36 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import isnan
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from kvsplice.analysis.results import ReadoutResult
 from kvsplice.analysis.verdicts import analysis_for
-from kvsplice.beds.core import sums
 from kvsplice.beds.core.analysis import Analysis, Contrast
 from kvsplice.beds.core.bed import ProbedCell
-from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, Cell, StaleQuestionCell
-from kvsplice.beds.core.conclusions import stated_answer
+from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, Cell
 from kvsplice.beds.core.measurement import Measurement
-from kvsplice.beds.core.probes import ANSWER_TOKENS, Answers, Choice, FreeText, Greedy, Probe, Reasoned, Thinking
+from kvsplice.beds.core.probes import Answers, Choice, Distant, Probe
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.items.item import Item
 from kvsplice.beds.items.questions import QUESTIONS
 from kvsplice.beds.sweep import sweep_design
 from kvsplice.stats.bootstrap import Values
 from kvsplice.stats.estimate import Estimate
-from kvsplice.stats.orders import mean_probability
 from kvsplice.views import plain
+from kvsplice.views.conversation import Line, cache_source, conversation
 from kvsplice.views.document import Tone
-from kvsplice.views.plain import options_of
 from kvsplice.views.report.contents import Contents
 from kvsplice.views.report.markup import address
+from kvsplice.views.report.outcomes import outcomes, scoring_note
 from kvsplice.views.verdicts import tone_of
 
 TextId = int
 """An index into `ItemData.texts`. Most texts recur, and each is stored once."""
 
 _DIGITS = 4
-
-_CLASSES = {
-    "visible": "the visible question",
-    "original": "the original question",
-    "cache source": "the cache's question",
-    "other pool question": "another question",
-    "probe echo": "an echo of the probe",
-    "reply echo": "an echo of the reply",
-    "other": "something else",
-}
-_SUMS = {
-    "the true sum": sums.true_sum,
-    "the donor's sum": sums.donors_sum,
-    "own x + the donor's a": sums.with_donors_operand,
-}
 
 
 class ItemEffects(NamedTuple):
@@ -68,7 +51,7 @@ class SheetTurn(NamedTuple):
     text: TextId | None
     cut: bool
     note: TextId
-    """Where the probability is read, if a trace comes first."""
+    """What is scored, or where, if the prompt does not show it."""
 
 
 class SheetAnswer(NamedTuple):
@@ -82,13 +65,10 @@ class SheetAnswer(NamedTuple):
 class Context(NamedTuple):
     """What a cell gives the model of one item."""
 
-    before: TextId
+    lines: list[tuple[TextId, ...]]
+    """The fields of each `Line`."""
     question: TextId
-    reply: TextId
-    after: TextId
     source: TextId
-    """The text after which the reply's keys and values were computed."""
-    reply_is_cut: bool
 
 
 @dataclass(frozen=True)
@@ -96,8 +76,9 @@ class SheetCell:
     stored: str
     name: str
     description: str
-    stale: Literal["", "question", "reply"]
-    """The part whose cache is stale."""
+    visible: str
+    """The role of the question that it shows."""
+    stale: bool
     log_odds: Estimate | None
 
 
@@ -106,8 +87,11 @@ class SheetProbe:
     stored: str
     name: str
     asks: str
+    is_primary: bool
     option: str | None
     """The answer that the probability is for. It is None where the probe is no choice."""
+    between: list[Line]
+    """The turns that come between the conversation and the probe."""
     cells: list[SheetCell]
 
 
@@ -146,8 +130,7 @@ def item_data(contents: Contents) -> ItemData:
             registered.bed.analyse(analysis)
             withheld = result.contrasts[result.primary_contrast].withheld
             effects = None if withheld else _effects(analysis.contrasts[result.primary_contrast])
-            design = [*registered.primary, *registered.bed.design]
-            sheet = builder.sheet(analysis, design, effects, result)
+            sheet = builder.sheet(analysis, registered.primary, registered.bed.design, effects, result)
             builder.data.sheets[address("bed", name)][readout] = sheet
     for name, record in run.manifest.sweeps.items():
         probe = record.read_probe
@@ -155,7 +138,7 @@ def item_data(contents: Contents) -> ItemData:
         if items := run.finished_items(QUESTIONS.kind(record.replies), record.items, whole):
             swept = Analysis(items, run.rows, record.readout)
             full = ItemEffects("off_cached − off_recomputed (nats)", swept.gap(probe, OFF_CACHED, OFF_RECOMPUTED))
-            builder.data.sheets[address("sweep", name)][record.readout] = builder.sheet(swept, whole, full)
+            builder.data.sheets[address("sweep", name)][record.readout] = builder.sheet(swept, whole, (), full)
     return builder.data
 
 
@@ -167,62 +150,52 @@ class _Builder:
     def sheet(
         self,
         analysis: Analysis,
-        design: Iterable[ProbedCell],
+        primary: Sequence[ProbedCell],
+        others: Sequence[ProbedCell],
         effects: ItemEffects | None,
         result: ReadoutResult | None = None,
     ) -> Sheet:
         cells: dict[Probe, list[SheetCell]] = defaultdict(list)
-        for cell, probe in dict.fromkeys(design):
+        for cell, probe in dict.fromkeys([*primary, *others]):
             read = probe.read_as(analysis.readout)
             self._add_answers(analysis, read, cell)
             log_odds = result.cells[read.name][cell.name].log_odds if result else None
-            name, stale = given_name(cell.name), _stale_part(cell)
-            cells[probe].append(SheetCell(cell.name, name, plain.describe_cell(cell), stale, log_odds))
+            words = (given_name(cell.name), plain.describe_cell(cell), cell.visible)
+            cells[probe].append(SheetCell(cell.name, *words, plain.is_stale(cell), log_odds))
+        deciding = {probe for _, probe in primary}
         return Sheet(
             verdict=result.verdict if result else "exploratory",
             tone=tone_of(result) if result else "finding",
             items=[item.item for item in analysis.items],
             effect=effects.label if effects else "",
             effects=[_rounded(value) for value in effects.values] if effects else [],
-            probes=[_sheet_probe(probe, analysis.readout, of_probe) for probe, of_probe in cells.items()],
+            probes=[_sheet_probe(probe, analysis.readout, own, probe in deciding) for probe, own in cells.items()],
         )
 
     def _add_answers(self, analysis: Analysis, probe: Probe, cell: Cell) -> None:
         answers = self.data.answers[probe.name].setdefault(cell.name, {})
         if all(item.item in answers for item in analysis.items):
             return
-        found = outcomes(analysis, probe, cell)
-        for item, rows, outcome in zip(analysis.items, analysis.rows(probe, cell), found, strict=True):
-            if rows:
-                answers[item.item] = self._answer(probe, outcome, rows)
-                self.data.contexts[cell.name][item.item] = self._context(cell.as_shown(item), cell)
+        found, contexts = outcomes(analysis, probe, cell), self.data.contexts[cell.name]
+        columns = (analysis.log_odds, analysis.probability) if isinstance(probe, Choice | Answers) else ()
+        figures = list(zip(*(read(probe, cell).tolist() for read in columns), strict=True))
+        for index, (item, rows) in enumerate(zip(analysis.items, analysis.rows(probe, cell), strict=True)):
+            if not rows:
+                continue
+            turns = [self._turn(row, scoring_note(probe, row, item, cell)) for row in rows]
+            value, probability = figures[index] if figures else (None, None)
+            answers[item.item] = SheetAnswer(self._text(found[index]), _rounded(value), _rounded(probability), turns)
+            if item.item not in contexts:
+                contexts[item.item] = self._context(item, cell)
 
-    def _answer(self, probe: Probe, outcome: str, rows: Sequence[Measurement]) -> SheetAnswer:
-        turns = [
-            SheetTurn(
-                prompt=self._text(row.prompt),
-                log_odds=_rounded(row.log_odds),
-                mass=_rounded(row.mass),
-                text=None if row.text is None else self._text(row.text),
-                cut=bool(row.truncated),
-                note=self._text(scoring_note(probe, row)),
-            )
-            for row in rows
-        ]
-        if log_odds := [row.log_odds for row in rows if row.log_odds is not None]:
-            value, probability = sum(log_odds) / len(log_odds), float(mean_probability(log_odds))
-            return SheetAnswer(self._text(outcome), _rounded(value), _rounded(probability), turns)
-        return SheetAnswer(self._text(outcome), None, None, turns)
+    def _turn(self, row: Measurement, note: str) -> SheetTurn:
+        text = None if row.text is None else self._text(row.text)
+        figures = (_rounded(row.log_odds), _rounded(row.mass))
+        return SheetTurn(self._text(row.prompt), *figures, text, bool(row.truncated), self._text(note))
 
     def _context(self, item: Item, cell: Cell) -> Context:
-        around = item.around
-        before = [f"system: {around.system}"] * bool(around.system) + [f"{t.role}: {t.content}" for t in around.before]
-        after = [f"{turn.role}: {turn.content}" for turn in around.after]
-        if item.document:
-            before, after = [item.document.lead], [item.document.trail]
-        source = item.wording(cell.source) + (item.donor_reply if cell.source == "donor" else "")
-        texts = ("\n".join(before), item.wording(cell.visible) + item.instruction, item.reply, "\n".join(after), source)
-        return Context._make([*map(self._text, texts), item.truncated])
+        lines = [tuple(map(self._text, line)) for line in conversation(item, cell)]
+        return Context(lines, self._text(item.wording(cell.visible)), self._text(cache_source(item, cell)))
 
     def _text(self, text: str) -> TextId:
         if text not in self._text_ids:
@@ -237,56 +210,13 @@ def _effects(contrast: Contrast) -> ItemEffects | None:
     return None if contrast.by_item is None else ItemEffects(label, contrast.by_item)
 
 
-def _sheet_probe(probe: Probe, readout: str, cells: list[SheetCell]) -> SheetProbe:
+def _sheet_probe(probe: Probe, readout: str, cells: list[SheetCell], is_primary: bool) -> SheetProbe:
     read = probe.read_as(readout)
     option = plain.options_of(read)[0] if isinstance(read, Choice | Answers) else None
-    return SheetProbe(read.name, given_name(probe.name), plain.describe_probe(read), option, cells)
-
-
-def _stale_part(cell: Cell) -> Literal["", "question", "reply"]:
-    if isinstance(cell, StaleQuestionCell):
-        return "question"
-    return "reply" if plain.is_stale(cell) else ""
+    between = [Line(turn.role, turn.content) for turn in read.between] if isinstance(read, Distant) else []
+    return SheetProbe(read.name, given_name(probe.name), plain.describe_probe(read), is_primary, option, between, cells)
 
 
 def _rounded(value: float | None) -> float | None:
     """To significant digits, so that a tiny effect keeps its sign."""
     return None if value is None or isnan(value) else float(f"{value:.{_DIGITS}g}")
-
-
-def outcomes(analysis: Analysis, probe: Probe, cell: Cell) -> list[str]:
-    """By item. It is empty where there is no answer, or nothing to class."""
-    if isinstance(probe, FreeText):
-        return [_CLASSES[name] if name else "" for name in analysis.classes(probe, cell)]
-    if isinstance(probe, Greedy):
-        given = {name: sums.reports(analysis, value, cell, probe) for name, value in _SUMS.items()}
-        indices = range(len(analysis.items))
-        return [next((name for name in given if given[name][index]), _CLASSES["other"]) for index in indices]
-    return [_preferred(probe, rows) for rows in analysis.rows(probe, cell)]
-
-
-def scoring_note(probe: Probe, row: Measurement) -> str:
-    """Where a probability is read, if that is not the start of the model's turn."""
-    if not isinstance(probe, Reasoned | Thinking):
-        return ""
-    tokens, stated = ANSWER_TOKENS[probe.readout], stated_answer(probe, row)
-    if isinstance(probe, Reasoned):
-        where = f"after the trace, once “{probe.conclusion.format(*tokens).strip()}” is added to it"
-    elif row.route == "native":
-        where = "after the trace, where the model's answer begins"
-    else:
-        where = f"in one more turn after the trace, which asks for {' or '.join(tokens)}"
-    own = "no answer" if stated is None else f"“{options_of(probe)[not stated]}”"
-    return f"This is scored {where}. The trace itself states {own}."
-
-
-def _preferred(probe: Probe, rows: Sequence[Measurement]) -> str:
-    log_odds = [row.log_odds for row in rows if row.log_odds is not None]
-    if not log_odds:
-        return ""
-    if 0 in log_odds:
-        return "tied"
-    if min(log_odds) < 0 < max(log_odds):
-        # The first option is A in the first order.
-        return f"{'A' if log_odds[0] > 0 else 'B'} in both orders"
-    return options_of(probe)[log_odds[0] < 0]

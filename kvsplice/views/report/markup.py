@@ -11,6 +11,7 @@ from kvsplice.views.glossary import TERMS
 
 # These are ordinary words too, and marking each use would bury the rest.
 _EVERYDAY = {"cache", "record", "splice", "bed", "item", "case", "cut", "share", "reader", "window", "prefix", "text"}
+_EVERYDAY |= {"gap", "note"}
 _MARKED = {
     spelling: name for name in sorted(TERMS.keys() - _EVERYDAY) for spelling in (name, name[0].upper() + name[1:])
 }

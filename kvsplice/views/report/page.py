@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -20,7 +22,7 @@ from kvsplice.views.plain import describe_cell
 from kvsplice.views.report import markup
 from kvsplice.views.report.case_data import case_data
 from kvsplice.views.report.contents import Contents, gather, holds_a_run, server_documents
-from kvsplice.views.report.figures import SavedFigure, save_figures
+from kvsplice.views.report.figures import DrawnFigure, draw_figures
 from kvsplice.views.report.item_data import item_data
 from kvsplice.views.report.markup import address
 from kvsplice.views.report.opening import STUDY, opening
@@ -31,16 +33,28 @@ from kvsplice.views.verdicts import verdict_lines
 _PACKAGE = Path(__file__).parent
 
 
-def write_report(folders: list[Path], page: Path) -> Path | None:
-    """Returns the folder of the figures, or None if there is nothing to draw."""
+def write_report(folders: list[Path], page: Path, *, figure_files: bool = False) -> Path | None:
+    """Returns the folder of the figures' files, or None if none is written."""
     servers = server_documents(folders)
-    runs = gather([folder for folder in folders if holds_a_run(folder)])
-    folder = page.with_name(f"{page.stem}-figures")
-    replace_file(page, render_page(runs, servers, save_figures(runs, folder) if runs else []))
-    return folder if runs else None
+    with _collecting_seldom():
+        runs = gather([folder for folder in folders if holds_a_run(folder)])
+        files = page.with_name(f"{page.stem}-figures") if figure_files and runs else None
+        replace_file(page, render_page(runs, servers, draw_figures(runs, files) if runs else []))
+    return files
 
 
-def render_page(runs: Sequence[Contents], servers: Mapping[str, Document], figures: Sequence[SavedFigure]) -> str:
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Every stored row stays in memory to the end, and each pass of the garbage collector would visit them all."""
+    usual = gc.get_threshold()
+    gc.set_threshold(500_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+def render_page(runs: Sequence[Contents], servers: Mapping[str, Document], figures: Sequence[DrawnFigure]) -> str:
     environment = Environment(
         loader=PackageLoader("kvsplice.views.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
@@ -53,7 +67,7 @@ def render_page(runs: Sequence[Contents], servers: Mapping[str, Document], figur
         named=markup.named,
     )
 
-    def figures_of(run: str, section: str) -> list[SavedFigure]:
+    def figures_of(run: str, section: str) -> list[DrawnFigure]:
         return [figure for figure in figures if (figure.run, figure.section) == (run, section)]
 
     environment.globals.update(

@@ -51,7 +51,7 @@ def panels(
     title: str, rows: int, columns: int, width: float, height: float, *, sharex: bool = False, sharey: bool = False
 ) -> tuple[Figure, list[list[Axes]]]:
     """A figure and its axes, as [rows, columns]. Sizes are of one panel, in inches."""
-    figure = Figure(figsize=(max(6.5, width * columns), height * rows + 0.7), layout="constrained")
+    figure = Figure(figsize=(max(6.5, width * columns), height * rows + 0.7), dpi=160, layout="constrained")
     figure.suptitle(title, fontweight="bold", fontsize=10)
     return figure, figure.subplots(rows, columns, squeeze=False, sharex=sharex, sharey=sharey).tolist()
 

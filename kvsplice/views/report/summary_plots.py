@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator, Mapping
+from functools import partial
 from itertools import chain, cycle
 from pathlib import Path
 from textwrap import fill
@@ -13,26 +14,32 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from kvsplice.analysis.results import BedResult
-from kvsplice.analysis.study import CLAIMS, PUBLISHED, SOURCE, Claim, ClaimOutcome, has_claims, outcome_of
+from kvsplice.analysis.study import (
+    CLAIMS,
+    SOURCE,
+    Bearing,
+    Claim,
+    ClaimOutcome,
+    has_claims,
+    outcome_of,
+    own_beds,
+    published_bearing,
+)
 from kvsplice.audit.summary import AuditSummary
-from kvsplice.stats.estimate import Estimate
 from kvsplice.store.files import replace_file
-from kvsplice.views.formats import number
+from kvsplice.views.formats import bearing_words
 from kvsplice.views.report.bed_plots import contrasts_plot
 from kvsplice.views.report.contents import Contents
-from kvsplice.views.report.style import BLUE, GREY, ORANGE, RED, SERIES, SETTINGS, YELLOW, Plot, panels, values_of
+from kvsplice.views.report.style import BLUE, GREY, ORANGE, PALE, RED, SERIES, SETTINGS, YELLOW, Plot, panels, values_of
 
 Runs = Mapping[str, Mapping[str, BedResult]]
 
 _COLUMNS = 4
-_UNITS = {
-    "probability": "change in probability",
-    "rate": "change in share of items",
-    "nats": "change in log-odds (nats)",
-}
+_AXES = {"probability": "probability", "rate": "share of items", "nats": "the stale cache's effect (nats)"}
 _CAPTION = (
-    "The stale cache's effect on each report, with 95% intervals over items. A hollow mark is from the secondary "
-    "readout, in words. The grey diamond is the study's published figure, and was not measured here."
+    "A line runs from the control's figure, or the effect before, to the mark. Bars are 95% intervals over items. "
+    "A hollow mark is from the secondary readout, in words.\nThe grey diamonds are the study's published figures, "
+    "and were not measured here."
 )
 
 _AUDIT_CAPTION = (
@@ -44,8 +51,8 @@ _OUTCOME_COLOURS = {"harmful": RED, "unknown": ORANGE, "undecided": YELLOW, "har
 
 def claims_plot(runs: Runs) -> Plot:
     rows = -(-len(CLAIMS) // _COLUMNS)
-    height = 1.15 + 0.33 * (len(runs) + 1)
-    figure, grid = panels("What a stale cache does to each report", rows, _COLUMNS, 2.9, height, sharey=True)
+    height = 1.15 + 0.36 * (len(runs) + 1)
+    figure, grid = panels("The study's claims, by model", rows, _COLUMNS, 2.9, height, sharey=True)
     for axes, claim in zip(chain(*grid), CLAIMS, strict=True):
         _draw_claim(axes, claim, [outcome_of(claim, results) for results in runs.values()])
         axes.set(yticks=range(len(runs) + 1), yticklabels=[*runs, SOURCE], ylim=(len(runs) + 0.5, -0.8))
@@ -54,38 +61,44 @@ def claims_plot(runs: Runs) -> Plot:
 
 
 def write_claims_plot(runs: Runs, path: Path) -> None:
-    """Where the runs hold only custom beds, it is their own contrasts that are drawn."""
-    own = {f"{bed.name} on {label}": bed for label, results in runs.items() for bed in results.values() if bed.custom}
+    """Where the runs hold none of the study's beds, it is their own contrasts that are drawn."""
+    own = {f"{bed.name} on {label}": bed for label, bed in own_beds(runs)}
     with matplotlib.rc_context(SETTINGS):  # type: ignore[arg-type]
         plot = contrasts_plot(own) if own and not has_claims(runs) else claims_plot(runs)
-        plot.figure.savefig(file := io.BytesIO(), format=path.suffix[1:].lower(), dpi=160)
+        plot.figure.savefig(file := io.BytesIO(), format=path.suffix[1:].lower())
     replace_file(path, file.getvalue())
 
 
 def _draw_claim(axes: Axes, claim: Claim, outcomes: list[ClaimOutcome]) -> None:
-    axes.set(title=fill(claim.sentence, 30), xlabel=_UNITS[claim.unit])
-    axes.axvline(0, color=GREY, linewidth=0.7)
-    across = axes.get_yaxis_transform()
+    axes.set(title=fill(claim.sentence, 32), xlabel=_AXES[claim.unit])
+    axes.axvline(0, color=PALE, linewidth=0.7, zorder=0)
+    write = partial(axes.text, 0.5, transform=axes.get_yaxis_transform(), ha="center", fontsize=7.5)
     for row, (outcome, colour) in enumerate(zip(outcomes, cycle(SERIES), strict=False)):
-        if outcome.result is None or outcome.effect is None or outcome.status == "could not be tested":
-            axes.text(0.5, row, outcome.status, transform=across, ha="center", va="center", color=GREY, fontsize=8)
+        bearing, result = outcome.bearing, outcome.result
+        if bearing is None or result is None:
+            write(row, outcome.status, va="center", color=GREY)
             continue
-        if outcome.effect.unit != claim.unit:
-            label = f"{outcome.status}: {number(outcome.effect.value)} of stated answers"
-            axes.text(0.5, row, label, transform=across, ha="center", va="center", color=colour, fontsize=7.5)
-            continue
-        value, error = values_of([outcome.effect])
-        face = "white" if outcome.secondary else colour
-        axes.errorbar(value, [row], xerr=error, fmt="o", color=colour, markerfacecolor=face, capsize=2)
-        result = outcome.result
         caveat = "unfinished" if result.n < result.items_asked else "exploratory"
-        label = outcome.status + (f" ({caveat}, n = {result.n})" if result.exploratory else "")
-        axes.text(0.5, row - 0.22, label, transform=across, ha="center", color=colour, fontsize=7.5)
-    if published := PUBLISHED.get(claim.name):
-        value, error = values_of([Estimate(published.n, *published.contrast)])
-        axes.errorbar(value, [len(outcomes)], xerr=error, fmt="D", color=GREY, capsize=2)
-    axes.set_xlim((-0.15, 1.08) if claim.unit != "nats" and axes.get_xlim()[0] > -0.15 else None)
+        label = f"{outcome.status}: {bearing_words(bearing)}" + f" ({caveat}, n = {result.n})" * result.exploratory
+        # Stated answers are not on the scale of this axis.
+        if bearing.unit == claim.unit:
+            write(row - 0.25, label, color=colour)
+            _draw_bearing(axes, row, bearing, colour, "o", "white" if outcome.secondary else colour)
+        else:
+            write(row, label, va="center", color=colour)
+    write(len(outcomes) - 0.25, bearing_words(published_bearing(claim)), color=GREY)
+    _draw_bearing(axes, len(outcomes), published_bearing(claim), GREY, "D", GREY)
     axes.margins(x=0.1)
+    if claim.unit != "nats":
+        axes.set_xlim(-0.08, 1.08)
+
+
+def _draw_bearing(axes: Axes, row: int, bearing: Bearing, colour: str, marker: str, face: str) -> None:
+    value, error = values_of([bearing.end], "" if bearing.end.count is None else "exact_")
+    if bearing.start:
+        ends = [*values_of([bearing.start])[0], *value]
+        axes.plot(ends, [row, row], "|-", color=colour, linewidth=0.7, alpha=0.6, markevery=[0])
+    axes.errorbar(value, [row], xerr=error, fmt=marker, color=colour, markerfacecolor=face, capsize=2)
 
 
 def audit_plots(contents: Contents) -> Iterator[Plot]:

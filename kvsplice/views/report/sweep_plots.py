@@ -15,6 +15,7 @@ from kvsplice.beds.sweep import DIRECTIONS, Site
 from kvsplice.views.report.contents import Contents
 from kvsplice.views.report.markup import address
 from kvsplice.views.report.style import BLUE, GREY, PALE, RED, SERIES, Plot, panels, values_of
+from kvsplice.views.sweeps import items_of
 
 _TITLES = dict(zip(DIRECTIONS, ("stale into fresh: share carried", "fresh into stale: share removed"), strict=True))
 
@@ -41,10 +42,7 @@ def sweep_plots(contents: Contents) -> Iterator[Plot]:
 
 
 def _title(name: str, model: str, sites: list[SiteShares]) -> str:
-    """Parts that were asked for at different times may have different numbers of items."""
-    counts = [site.share(way).n for site in sites for way in DIRECTIONS]
-    items = " to ".join(map(str, sorted({min(counts), max(counts)})))
-    return f"Sweep of {name} on {model}, n = {items} (exploratory)"
+    return f"Sweep of {name} on {model}, n = {items_of(sites)} (exploratory)"
 
 
 def _curves(title: str, name: str, bands: dict[int, list[SiteShares]]) -> Plot:

@@ -9,68 +9,109 @@ const DIFF_CONTEXT = 200;
 class CaseExplorer {
   constructor(host) {
     this.host = host;
-    this.cases = storedData(`cases-of/${host.dataset.run}`);
-    this.answers = this.cases.flatMap((each) => each.answers).filter((answer) => answer.outcome !== "reference");
-    this.policies = [...new Set(this.answers.map((answer) => answer.policy))];
-    this.listing = new Listing(host, "cases", { policy: "Under the policy", outcome: "Outcome" }, (q) => this.show(q));
+    this.listing = new Listing(host, "cases", { policy: "Stale under the policy", outcome: "Outcome" }, (q) => this.show(q));
   }
 
   async show(query) {
-    const options = (names) => [["", "any"], ...names.map((name) => [name, name])];
-    const found = WORST_FIRST.filter((name) => this.answers.some((answer) => answer.outcome === name));
-    const policy = this.listing.offer("policy", options(this.policies), query.policy);
-    const outcome = this.listing.offer("outcome", options(found), query.outcome);
-    const fits = (answer) => (!policy || answer.policy === policy) && (!outcome || answer.outcome === outcome);
-    await this.listing.show(query, "cases", () => this.#table(), (row) => row.answers.some(fits));
+    await this.listing.show(query, CaseExplorer.list(this.host, query));
   }
 
-  #table() {
-    const rank = (answer) => WORST_FIRST.indexOf(answer.outcome);
-    const rows = this.cases.map((each) => ({
-      ...each,
-      ...Object.fromEntries(each.answers.map((answer) => [`policy:${answer.policy}`, rank(answer)])),
-      worst: Math.min(...each.answers.map(rank)),
-      searched: [each.name, ...[...each.diff, ...each.answers].map(({ text }) => text)].join("\n").toLowerCase(),
-    }));
-    const drawName = (row) => element("a", { href: link(`${this.host.id}/${row.address}`) }, row.name);
-    const columns = this.policies.map((policy) => ({
-      field: `policy:${policy}`,
-      title: policy,
-      numeric: true,
-      draw: (row) => drawOutcome(row.answers.find((answer) => answer.policy === policy)),
-    }));
-    return {
-      columns: [{ field: "name", title: "Case", draw: drawName, grow: 1.5, unlabelled: true }, ...columns],
-      rows: rows.sort((one, other) => one.worst - other.worst),
-    };
+  static list(host, query) {
+    const cases = storedData(`cases-of/${host.dataset.run}`);
+    const answers = cases.flatMap((each) => each.answers).filter((answer) => answer.outcome !== "reference");
+    const policies = [...new Set(answers.map((answer) => answer.policy))];
+    const found = WORST_FIRST.filter((name) => answers.some((answer) => answer.outcome === name));
+    const anyOr = (names) => [["", "any"], ...names.map((name) => [name, name])];
+    const options = { policy: anyOr(policies), outcome: anyOr(found) };
+    const chosen = offered(options, query);
+    const { policy, outcome } = chosen;
+    const fits = (answer) =>
+      (!policy || answer.policy === policy) && (outcome ? answer.outcome === outcome : !policy || answer.stale_tokens > 0);
+    const table = () => caseTable(cases, policy ? [policy] : policies);
+    return { options, chosen, key: policy, table, matches: (row) => row.answers.some(fits) };
   }
 
-  static page(host, address) {
+  static page(host, address, query) {
     const found = storedData(`cases-of/${host.dataset.run}`).find((each) => each.address === address);
-    return found && { title: `Case ${found.name}`, content: casePage(found) };
+    return found && { title: `Case ${found.name}`, content: casePage(found, `${host.id}/${address}`, query) };
   }
+}
+
+/** With the cases that fare worst under `policies` first. */
+function caseTable(cases, policies) {
+  const rank = (answer) => WORST_FIRST.indexOf(answer.outcome);
+  const rows = cases.map((each) => {
+    const answers = each.answers.filter((answer) => policies.includes(answer.policy));
+    const cached = each.diff.flatMap(({ kind, text }) => (kind === "added" ? [] : text)).join("");
+    return {
+      ...each,
+      ...Object.fromEntries(answers.map((answer) => [`policy:${answer.policy}`, rank(answer)])),
+      worst: Math.min(WORST_FIRST.length, ...answers.map(rank)),
+      searched: [each.name, cached, ...each.texts, ...each.answers.map(({ text }) => text)].join("\n").toLowerCase(),
+    };
+  });
+  const columns = policies.map((policy) => ({
+    field: `policy:${policy}`,
+    title: policy,
+    draw(row, linkTo) {
+      const answer = row.answers.find((each) => each.policy === policy);
+      return answer ? linkTo(drawOutcome(answer), policy) : "not run";
+    },
+  }));
+  const drawName = (row, linkTo) => linkTo(row.name);
+  return {
+    columns: [{ field: "name", title: "Case", draw: drawName, grow: 1.5, unlabelled: true }, ...columns],
+    rows: rows.sort((one, other) => one.worst - other.worst),
+  };
 }
 
 function drawOutcome(answer) {
-  return answer ? element("span", { class: answer.outcome.split(" ")[0] }, answer.outcome) : "not run";
+  return element("span", { class: answer.outcome.split(" ")[0] }, answer.outcome);
 }
 
-function casePage({ expected, notes, diff, policy, stretches, answers }) {
+function casePage(found, path, query) {
+  const { expected, notes, diff, answers } = found;
   const tags = { removed: "del", added: "ins" };
   const changes = diff.map(({ kind, text }) => (kind === "unchanged" ? folded(text) : element(tags[kind], {}, text)));
-  const kept = stretches.map(({ stale, text }) => (stale ? element("mark", {}, folded(text)) : folded(text)));
   const legend = ["From the cached text to the visible one: ", element("del", {}, "removed"), ", ", element("ins", {}, "added"), "."];
   return [
     notes.map((note) => element("p", { class: "warning" }, note)),
     element("h3", {}, "The edit"),
     element("p", { class: "quiet" }, diff.some(({ kind }) => kind !== "unchanged") ? legend : "Nothing was changed."),
-    diff.length > 0 && element("pre", { class: "diff" }, changes),
+    element("pre", { class: "diff" }, changes),
     element("h3", {}, "The answers"),
     expected.length > 0 && element("p", {}, `Expected: ${expected.map((text) => `“${text}”`).join(" or ")}.`),
     element("div", { class: "cards" }, answers.map(policyCard)),
-    element("h3", {}, `What ${policy} keeps stale`),
-    element("pre", {}, kept),
+    givenUnderAPolicy(found, path, query),
   ];
+}
+
+/** The whole conversation, under the policy that the reader picks. The pick is kept in the address. */
+function givenUnderAPolicy({ answers, texts, policy }, path, query) {
+  const policies = answers.map((answer) => answer.policy);
+  const select = element("select", { name: "shows" }, policies.map((name) => new Option(name)));
+  select.value = [query.shows, query.policy, policy].find((name) => policies.includes(name));
+  const [heading, given] = [element("h3"), element("div", { class: "given" })];
+  function draw() {
+    const answer = answers[select.selectedIndex];
+    const characters = [...texts[answer.given]];
+    const parts = answer.stretches.map(([length, isStale]) => {
+      const text = characters.splice(0, length).join("");
+      return isStale ? element("mark", {}, text) : text;
+    });
+    const stale = answer.stale_tokens ? `The ${answer.stale_tokens} marked tokens are stale.` : "Nothing is stale.";
+    heading.textContent = `What the model was given under ${answer.policy}`;
+    given.replaceChildren(element("p", {}, stale), element("pre", {}, parts), labelled("Answer", answer.text, cutMark(answer.cut)));
+  }
+  select.addEventListener("change", () => {
+    recordAddress(path, { ...query, shows: select.value }, true);
+    for (const step of document.querySelectorAll("#row .steps :is([rel=prev], [rel=next])")) {
+      step.href = link(step.getAttribute("href").slice(1).split("?")[0], { ...query, shows: select.value });
+    }
+    draw();
+  });
+  draw();
+  return [heading, element("div", { class: "controls screen-only" }, element("label", {}, "Policy", select)), given];
 }
 
 function policyCard(answer) {
@@ -85,16 +126,17 @@ function policyCard(answer) {
   );
 }
 
-/** Long text with its middle behind a button. */
+/** Long text with its middle behind a button. Print shows the middle, and not the button. */
 function folded(text) {
   const characters = [...text];
   if (characters.length < 3 * DIFF_CONTEXT) return text;
-  const middle = characters.slice(DIFF_CONTEXT, -DIFF_CONTEXT);
-  const button = element("button", { type: "button" }, `… ${middle.length} more characters …`);
+  const hidden = characters.slice(DIFF_CONTEXT, -DIFF_CONTEXT);
+  const middle = element("span", { class: "print-only", tabindex: "-1" }, hidden.join(""));
+  const button = element("button", { type: "button", class: "screen-only" }, `… ${hidden.length} more characters …`);
   button.addEventListener("click", () => {
-    const unfolded = element("span", { tabindex: "-1" }, middle.join(""));
-    button.replaceWith(unfolded);
-    unfolded.focus({ preventScroll: true });
+    button.remove();
+    middle.className = "";
+    middle.focus({ preventScroll: true });
   });
-  return [characters.slice(0, DIFF_CONTEXT).join(""), button, characters.slice(-DIFF_CONTEXT).join("")];
+  return [characters.slice(0, DIFF_CONTEXT).join(""), button, middle, characters.slice(-DIFF_CONTEXT).join("")];
 }

@@ -1,21 +1,23 @@
-// One item: what each cell gave the model, and what came back, side by side.
+// One item: for each probe, the whole conversation that each cell gave the model, and what came back.
+
+const WITHOUT_TEMPLATE = " The chat template's own text is left out. The command “kvsplice show” gives every token.";
 
 /** Null if the sheet has no such item. */
 function itemPage(sheet, item, firstProbe) {
   const index = sheet.items.indexOf(item);
   if (index < 0) return null;
-  const probes = [...new Set([firstProbe, ...sheet.probes])];
-  const cells = new Map(probes.flatMap((probe) => probe.cells).map((cell) => [cell.stored, cell]));
   const effect = figure(sheet.effects[index]);
   const caution = sheet.tone === "no-finding" ? " Its answers are no evidence." : "";
   return [
     element("p", {}, `In the ${sheet.readout} readout (${sheet.verdict}).${caution}`),
     effect && element("p", {}, `This item's effect is ${effect}, as ${sheet.effect}.`),
-    element("h3", {}, "What the model was given"),
-    cards([...cells.values()], (cell) => contextCard(cell, sheet.context(cell, item))),
-    probes.map((probe) => [
+    element("p", { class: "quiet" }, element("mark", { class: "key" }, "Marked text"), " has a stale cache.", WITHOUT_TEMPLATE),
+    [...new Set([firstProbe, ...sheet.probes])].map((probe) => [
       element("h3", {}, `${probe.name}: ${probe.asks}`),
-      cards(probe.cells, (cell) => answerCard(probe, sheet.answer(probe, cell, item))),
+      cards(probe.cells, (cell) => {
+        const answer = sheet.answer(probe, cell, item);
+        return answer && [verdictOf(probe, answer), given(cell, probe, sheet.context(cell, item)), turns(probe, answer)];
+      }),
     ]),
   ];
 }
@@ -31,39 +33,31 @@ function cards(cells, content) {
   return element("div", { class: "cards" }, drawn);
 }
 
-function contextCard(cell, context) {
-  if (!context) return null;
-  const part = (label, name, mark) =>
-    cell.stale === name
-      ? labelled(`${label}, with a stale cache`, element("mark", {}, context[name]), mark)
-      : labelled(label, context[name], mark);
+function verdictOf(probe, answer) {
+  const summary = [answer.outcome, answerFigure(probe, answer)].filter(Boolean).join(", ");
+  return element("p", {}, element("strong", {}, summary), answer.turns.length > 1 && " over both orders");
+}
+
+function given(cell, probe, context) {
+  const source = cell.stale && `. The stale cache comes from a pass over “${context.source}”`;
+  const line = ([label, lead, stale, rest]) => labelled(label, lead, stale && element("mark", {}, stale), rest);
   return [
-    element("p", { class: "quiet" }, cell.description),
-    context.before && labelled("Before", context.before),
-    part("Visible question", "question"),
-    part("Reply", "reply", cutMark(context.replyIsCut)),
-    context.after && labelled("After", context.after),
-    labelled("The cache comes from a pass over", context.source),
+    element("p", { class: "quiet" }, cell.description, source),
+    element("div", { class: "conversation" }, [...context.lines, ...probe.between].map(line)),
   ];
 }
 
-function answerCard(probe, answer) {
-  if (!answer) return null;
+function turns(probe, answer) {
   const hasOrders = answer.turns.length > 1;
-  const summary = [answer.outcome, answerFigure(probe, answer)].filter(Boolean).join(", ");
-  return [
-    element("p", {}, element("strong", {}, summary), hasOrders && " over both orders"),
-    answer.turns[0].note && element("p", { class: "quiet" }, answer.turns[0].note),
-    answer.turns.map((turn, order) =>
-      element(
-        "div",
-        { class: "turn" },
-        turn.prompt && labelled(hasOrders ? `Prompt, order ${order + 1} of 2` : "Prompt", turn.prompt),
-        turn.text !== null && labelled(turn.logOdds === null ? "Answer" : "Trace", turn.text, cutMark(turn.isCut)),
-        turn.logOdds !== null && element("p", { class: "quiet" }, turnFigures(probe, turn)),
-      ),
+  return answer.turns.map((turn, order) =>
+    element(
+      "div",
+      { class: "turn" },
+      turn.prompt && labelled(hasOrders ? `probe, order ${order + 1} of 2` : "probe", turn.prompt),
+      turn.text !== null && labelled(turn.logOdds === null ? "answer" : "trace", turn.text, cutMark(turn.isCut)),
+      turn.logOdds !== null && element("p", { class: "quiet" }, turnFigures(probe, turn), turn.note && ` ${turn.note}`),
     ),
-  ];
+  );
 }
 
 function turnFigures(probe, { logOdds, mass }) {

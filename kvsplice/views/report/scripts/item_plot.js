@@ -1,7 +1,50 @@
-// The plot above a table of items. A dot leads to its item, and a bar to the items that it counts.
+// Plots of items. A dot leads to its item, and a bar to the items that it counts.
 
 const COLOURS = { fresh: "#0072B2", stale: "#E69F00", void: "#777777" };
 const OUTCOME_COLOURS = ["#0072B2", "#E69F00", "#CC79A7", "#D55E00", "#009E73", "#56B4E9", "#BBBBBB"];
+
+const PRINTED_WIDTH = 340;
+
+/** Beside the explorer `host`, a plot of each primary probe in each readout, and of each free text. */
+function drawOverview(host, width) {
+  const overview = host.closest(".view").querySelector(".overview");
+  if (!overview) return;
+  const columns = Math.max(1, Math.floor(overview.clientWidth / 420));
+  width ??= Math.floor(overview.clientWidth / columns) - 16;
+  if (overview.dataset.width === String(width)) return;
+  overview.dataset.width = width;
+  const sheets = new Sheet(host).readouts.map(([readout]) => new Sheet(host, readout));
+  const panels = sheets.flatMap((sheet, index) =>
+    sheet.probes
+      .filter((probe) => (probe.option === null ? index === 0 : probe.is_primary))
+      .map((probe) => {
+        const ruling = probe.is_primary ? sheet.verdict : "no rule";
+        const title = `${probe.name}, ${probe.option === null ? "free text" : sheet.readout}, n = ${sheet.items.length}: ${ruling}`;
+        const links = linksOf(host, { readout: sheet.readout, probe: probe.name });
+        const plot = itemPlot(sheet, probe, new Set(sheet.items), links, width);
+        return element("div", { class: `panel ${probe.is_primary ? sheet.tone : ""}` }, element("h4", {}, title), plot);
+      }),
+  );
+  const caption = "A dot is an item, and a black mark a mean with its 95% interval. Orange cells have a stale cache. Grey dots are no evidence.";
+  const hasDots = panels.some((panel) => panel.querySelector("circle"));
+  overview.replaceChildren(element("div", {}, element("h3", {}, "The probes side by side"), element("div", { class: "panels" }, panels), hasDots && element("p", { class: "quiet" }, caption)));
+}
+
+/** `query` is what the list that they lead to starts from. */
+function linksOf(host, query) {
+  const { readout, probe } = query;
+  return {
+    toItem: (item) => link(`${host.id}/${item}`, query),
+    toOutcome: (cell, outcome) => link(host.id, { readout, probe, cell, outcome }),
+  };
+}
+
+function plotCaption(sheet, probe) {
+  const isNumeric = probe.option !== null;
+  const use = isNumeric ? "Choose a dot to open its item. Black marks are means with 95% intervals." : "Choose a bar to list its items.";
+  const colours = sheet.tone === "no-finding" ? " This readout is no evidence." : isNumeric && " Orange cells have a stale cache.";
+  return element("p", { class: "quiet" }, use, colours);
+}
 
 /** `links` has `toItem(item)` and `toOutcome(cell, outcome)`. Items that are not in `kept` are drawn faint. */
 function itemPlot(sheet, probe, kept, links, width) {
@@ -18,17 +61,13 @@ function itemPlot(sheet, probe, kept, links, width) {
     marginTop: 5,
     marginBottom: 42,
     style: { fontSize: "12px" },
-    ariaLabel: `${probe.name} by cell. The table below holds the same items.`,
+    ariaLabel: `${probe.name} by cell. The table of items holds the same items.`,
   };
   const isNumeric = answers.some((answer) => answer.value !== null);
   const plot = isNumeric ? dotPlot(sheet, probe, answers, kept, links, frame) : barPlot(probe, answers, links, frame);
   // The table is the keyboard's way to the items, and hundreds of dots would stand before it.
   for (const anchor of plot.querySelectorAll("a")) anchor.setAttribute("tabindex", "-1");
-  const caption = isNumeric
-    ? "Choose a dot to open its item. Black marks are means with 95% intervals. "
-    : "Choose a bar to list its items. ";
-  const colours = sheet.tone === "no-finding" ? "This readout is no evidence." : "Orange cells have a stale cache.";
-  return [plot, element("p", { class: "quiet" }, caption, (isNumeric || sheet.tone === "no-finding") && colours)];
+  return plot;
 }
 
 function dotPlot(sheet, probe, answers, kept, links, frame) {

@@ -15,27 +15,43 @@ class ItemExplorer {
 
   async show(query) {
     const { listing, host } = this;
+    const list = ItemExplorer.list(host, query);
+    const { sheet, probe } = list;
+    this.asks.textContent = `Asked: ${probe.asks}`;
+    this.effect.textContent = sheet.effect && `An item's effect is its part in the main figure, ${sheet.effect}.`;
+    const rows = await listing.show(query, list);
+    if (!rows) return;
+    const kept = new Set(rows.map((row) => row.item));
+    this.drawPlots = () => {
+      const links = linksOf(host, { ...listing.query, ...list.chosen });
+      const plot = itemPlot(sheet, probe, kept, links, this.plot.clientWidth || 640);
+      this.plot.replaceChildren(plot, plotCaption(sheet, probe));
+      drawOverview(host);
+    };
+    this.drawPlots();
+  }
+
+  static list(host, query) {
     const sheet = new Sheet(host, query.readout);
     const probe = sheet.probe(query.probe);
     const names = (things) => things.map(({ name }) => [name, name]);
-    listing.offer("readout", sheet.readouts, sheet.readout);
-    listing.offer("probe", names(sheet.probes), probe.name);
-    const cellName = listing.offer("cell", [["", "any"], ...names(probe.cells)], query.cell);
-    const outcome = listing.offer("outcome", outcomeOptions(sheet, probe), query.outcome);
-    const cells = probe.cells.filter((cell) => !cellName || cell.name === cellName);
-    this.asks.textContent = `Asked: ${probe.asks}`;
-    this.effect.textContent = sheet.effect && `An item's effect is its part in the main figure, ${sheet.effect}.`;
-
-    const chosen = { readout: sheet.readout, probe: probe.name };
-    const links = {
-      toItem: (item) => link(`${host.id}/${item}`, chosen),
-      toOutcome: (cell, given) => link(host.id, { ...chosen, cell, outcome: given }),
+    const options = {
+      readout: sheet.readouts,
+      probe: names(sheet.probes),
+      cell: [["", "any"], ...names(probe.cells)],
+      outcome: outcomeOptions(sheet, probe),
     };
-    const matches = (row) => cells.some((cell) => hasOutcome(row.answers.get(cell.stored), outcome));
-    const rows = await listing.show(query, JSON.stringify(chosen), () => itemTable(sheet, probe, links), matches);
-    if (!rows) return;
-    const kept = new Set(rows.map((row) => row.item));
-    this.plot.replaceChildren(...itemPlot(sheet, probe, kept, links, this.plot.clientWidth || 640));
+    const chosen = offered(options, query);
+    const cells = probe.cells.filter((cell) => !chosen.cell || cell.name === chosen.cell);
+    return {
+      sheet,
+      probe,
+      options,
+      chosen,
+      key: JSON.stringify([chosen.readout, chosen.probe, chosen.cell]),
+      table: () => itemTable(sheet, probe, cells),
+      matches: (row) => cells.some((cell) => hasOutcome(row.answers.get(cell.stored), chosen.outcome)),
+    };
   }
 
   static page(host, item, query) {
@@ -58,12 +74,13 @@ function hasOutcome(answer, wanted) {
   return answer.outcome === wanted;
 }
 
-function itemTable(sheet, probe, links) {
+/** Beside each item stand the questions that `shownCells` show. */
+function itemTable(sheet, probe, shownCells) {
   const rows = sheet.items.map((item, index) => {
     const answers = new Map(probe.cells.map((cell) => [cell.stored, sheet.answer(probe, cell, item)]));
     const contexts = probe.cells.flatMap((cell) => sheet.context(cell, item) ?? []);
     const texts = [
-      ...contexts.flatMap((context) => [context.question, context.reply, context.source]),
+      ...contexts.flatMap((context) => [context.source, ...context.lines.map((line) => line.slice(1).join(""))]),
       ...[...answers.values()].flatMap((answer) => answer?.turns.map((turn) => turn.text) ?? []),
     ];
     const byCell = probe.cells.map((cell) => {
@@ -72,24 +89,25 @@ function itemTable(sheet, probe, links) {
     });
     return {
       item,
-      question: contexts[0]?.question ?? "",
+      address: item,
+      questions: new Map(shownCells.map((cell) => [cell.visible, sheet.context(cell, item)?.question])),
       effect: sheet.effects[index] ?? "",
       answers,
       searched: [item, ...texts].join("\n").toLowerCase(),
       ...Object.fromEntries(byCell),
     };
   });
-  const drawItem = (row) => [
-    element("a", { href: links.toItem(row.item) }, row.item),
-    element("span", { class: "excerpt" }, row.question),
+  const drawQuestion = ([role, text]) => text && element("span", { class: "excerpt question" }, `${role}: ${text}`);
+  const drawItem = (row, linkTo) => [
+    linkTo(row.item),
+    [...row.questions].map(drawQuestion),
   ];
   const columns = [
     { field: "item", title: "Item", draw: drawItem, grow: 2, unlabelled: true },
-    sheet.effect && { field: "effect", title: "Effect", numeric: true, grow: 0.5, draw: drawEffect },
+    sheet.effect && { field: "effect", title: "Effect", grow: 0.5, draw: drawEffect },
     ...probe.cells.map((cell) => ({
       field: `cell:${cell.name}`,
       title: cell.name,
-      numeric: rows.some((row) => typeof row[`cell:${cell.name}`] === "number"),
       draw: (row) => drawAnswer(probe, row.answers.get(cell.stored)),
     })),
   ];

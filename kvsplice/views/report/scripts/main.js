@@ -27,11 +27,12 @@ async function showAddress() {
 function fillRowView(path, query) {
   const split = path.lastIndexOf("/");
   const host = document.getElementById(path.slice(0, split));
-  const page = host?.matches(".explorer") && EXPLORERS[host.dataset.kind].page(host, path.slice(split + 1), query);
+  const [explorer, address] = [EXPLORERS[host?.dataset.kind], path.slice(split + 1)];
+  const page = explorer?.page(host, address, query);
   const heading = (...text) => element("h2", { tabindex: "-1" }, text);
   const content = page
     ? [
-        element("p", { class: "screen-only" }, element("a", { href: link(host.id, query) }, `All ${host.dataset.kind}`)),
+        rowLinks(host, explorer.list(host, query), address, query),
         heading(`${page.title} `, host.closest(".view").querySelector("h2 small").cloneNode(true)),
         page.content,
       ]
@@ -47,10 +48,20 @@ function showDefinition(term) {
   term.addEventListener("blur", () => definition.togglePopover(false), { once: true });
 }
 
-function openDetailsForPrint() {
+function prepareForPrint() {
+  const printed = rowView.matches(".shown") ? [] : document.querySelectorAll(".explorer[data-kind=items]");
+  for (const host of printed) drawOverview(host, PRINTED_WIDTH);
   const closed = [...document.querySelectorAll("details:not([open])")];
   for (const details of closed) details.open = true;
   addEventListener("afterprint", () => closed.forEach((details) => (details.open = false)), { once: true });
+}
+
+/** As when a phone is turned. */
+function layOutAgain() {
+  if (matchMedia("print").matches) return;
+  const explorer = explorers.get(document.querySelector(".shown .explorer"));
+  explorer?.listing.layOut();
+  explorer?.drawPlots?.();
 }
 
 // The image is not stored a second time for its link.
@@ -64,6 +75,8 @@ addEventListener("click", (event) => {
   if (anchor?.matches(".term")) {
     event.preventDefault();
     showDefinition(anchor);
+  } else if (event.target.matches("figure img")) {
+    event.target.classList.toggle("enlarged");
   } else if (href === location.hash) {
     // Following a link to the present address raises no event.
     history.replaceState(null, "");
@@ -72,5 +85,7 @@ addEventListener("click", (event) => {
 });
 addEventListener("scrollend", () => rememberPlace());
 addEventListener("hashchange", showAddress);
-addEventListener("beforeprint", openDetailsForPrint);
+addEventListener("resize", layOutAgain);
+addEventListener("beforeprint", prepareForPrint);
+addEventListener("afterprint", layOutAgain);
 showAddress();

@@ -1,6 +1,6 @@
 // The address after "#" is the page's whole state: a path of escaped parts, and a query.
 
-/** Escapes as addresses.py does, whichever characters a browser or a mail program has unescaped. */
+/** Escapes as markup.py does, whichever characters a browser or a mail program has unescaped. */
 function canonicalPart(part) {
   try {
     const escaped = encodeURIComponent(decodeURIComponent(part));

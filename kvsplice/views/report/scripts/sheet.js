@@ -41,8 +41,9 @@ class Sheet {
   context(cell, item) {
     const stored = this.data.contexts[cell.stored]?.[item];
     if (!stored) return undefined;
-    const [before, question, reply, after, source] = stored.slice(0, -1).map((id) => this.data.texts[id]);
-    return { before, question, reply, after, source, replyIsCut: stored.at(-1) };
+    const { texts } = this.data;
+    const [lines, question, source] = stored;
+    return { lines: lines.map((line) => line.map((id) => texts[id])), question: texts[question], source: texts[source] };
   }
 }
 
