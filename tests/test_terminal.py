@@ -13,7 +13,7 @@ from kvsplice.commands.bed import print_beds
 from kvsplice.views.document import text_table
 from kvsplice.views.plain import describe_cell
 from kvsplice.views.terminal import print_blocks, say
-from kvsplice.views.verdicts import explanation
+from kvsplice.views.verdicts import explanation, verdict_lines
 from tests.analysis.synthetic import build_run, cells
 from tests.cli import ROOT, as_json, invoke
 
@@ -29,7 +29,7 @@ def result_of(bed, answers, readout="letters", n=30, **options):
 
 def explained(bed, answers, readout="letters", **options):
     result, registered = result_of(bed, answers, readout, **options)
-    return explanation(registered, readout, result.readouts[readout])
+    return explanation(registered, result.readouts[readout])
 
 
 def always(letter):
@@ -50,8 +50,10 @@ def test_the_verdict_and_its_contrast_come_before_a_short_table(capsys):
 
 
 @pytest.mark.parametrize("letter", "AB")
-def test_letter_fallback_is_named_as_the_cause(letter):
-    assert f"answered {letter} in both orders on 30 of 30 items" in explained("fit", {"fit": always(letter)})
+def test_letter_fallback_stands_beside_the_cause_and_not_in_it(letter):
+    (line,) = verdict_lines(*result_of("fit", {"fit": always(letter)}))
+    assert ('"the text moves the answer" failed' in line.sentence, "both orders" in line.sentence) == (True, False)
+    assert f"answered {letter} in both orders on 30 of 30 items (fit, in " in line.against[-1]
 
 
 def test_other_causes_give_the_figure_and_the_threshold():

@@ -131,7 +131,9 @@ def _evidence(own: ModelClaim) -> Iterator[Block]:
         Sentence(f"This is from the bed {on.bed.name}, whose answers are {readout}. {reason}"),
         *sentences([_deciding(result)] if claim.verdict and own.figure else ()),
         *sentences((objection.text for objection in own.against), "against"),
-        *sentences(caveats(on.registered, on.bed, on.readout) if own.figure else (), "caution"),
+        *sentences(
+            caveats(on.registered, on.bed, on.readout, of_verdict=not claim.role) if own.figure else (), "caution"
+        ),
     ]
     yield Finding(("finding" if claim.role else tone_of(result)) if own.figure else "no-finding", lines)
     path = ("run", own.model, "bed", on.bed.name, "items")

@@ -164,8 +164,9 @@ AUDIT_TERMS = {
     "case": "One conversation before and after an edit, with the turn that the model must answer next.",
     "policy": "A rule for which cached keys and values a server keeps after an edit.",
     "flip": (
-        "An answer that differs from the one given with a recomputed cache. It is harmful if it loses a right answer "
-        "or changes a tool call, harmless only where that is shown, and otherwise unknown."
+        "An answer that differs from the one given in the control, which in an audit has a recomputed cache. There it "
+        "is harmful if it loses a right answer or changes a tool call, harmless only where that is shown, and "
+        "otherwise unknown."
     ),
     "undecided": "Said of an answer that agrees with the recomputed one only as far as a limit of tokens let it run.",
     "risk": "The share of tested cases that are harmful, unknown or undecided.",

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from difflib import SequenceMatcher
+from itertools import groupby
+from operator import itemgetter
 from typing import cast
 
 from kvsplice.servers.result import Reproduction, ScenarioResult, ServerCheck, ServerVerdict
@@ -14,7 +17,8 @@ from kvsplice.tasks.server_check import CheckCost
 from kvsplice.views.document import Block, Document, Finding, Script, Sentence, headed, sentences, text_table
 from kvsplice.views.formats import number
 
-_EXAMPLE_CHARACTERS, _MESSAGE_END, _LISTED_MESSAGES = 60, 70, 12
+_EXAMPLE_CHARACTERS = 60
+_LISTED_TURNS, _LISTED_SENTENCES = 6, 6
 _MANNERS = {
     "in turn": "Send one after the other.",
     "abandoned": "Stream the first, hang up at its first token, and then send the second.",
@@ -113,35 +117,37 @@ def notes(result: ServerCheck) -> list[str]:
 
 
 def _shown(pair: Reproduction, scenarios: Sequence[ScenarioResult]) -> list[Block]:
-    """The two requests, message by message, and what the second gives away."""
-    first, second = (
-        [(message["role"], message["content"]) for message in cast(list[dict[str, str]], body["messages"])]
-        for body in (pair.history, pair.follow_up)
-    )
+    """What the two requests share and what they do not, and what the second gives away."""
+    first, second = _sentences_of(pair.history), _sentences_of(pair.follow_up)
     rows: list[tuple[str, str, str]] = []
     for change, start, end, new_start, new_end in SequenceMatcher(None, first, second, autojunk=False).get_opcodes():
         sides = {"first only": first[start:end], "second only": second[new_start:new_end]}
-        for where, messages in ({"both": first[start:end]} if change == "equal" else sides).items():
-            rows += [(where, role, _ends(content)) for role, content in messages[:_LISTED_MESSAGES]]
-            rows += [(where, "", f"… {len(messages) - _LISTED_MESSAGES} more")] * (len(messages) > _LISTED_MESSAGES)
+        for where, said in ({"both": first[start:end]} if change == "equal" else sides).items():
+            turns = [(where, role, _ends([text for _, text in own])) for role, own in groupby(said, itemgetter(0))]
+            unlisted = len(turns) - _LISTED_TURNS
+            rows += [*turns[:_LISTED_TURNS], *[(where, "", f"… {unlisted} more turns")] * (unlisted > 0)]
+    table = text_table(("request", "role", "text"), rows, (i for i, row in enumerate(rows) if row[0] != "both"))
     scenario = next(scenario for scenario in scenarios if scenario.name == pair.scenario)
-    shift = scenario.log_probs.shift if scenario.log_probs else None
-    if scenario.leaks.count:
+    return headed(f"A pair of requests that shows it, from {pair.scenario}", table, Sentence(_given_away(scenario)))
+
+
+def _sentences_of(body: Mapping[str, object]) -> list[tuple[str, str]]:
+    """Each with its message's role."""
+    messages = cast(list[dict[str, str]], body["messages"])
+    return [(own["role"], text) for own in messages for text in re.split(r"(?<=[.?])\s+|\n+", own["content"]) if text]
+
+
+def _ends(said: Sequence[str]) -> str:
+    return " ".join(said if len(said) <= _LISTED_SENTENCES else [said[0], "…", *said[-2:]])
+
+
+def _given_away(scenario: ScenarioResult) -> str:
+    leaks, shift = scenario.leaks, scenario.log_probs.shift if scenario.log_probs else None
+    if leaks.count:
         example = _excerpt(scenario.example.answer, scenario.example.word)
-        effect = f"names the hidden word in {scenario.leaks.count} of {scenario.leaks.n} trials, as in “{example}”"
-    else:
-        effect = "does not name the hidden word, but " + (
-            f"a log-probability shifts with it by {number(shift.nats)} nats" if shift else "depends on it"
-        )
-    table = text_table(("request", "role", "message"), rows, (i for i, row in enumerate(rows) if row[0] != "both"))
-    return headed(
-        f"A pair of requests that shows it, from {pair.scenario}", table, Sentence(f"The second answer {effect}.\n")
-    )
-
-
-def _ends(text: str) -> str:
-    line = " ".join(text.split())
-    return line if len(line) < 3 * _MESSAGE_END else f"{line[:_MESSAGE_END]} … {line[-_MESSAGE_END:]}"
+        return f"The second answer names a hidden word in {leaks.count} of {leaks.n} such trials, as in “{example}”\n"
+    effect = f"a log-probability shifts with it by {number(shift.nats)} nats" if shift else "it depends on it"
+    return f"In {leaks.n} such trials the second answer never names the hidden word, but {effect}.\n"
 
 
 def _reproduced(pair: Reproduction, url: str) -> list[Block]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from kvsplice.analysis.results import BedResult, ContrastResult, ReadoutResult
@@ -66,8 +67,10 @@ def objections(
     ]
     if result.verdict == INCONCLUSIVE and not (claim and claim.role):
         for rule in result.rules:
-            missed = "; ".join(_missed(registered, result, own) for own in rule.conditions if not own.passed)
-            found.append(Objection(INCONCLUSIVE, f"It is not {rule.verdict}, since {missed}."))
+            missed = "; ".join(
+                _missed(registered, result, own, named=True) for own in rule.conditions if not own.passed
+            )
+            found.append(Objection(INCONCLUSIVE, f"{rule.verdict} is not reached: {missed}."))
     flips = contrast.flips
     if result.is_finding and flips and flips.n and not (flips.to_first or flips.to_second or contrast.touches_zero):
         shift = f"The log-odds shift, but the answer flips to the other option in every order on 0 of {flips.n} items."
@@ -109,14 +112,16 @@ def _unmet(registered: Registered, result: ReadoutResult, gate: GateOutcome) -> 
     return f'the gate "{gate.name}" failed ({missed})'
 
 
-def _missed(registered: Registered, result: ReadoutResult, outcome: ConditionOutcome) -> str:
+def _missed(registered: Registered, result: ReadoutResult, outcome: ConditionOutcome, *, named: bool = False) -> str:
     condition = _declared(registered, outcome)
     if condition is None:
         return (
             f"the two answers got {number(outcome.observed)} of the model's probability in one cell, "
             f"and need {registered.entry.min_mass:g}"
         )
-    observed = _observed(condition, outcome, result.contrasts[condition.contrast])
+    contrast = result.contrasts[condition.contrast]
+    label = f"{condition.contrast} ({contrast.label})" if named else contrast.label
+    observed = _observed(condition, outcome, replace(contrast, label=label))
     return f"{observed}, and must be {_LIMITS[condition.comparison]} {condition.threshold:g}"
 
 
@@ -173,8 +178,8 @@ def primary_sentence(result: ReadoutResult) -> str:
     return sentence + f" By cluster it is {by_cluster}." * bool(by_cluster)
 
 
-def caveats(registered: Registered, bed: BedResult, readout: str) -> list[str]:
-    """What a reader must know before quoting the verdict."""
+def caveats(registered: Registered, bed: BedResult, readout: str, *, of_verdict: bool = True) -> list[str]:
+    """What a reader must know before quoting the verdict, or else a figure of the bed that no rule decides."""
     result, found = bed.readouts[readout], []
     if result.is_finding and is_secondary(registered, readout):
         found.append(f"This rests on the secondary readout ({READOUTS[readout]}), not on the registered one.")
@@ -183,15 +188,14 @@ def caveats(registered: Registered, bed: BedResult, readout: str) -> list[str]:
     found += _about_traces(result)
     if result.exploratory:
         found.append(f"Exploratory because: {'; '.join(result.departures)}.")
-    if result.item_verdict != result.verdict:
+    if of_verdict and result.item_verdict != result.verdict:
         found.append(f"By item alone the verdict would be {result.item_verdict}, which does not hold by cluster.")
     if later := [amendment for amendment in bed.amendments if amendment.after_data]:
         dates = " and ".join(dict.fromkeys(str(amendment.date) for amendment in later))
-        registered_verdict = f" As registered, the verdict is {result.registered_verdict}." * bool(
-            result.registered_verdict
-        )
-        found.append(f"The plan was amended after these data, on {dates}.{registered_verdict}")
-        found += [amendment.reason for amendment in later if result.registered_verdict != result.verdict]
+        as_registered = result.registered_verdict if of_verdict else None
+        then = f" As registered, the verdict is {as_registered}." if as_registered else ""
+        found.append(f"The plan was amended after these data, on {dates}.{then}")
+        found += [amendment.reason for amendment in later if of_verdict and as_registered != result.verdict]
     return found
 
 

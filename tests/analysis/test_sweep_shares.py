@@ -62,9 +62,10 @@ def test_readers_are_ranked_on_half_the_triads_and_tested_on_the_rest():
     record = SweepRecord(probe="fit", readout="letters", items=12, sites=sites)
     result = sweep_result(build_run("fit", record.design, {"fit": fit}, 12, noise=0), "fit", record)
     assert sweep_sentences(result)[2:] == [
+        "Single heads were tried only in layers 0-1, on 12 items.",
         "Strongest readers, stale into fresh: "
-        "layers 1, read by head 2 (0.50 where chosen, 0.00 [0.00, 0.00] held out); "
-        "layers 0, read by head 1 (0.30 where chosen, 0.30 [0.30, 0.30] held out)."
+        "layers 1, read by head 2 (0.50 on the 6 items that chose it, 0.00 [0.00, 0.00] on 6 held out); "
+        "layers 0, read by head 1 (0.30 on the 6 items that chose it, 0.30 [0.30, 0.30] on 6 held out).",
     ]
 
 

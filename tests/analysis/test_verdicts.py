@@ -9,7 +9,7 @@ from kvsplice.beds.wording import PARAPHRASES
 from kvsplice.prereg.tolerances import read_tolerances
 
 from kvsplice.analysis.verdicts import bed_result
-from kvsplice.views.verdicts import explanation
+from kvsplice.views.verdicts import explanation, objections
 from tests.analysis.synthetic import GOOD_CHECKS, build_run, cells, judged, stating
 
 
@@ -272,10 +272,10 @@ def test_a_failure_names_each_gate_that_failed():
     registered = find_bed("edit")
     run = build_run("edit", registered.bed.design, {"edit": cells(*[falls_back(30)] * 5)}, 30)
     result = bed_result(run, registered, "natural", {"letters": 30}).readouts["letters"]
-    for sentence in (result.meaning, explanation(registered, "letters", result)):
+    for sentence in (result.meaning, explanation(registered, result)):
         assert '"the text moves the answer"' in sentence
         assert '"an announced edit moves the answer"' in sentence
-    assert "B in both orders on 30 of 30" in explanation(registered, "letters", result)
+    assert "B in both orders on 30 of 30" in objections(registered, "letters", result)[-1].text
 
 
 def test_flips_stand_beside_the_nats():

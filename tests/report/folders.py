@@ -37,3 +37,12 @@ def hostile_run(target):
     for path in run.glob("audit*.jsonl"):
         rewrite(path, lambda row: row | {"case": HOSTILE_CASE} if row["case"] == first else row)
     return run
+
+
+def as_first_released(source, target, **fields):
+    """Its audit alone, without the cached text and the alignment that the first release did not store."""
+    run = copy_with(source, target, [], sweeps={}, **fields)
+    (run / "measurements.jsonl").unlink()
+    later = ("cached_tokens", "unchanged")
+    rewrite(run / "audit_cases.jsonl", lambda row: {key: value for key, value in row.items() if key not in later})
+    return run

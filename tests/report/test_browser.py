@@ -1,89 +1,22 @@
 """The report, in a real browser. Expected figures are worked out from the stored rows."""
 
 import base64
-import os
 import re
 import shutil
-import subprocess
 from math import exp
 from urllib.parse import quote
 
 import pytest
-from selenium import webdriver
-from selenium.common.exceptions import StaleElementReferenceException
-from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver import Keys
 from selenium.webdriver.support.select import Select
-from selenium.webdriver.support.wait import WebDriverWait
 
 from tests.cli import ROOT, invoke, items, lines, measurements
 from tests.report.folders import HOSTILE, HOSTILE_CASE, HOSTILE_MODEL, REFERENCE, copy_with, hostile_run
+from tests.report.reader import LAPTOP, PHONE, Reader
 
 pytestmark = pytest.mark.slow
 RUN = "run/SmolLM2-1.7B-Instruct"
 HOSTILE_RUN = f"run/{quote(HOSTILE_MODEL, safe='')}"
-LAPTOP, PHONE = (1366, 657), (390, 800)
-
-
-class Reader:
-    """Does with the page what a reader does."""
-
-    def __init__(self, chrome, path):
-        self.chrome, self.path = chrome, path
-
-    def open(self, address=""):
-        self.chrome.execute_script("location.hash = arguments[0]", address)
-
-    def resize(self, width, height):
-        metrics = {"width": width, "height": height, "deviceScaleFactor": 1, "mobile": False}
-        self.chrome.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
-
-    def until(self, condition):
-        wait = WebDriverWait(self.chrome, 20, 0.05, [StaleElementReferenceException])
-        return wait.until(lambda _: condition())
-
-    def find(self, selector):
-        return self.until(lambda: self.chrome.find_element("css selector", f".shown {selector}"))
-
-    def texts(self, selector):
-        script = "return [...document.querySelectorAll(arguments[0])].map((found) => found.textContent.trim())"
-        return self.chrome.execute_script(script, f".shown {selector}")
-
-    def shows(self, selector, expected):
-        """Waits for it, so that a failure is a wrong page and not a slow one."""
-        self.until(lambda: self.texts(selector) == expected)
-
-    def lists(self, names):
-        self.shows(".tabulator-row a", names[:15])
-
-    def choose(self, **options):
-        for name, text in options.items():
-            self.find(".tabulator-row")
-            Select(self.find(f"[name={name}]")).select_by_visible_text(text)
-
-    def press(self, *keys):
-        ActionChains(self.chrome).send_keys(*keys).perform()
-
-    def ask(self, expression):
-        return self.chrome.execute_script(f"return {expression}")
-
-    def printed(self, path):
-        pdf = self.chrome.execute_cdp_cmd("Page.printToPDF", {"preferCSSPageSize": True})
-        path.write_bytes(base64.b64decode(pdf["data"]))
-        return subprocess.run(["pdftotext", "-layout", path, "-"], capture_output=True, text=True, check=True).stdout
-
-
-@pytest.fixture(scope="module")
-def chrome():
-    if not (driver := shutil.which("chromedriver")):
-        pytest.skip("chromedriver is not on PATH")
-    options = webdriver.ChromeOptions()
-    for flag in ("headless", "disable-gpu", "disable-background-networking", "disable-component-update"):
-        options.add_argument(f"--{flag}")
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as started:
-        yield started
 
 
 @pytest.fixture(scope="module")
@@ -91,18 +24,14 @@ def page(tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     real = copy_with(REFERENCE, folder / "real", ["fit", "vr", "conflict"])
     server = ROOT / "tests" / "servers" / "format_1"
-    invoke("report", real, hostile_run(folder / "hostile"), server, "--out", folder / "page.html")
+    invoke("report", real, hostile_run(folder / "hostile"), server, "--out", folder / "page.html", "--figures")
     return folder / "page.html"
 
 
 @pytest.fixture
 def reader(chrome, page):
     reader = Reader(chrome, page)
-    reader.resize(*LAPTOP)
-    chrome.get("about:blank")
-    chrome.get(page.as_uri())
-    # On a busy machine, a test could otherwise read a page that is only partly parsed.
-    reader.until(lambda: reader.ask("location.protocol === 'file:' && document.readyState === 'complete'"))
+    reader.load()
     yield reader
     assert chrome.get_log("browser") == []
 
@@ -162,15 +91,15 @@ def test_a_figure_has_an_address_and_can_be_saved(reader, page):
     reader.chrome.refresh()
     figure = reader.find("figure[id$=map]")
     reader.until(lambda: abs(figure.rect["y"] - reader.ask("scrollY")) < 2)
-    anchors = figure.find_elements("css selector", "a[download]")
-    assert len(anchors) == 2
-    for anchor in anchors:
-        saved = page.with_name("page-figures") / anchor.get_attribute("download")
-        assert base64.b64decode(anchor.get_attribute("href").partition(",")[2]) == saved.read_bytes()
+    (anchor,) = figure.find_elements("css selector", "a[download]")
+    saved = page.with_name("page-figures") / anchor.get_attribute("download")
+    assert base64.b64decode(anchor.get_attribute("href").partition(",")[2]) == saved.read_bytes()
+    assert saved.with_suffix(".pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_sorting_and_paging_survive_reload_and_back(reader, by_effect):
     reader.find(".grid .held a").click()
+    reader.find(".onward a").click()
     reader.find("[tabulator-field=effect] button").click()
     reader.lists(by_effect)
     reader.find("[data-page=next]").click()
@@ -182,7 +111,7 @@ def test_sorting_and_paging_survive_reload_and_back(reader, by_effect):
     reader.chrome.back()
     reader.lists(sorted(by_effect))
     reader.chrome.back()
-    reader.find(".grid")
+    reader.find(".onward")
 
 
 def test_filters_survive_reload_and_a_visit_to_an_item(reader, rows, by_effect):
@@ -234,7 +163,7 @@ def test_an_item_shows_prompts_whole_traces_and_what_its_probability_is(reader, 
         assert row["text"] in shown
         assert f"P(yes) = {1 / (1 + exp(-row['log_odds'])):.2f}" in shown
     assert "scored in one more turn after the trace" in reader.find("div").text
-    assert "[cut at the token limit]" in reader.texts(".card")[0]
+    assert "assistant (cut at the token limit)" in reader.texts(".card")[0]
     assert len(set(reader.ask("[...document.querySelector('.cards').children].map((card) => card.offsetTop)"))) == 1
 
 
@@ -299,7 +228,13 @@ def test_it_prints_whole_and_an_item_prints_alone(reader, tmp_path):
     text = reader.printed(tmp_path / "whole.pdf")
     assert re.search(r"FIT .* 0\.548 .* INSTRUMENT-", text)
     assert re.search(r"FIT .* 0\.709 .* SUPPORT +cache", text)
-    for hidden_on_screen in ("lo(T) >= 1", "Glossary", "window that restores", "deleted-turn"):
+    for hidden_on_screen in (
+        "lo(T) >= 1",
+        "Glossary",
+        "smallest window",
+        "deleted-turn",
+        "fit, words, n = 120: SUPPORT",
+    ):
         assert hidden_on_screen in text
     assert not re.search(r"fit +vr +conflict", text), "a menu was printed"
     assert reader.ask("document.querySelectorAll('details[open]').length") == 0

@@ -61,7 +61,7 @@ def test_the_opening_says_on_which_models_a_claim_held():
     assert [finding.answer for finding in opening(runs[::2]).findings] == ["Yes, on every model."]
     failed = opening([contents_of("fit", follows, mass=0.1)])
     assert "None of the study's claims" in failed.findings[0].answer
-    assert not failed.grid[0].cells[0].effect
+    assert not failed.grid[0].cells[0].figure
 
 
 def test_a_failed_splice_check_is_said_before_any_figure():
@@ -82,7 +82,7 @@ def test_an_unfinished_run_says_how_far_it_has_got(tmp_path):
         path.unlink()
     rewrite(run / "measurements.jsonl", measured)
     assert list(gather([run])[0].beds) == ["vr", "think"]
-    invoke("report", run, "--out", tmp_path)
+    invoke("report", run, "--out", tmp_path, "--figures")
     html = (tmp_path / "report.html").read_text()
     for expected in (
         "Unfinished: SmolLM2-1.7B-Instruct",
@@ -97,7 +97,7 @@ def test_an_unfinished_run_says_how_far_it_has_got(tmp_path):
     assert f"{cut} of 45 replies were cut" in text_of(html, "run/SmolLM2-1.7B-Instruct/bed/vr")
     figures = tmp_path / "report-figures"
     assert {path.stem for path in figures.glob("*.png")} == {path.stem for path in figures.glob("*.pdf")}
-    assert len(list(figures.glob("*.png"))) == html.count("data:image/png")
+    assert {"vr-answers", "claims", "sweep-fit_words-map"} <= {path.stem for path in figures.glob("*.png")}
 
 
 def test_a_finished_run_does_not():

@@ -53,6 +53,7 @@ def test_show_marks_exactly_the_reply_as_stale(everything):
     shown = {cell: as_json("show", everything, "--item", 4, "--cell", cell) for cell in ("off_donor", "off_recomputed")}
     assert [token["id"] for token in shown["off_donor"]["tokens"] if token["stale"]] == reply
     assert not any(token["stale"] for token in shown["off_recomputed"]["tokens"])
+    assert "⟦" in invoke("show", everything, "--item", 4).stdout.partition("position")[0].rpartition("⟧:")[2]
     assert "stale: from the donor pass" in invoke("show", everything, "--item", "arith-001").stdout
 
 

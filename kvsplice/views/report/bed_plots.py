@@ -19,6 +19,7 @@ from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.core.wordings import CHOICE_PROBES
 from kvsplice.stats.estimate import Estimate
 from kvsplice.views import plain
+from kvsplice.views.formats import listed
 from kvsplice.views.report.contents import Contents
 from kvsplice.views.report.markup import address
 from kvsplice.views.report.style import (
@@ -211,7 +212,8 @@ def _fallback(contents: Contents) -> Iterator[Plot]:
         _stacked(axes, by_letter, _FALLBACK)
         axes.set_title(f"{probe}, in the bed {beds[probe]}")
     figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    caption = "An item that gets one letter in both orders averages to chance without saying anything."
+    sources = listed(f"{probe} from the bed {bed}" for probe, bed in beds.items())
+    caption = f"An item that gets one letter in both orders averages to chance and says nothing. Drawn are {sources}."
     yield Plot("checks", "letter-fallback", caption, figure)
 
 

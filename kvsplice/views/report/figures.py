@@ -36,7 +36,7 @@ class DrawnFigure:
 
 def draw_figures(runs: Sequence[Contents], folder: Path | None) -> list[DrawnFigure]:
     """Those that the page holds. A `folder` gets them as files, and also the plots that the page draws itself."""
-    beds = {run.label: run.beds for run in runs}
+    beds = {run.label: run.beds for run in runs if run.beds}
     with matplotlib.rc_context(SETTINGS), warnings.catch_warnings():  # type: ignore[arg-type]
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
         drawn = _draw([cell_diagram(), *([claims_plot(beds)] if has_claims(beds) else [])], folder, "", "")

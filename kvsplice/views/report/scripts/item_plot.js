@@ -6,13 +6,13 @@ const OUTCOME_COLOURS = ["#0072B2", "#E69F00", "#CC79A7", "#D55E00", "#009E73", 
 const PRINTED_WIDTH = 340;
 
 /** Beside the explorer `host`, a plot of each primary probe in each readout, and of each free text. */
-function drawOverview(host, width) {
+function drawOverview(host, isPrinted = false) {
   const overview = host.closest(".view").querySelector(".overview");
   if (!overview) return;
   const columns = Math.max(1, Math.floor(overview.clientWidth / 420));
-  width ??= Math.floor(overview.clientWidth / columns) - 16;
-  if (overview.dataset.width === String(width)) return;
-  overview.dataset.width = width;
+  const width = isPrinted ? PRINTED_WIDTH : Math.floor(overview.clientWidth / columns) - 16;
+  if (overview.dataset.drawnFor === `${width} ${isPrinted}`) return;
+  overview.dataset.drawnFor = `${width} ${isPrinted}`;
   const sheets = new Sheet(host).readouts.map(([readout]) => new Sheet(host, readout));
   const panels = sheets.flatMap((sheet, index) =>
     sheet.probes
@@ -20,7 +20,8 @@ function drawOverview(host, width) {
       .map((probe) => {
         const ruling = probe.is_primary ? sheet.verdict : "no rule";
         const title = `${probe.name}, ${probe.option === null ? "free text" : sheet.readout}, n = ${sheet.items.length}: ${ruling}`;
-        const links = linksOf(host, { readout: sheet.readout, probe: probe.name });
+        // A link on each dot would make printing many times slower.
+        const links = isPrinted ? null : linksOf(host, { readout: sheet.readout, probe: probe.name });
         const plot = itemPlot(sheet, probe, new Set(sheet.items), links, width);
         return element("div", { class: `panel ${probe.is_primary ? sheet.tone : ""}` }, element("h4", {}, title), plot);
       }),
@@ -46,7 +47,7 @@ function plotCaption(sheet, probe) {
   return element("p", { class: "quiet" }, use, colours);
 }
 
-/** `links` has `toItem(item)` and `toOutcome(cell, outcome)`. Items that are not in `kept` are drawn faint. */
+/** `links`, if any, has `toItem(item)` and `toOutcome(cell, outcome)`. Items that are not in `kept` are drawn faint. */
 function itemPlot(sheet, probe, kept, links, width) {
   const answers = probe.cells.flatMap((cell, row) =>
     sheet.items.flatMap((item, index) => {
@@ -54,31 +55,43 @@ function itemPlot(sheet, probe, kept, links, width) {
       return answer ? [{ ...answer, cell, row, item, index }] : [];
     }),
   );
+  const labels = probe.cells.map((cell) => wrapped(cell.name, width / 2.5 / 7));
+  const longest = Math.max(...labels.flatMap((label) => label.split("\n")).map((line) => line.length));
   const frame = {
     width,
     height: 34 * probe.cells.length + 55,
-    marginLeft: Math.min(width / 2.5, 7 * Math.max(...probe.cells.map((cell) => cell.name.length)) + 15),
+    marginLeft: 7 * longest + 15,
     marginTop: 5,
     marginBottom: 42,
     style: { fontSize: "12px" },
     ariaLabel: `${probe.name} by cell. The table of items holds the same items.`,
   };
   const isNumeric = answers.some((answer) => answer.value !== null);
-  const plot = isNumeric ? dotPlot(sheet, probe, answers, kept, links, frame) : barPlot(probe, answers, links, frame);
+  const plot = isNumeric ? dotPlot(sheet, probe, answers, kept, links, frame, labels) : barPlot(probe, answers, links, frame, labels);
   // The table is the keyboard's way to the items, and hundreds of dots would stand before it.
   for (const anchor of plot.querySelectorAll("a")) anchor.setAttribute("tabindex", "-1");
   return plot;
 }
 
-function dotPlot(sheet, probe, answers, kept, links, frame) {
+/** A name in lines of about `length` characters, broken after underscores. */
+function wrapped(name, length) {
+  const lines = [""];
+  for (const part of name.split(/(?<=_)/)) {
+    if (lines.at(-1) && lines.at(-1).length + part.length > length) lines.push("");
+    lines[lines.length - 1] += part;
+  }
+  return lines.join("\n");
+}
+
+function dotPlot(sheet, probe, answers, kept, links, frame, labels) {
   const rows = probe.cells.map((_, row) => row);
   const means = probe.cells.flatMap((cell, row) => (cell.log_odds?.lo == null ? [] : [{ ...cell.log_odds, row }]));
   // The golden ratio spreads items evenly over a row, and puts each at the same height in every cell.
   const jitter = (index) => (((index * 0.618034) % 1) - 0.5) * 0.6;
   return Plot.plot({
     ...frame,
-    x: { label: `log-odds of “${probe.option}” (nats)`, labelArrow: "none", inset: 8 },
-    y: { domain: [rows.length - 0.5, -0.5], ticks: rows, tickFormat: (row) => probe.cells[row].name, label: null },
+    x: { label: `log-odds of “${probe.option}” (nats)`, labelArrow: "none", inset: 8, tickSpacing: 40 },
+    y: { domain: [rows.length - 0.5, -0.5], ticks: rows, tickFormat: (row) => labels[row], label: null },
     color: { type: "identity" },
     opacity: { type: "identity" },
     marks: [
@@ -89,8 +102,10 @@ function dotPlot(sheet, probe, answers, kept, links, frame) {
         r: 3.5,
         fill: ({ cell }) => COLOURS[sheet.tone === "no-finding" ? "void" : cell.stale ? "stale" : "fresh"],
         fillOpacity: ({ item }) => (kept.has(item) ? 0.65 : 0.1),
-        href: ({ item }) => links.toItem(item),
-        title: (answer) => `${answer.item}: ${answerFigure(probe, answer)}`,
+        ...(links && {
+          href: ({ item }) => links.toItem(item),
+          title: (answer) => `${answer.item}: ${answerFigure(probe, answer)}`,
+        }),
       }),
       Plot.ruleY(means, { y: "row", x1: "lo", x2: "hi", strokeWidth: 2, pointerEvents: "none" }),
       Plot.dot(means, { x: "value", y: "row", r: 3, fill: "#000", pointerEvents: "none" }),
@@ -98,7 +113,7 @@ function dotPlot(sheet, probe, answers, kept, links, frame) {
   });
 }
 
-function barPlot(probe, answers, links, frame) {
+function barPlot(probe, answers, links, frame, labels) {
   const outcomes = outcomesByCount(answers);
   const bars = probe.cells.flatMap((cell) =>
     outcomes.map((outcome) => {
@@ -109,14 +124,14 @@ function barPlot(probe, answers, links, frame) {
   return Plot.plot({
     ...frame,
     x: { label: "items", labelArrow: "none" },
-    y: { domain: probe.cells.map((cell) => cell.name), label: null },
+    y: { domain: probe.cells.map((cell) => cell.name), tickFormat: (_, row) => labels[row], label: null },
     color: { domain: outcomes, range: OUTCOME_COLOURS, legend: true },
     marks: [
       Plot.barX(bars.filter((bar) => bar.count), {
         x: "count",
         y: "cell",
         fill: "outcome",
-        href: (bar) => links.toOutcome(bar.cell, bar.outcome),
+        href: links ? (bar) => links.toOutcome(bar.cell, bar.outcome) : undefined,
         title: (bar) => `${bar.outcome}: ${bar.count}`,
       }),
     ],

@@ -5,6 +5,7 @@ const explorers = new Map();
 const rowView = document.getElementById("row");
 const definition = document.getElementById("definition");
 const reportTitle = document.title;
+let laidOutFor = innerWidth;
 
 async function showAddress() {
   const { path, query } = currentAddress();
@@ -50,7 +51,7 @@ function showDefinition(term) {
 
 function prepareForPrint() {
   const printed = rowView.matches(".shown") ? [] : document.querySelectorAll(".explorer[data-kind=items]");
-  for (const host of printed) drawOverview(host, PRINTED_WIDTH);
+  for (const host of printed) drawOverview(host, true);
   const closed = [...document.querySelectorAll("details:not([open])")];
   for (const details of closed) details.open = true;
   addEventListener("afterprint", () => closed.forEach((details) => (details.open = false)), { once: true });
@@ -58,7 +59,6 @@ function prepareForPrint() {
 
 /** As when a phone is turned. */
 function layOutAgain() {
-  if (matchMedia("print").matches) return;
   const explorer = explorers.get(document.querySelector(".shown .explorer"));
   explorer?.listing.layOut();
   explorer?.drawPlots?.();
@@ -85,7 +85,12 @@ addEventListener("click", (event) => {
 });
 addEventListener("scrollend", () => rememberPlace());
 addEventListener("hashchange", showAddress);
-addEventListener("resize", layOutAgain);
+addEventListener("resize", () => {
+  // A phone's height changes whenever its address bar comes or goes.
+  if (innerWidth === laidOutFor || matchMedia("print").matches) return;
+  laidOutFor = innerWidth;
+  layOutAgain();
+});
 addEventListener("beforeprint", prepareForPrint);
 addEventListener("afterprint", layOutAgain);
 showAddress();
