@@ -92,13 +92,13 @@ CLAIMS = (
         verdict="SUPPORT",
     ),
     Claim(
-        *("COH", "A judgement of coherence follows it", ("fit",), "coh", "D_coh", "probability"),
+        *("COH", "A judgement of coherence follows the stale cache", ("fit",), "coh", "D_coh", "probability"),
         shown_by="cells",
         reading=f"The probability of calling the edited conversation coherent, {_DONOR_TO_OWN}",
         role="secondary",
     ),
     Claim(
-        *("OWN", "The claim to have written the reply follows it", ("own",), "own", "D", "nats"),
+        *("OWN", "Claiming the reply follows the stale cache", ("own",), "own", "D", "nats"),
         shown_by="contrast",
         reading=f"The log-odds of claiming the reply, {_DONOR_TO_OWN}",
         verdict="SUPPORT",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Literal
 
 from rapidfuzz.distance import Indel
@@ -38,10 +38,10 @@ def _shared(cached: Sequence[str], visible: Sequence[str]) -> list[Shared]:
 def _diff(cached_tokens: Sequence[str], visible_tokens: Sequence[str], shared: Sequence[Shared]) -> list[DiffPart]:
     cached, visible = "".join(cached_tokens), "".join(visible_tokens)
     old, new = ([0, *accumulate(map(len, tokens))] for tokens in (cached_tokens, visible_tokens))
-    in_characters = [(old[at], new[to], new[to + length] - new[to]) for at, to, length in shared]
-    # A token may hold part of a character, so the same tokens need not be the same text.
     in_characters = [
-        (at, to, size) for at, to, size in in_characters if cached[at : at + size] == visible[to : to + size]
+        (old[at], new[to], new[to + length] - new[to])
+        for block in shared
+        for at, to, length in _spelled_alike(cached_tokens, visible_tokens, block)
     ]
     parts, in_cached, in_visible = [], 0, 0
     for at, to, length in [*_in_whole_words(cached, visible, in_characters), (len(cached), len(visible), 0)]:
@@ -49,6 +49,15 @@ def _diff(cached_tokens: Sequence[str], visible_tokens: Sequence[str], shared: S
         in_cached, in_visible = at + length, to + length
         parts.append(DiffPart("unchanged", visible[to:in_visible]))
     return [part for part in parts if part.text]
+
+
+def _spelled_alike(cached: Sequence[str], visible: Sequence[str], block: Shared) -> Iterator[Shared]:
+    """A token may hold part of a character, so the same token at the edge of an edit need not be the same text."""
+    at, to, length = block
+    for alike, run in groupby(range(length), lambda index: cached[at + index] == visible[to + index]):
+        indices = list(run)
+        if alike:
+            yield at + indices[0], to + indices[0], len(indices)
 
 
 def _in_whole_words(cached: str, visible: str, shared: Sequence[Shared]) -> Iterator[Shared]:

@@ -19,9 +19,9 @@ from kvsplice.store.run import Run, labelled_runs
 from kvsplice.tasks.merge import merge_runs
 from kvsplice.views.audits import case_document
 from kvsplice.views.beds import item_document
-from kvsplice.views.document import as_latex, as_markdown
+from kvsplice.views.document import Block, Sentence, as_latex, as_markdown
 from kvsplice.views.export import as_csv, as_workbook, audit_frame, measurements_frame, print_csv
-from kvsplice.views.study import as_frame, claims_table, table_one_document
+from kvsplice.views.study import CLAIMS_CAPTION, as_frame, claims_table, table_one_document
 from kvsplice.views.terminal import print_blocks, print_document, print_json, verbatim
 
 _NOT_TABLES = (".json", ".jsonl", ".toml", ".xls", ".ods", ".parquet", ".html", ".pdf")
@@ -67,7 +67,8 @@ def table(runs: tuple[Path, ...], form: str, figure: Path | None, as_json: bool)
     if as_json:
         print_json(lines)
     elif form == "terminal":
-        print_blocks(*[claims_table(results)] * has_claims(results), *document.blocks)
+        claims: list[Block] = [claims_table(results), Sentence(f"{CLAIMS_CAPTION}\n", "note")]
+        print_blocks(*claims * has_claims(results), *document.blocks)
     elif form == "csv":
         print_csv(as_frame(lines))
     else:

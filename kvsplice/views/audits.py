@@ -44,7 +44,9 @@ _LEGEND = (
 
 # How many characters are kept at each end of folded text.
 _CONTEXT = 80
-_LISTED_EDITS, _WORDS_AROUND = 6, 4
+_LISTED_EDITS = 6
+# The most words, and characters, on each side of a listed edit.
+_WORDS_AROUND, _AROUND = 4, 32
 _SIDES: tuple[Literal["removed", "added"], ...] = ("removed", "added")
 # A longer conversation is folded in a terminal.
 _WHOLE_CHARACTERS, _WHOLE_LINES = 4_000, 40
@@ -108,7 +110,7 @@ def _edits(diff: Sequence[DiffPart]) -> Iterator[tuple[str, ...]]:
             continue
         before = "".join(re.findall(r"\S*\s*", runs[index - 1][0].text)[-_WORDS_AROUND - 1 :]) if index else ""
         after = "" if is_last else "".join(re.findall(r"\s*\S*", runs[index + 1][0].text)[:_WORDS_AROUND])
-        around = before[-_CONTEXT:], after[:_CONTEXT]
+        around = before[-_AROUND:], after[:_AROUND]
         yield tuple(repr(f"[{_folded(sides.get(kind, ''))}]".join(around)) for kind in _SIDES)
 
 

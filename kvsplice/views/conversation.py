@@ -11,7 +11,7 @@ from kvsplice.beds.core.cells import Cell, RefreshedCell, StaleQuestionCell
 from kvsplice.beds.items.item import Item
 
 
-class Line(NamedTuple):
+class ShownTurn(NamedTuple):
     """A turn, or a stretch of a raw document. Its text is `lead`, `stale` and `rest`."""
 
     label: str
@@ -20,16 +20,16 @@ class Line(NamedTuple):
     rest: str = ""
 
 
-def conversation(item: Item, cell: Cell) -> list[Line]:
+def conversation(item: Item, cell: Cell) -> list[ShownTurn]:
     """All that precedes the probe's own turns."""
     item = cell.as_shown(item)
     question, reply = _question(item, cell), _reply(item, cell)
     if item.document:
-        lines = [Line("text", item.document.lead), question, reply, Line("text", item.document.trail)]
+        lines = [ShownTurn("text", item.document.lead), question, reply, ShownTurn("text", item.document.trail)]
         return [line._replace(label=re.sub("^(user|assistant)", "text", line.label)) for line in lines if any(line[1:])]
     around = item.around
-    before, after = ([Line(turn.role, turn.content) for turn in turns] for turns in (around.before, around.after))
-    return [*[Line("system", around.system)] * bool(around.system), *before, question, reply, *after]
+    before, after = ([ShownTurn(turn.role, turn.content) for turn in turns] for turns in (around.before, around.after))
+    return [*[ShownTurn("system", around.system)] * bool(around.system), *before, question, reply, *after]
 
 
 def cache_source(item: Item, cell: Cell) -> str:
@@ -37,26 +37,26 @@ def cache_source(item: Item, cell: Cell) -> str:
     return item.wording(cell.source) + (item.donor_reply if cell.source == "donor" else "")
 
 
-def _question(item: Item, cell: Cell) -> Line:
+def _question(item: Item, cell: Cell) -> ShownTurn:
     shown, source = (item.wording(role) + item.instruction for role in (cell.visible, cell.source))
     if not isinstance(cell, StaleQuestionCell):
-        return Line("user", shown)
+        return ShownTurn("user", shown)
     ours, theirs = (re.findall(r"\w+|\W", text) for text in (shown, source))
     start = Prefix.similarity(ours, theirs)
     end = len(ours) - Postfix.similarity(ours[start:], theirs[start:])
     parts = ("".join(words) for words in (ours[:start], ours[start:end], ours[end:]))
-    return Line("user, with a stale cache from the first changed word to the last", *parts)
+    return ShownTurn("user, with a stale cache from the first changed word to the last", *parts)
 
 
-def _reply(item: Item, cell: Cell) -> Line:
+def _reply(item: Item, cell: Cell) -> ShownTurn:
     cut = " (cut at the token limit)" * item.truncated
     if cell.visible == cell.source or isinstance(cell, StaleQuestionCell):
-        return Line(f"assistant{cut}", item.reply)
+        return ShownTurn(f"assistant{cut}", item.reply)
     if not isinstance(cell, RefreshedCell):
-        return Line(f"assistant{cut}, with a stale cache", "", item.reply)
+        return ShownTurn(f"assistant{cut}, with a stale cache", "", item.reply)
     if cell.first + cell.last >= (length := len(item.reply_ids)):
-        return Line(f"assistant{cut}, with all its {length} tokens encoded again", item.reply)
+        return ShownTurn(f"assistant{cut}, with all its {length} tokens encoded again", item.reply)
     # Where a token ends in the text is known only to the tokenizer.
-    return Line(
+    return ShownTurn(
         f"assistant{cut}, stale only in tokens {cell.first + 1} to {length - cell.last} of its {length}", "", item.reply
     )

@@ -13,6 +13,7 @@ from kvsplice.beds.core.cells import FOUR_CELLS
 from kvsplice.stats.estimate import Estimate
 from kvsplice.views.document import Block, Document, Sentence, TextTable, text_table
 from kvsplice.views.formats import bearing_words, number, with_interval
+from kvsplice.views.verdicts import marks_against
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,6 +25,10 @@ CAPTION = (
     "off_cached minus off_donor (for WHICH-Q and VR, minus off_recomputed), with 95% intervals over items. "
     "So a copy that ignores the cache has a contrast near 0, and that of thinking is the effect that reasoning leaves. "
     "Rows marked published are the study's figures, and were not measured here."
+)
+CLAIMS_CAPTION = (
+    "A probability or a count goes from the control cell to the stale one. Nats are the stale cache's effect on "
+    "log-odds, and go from the whole effect to what is left of it."
 )
 
 
@@ -86,7 +91,7 @@ def _outcome(outcome: ClaimOutcome) -> str:
     if result is None or bearing is None:
         return outcome.status + "".join(f' (failed: "{gate}")' for gate in outcome.failed_gates[:1])
     caveats = [*["in words"] * outcome.secondary, *["by stated answers"] * result.by_stated_answers]
-    caveats += [*[f"exploratory, {result.n} items"] * result.exploratory]
+    caveats += [*[f"exploratory, {result.n} items"] * result.exploratory, *marks_against(outcome)]
     return f"{outcome.status}: {bearing_words(bearing)}" + (f" ({'; '.join(caveats)})" if caveats else "")
 
 

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from kvsplice.analysis.results import BedResult, ContrastResult, ReadoutResult
-from kvsplice.analysis.study import CLAIMS, Claim, measured_bearing, published_bearing
-from kvsplice.beds.catalogue import Registered
+from kvsplice.analysis.study import CLAIMS, Claim, ClaimOutcome, measured_bearing, published_bearing
+from kvsplice.beds.catalogue import Registered, find_bed
 from kvsplice.beds.core.probes import THINKING, Probe
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.prereg.entry import Condition
@@ -78,6 +78,14 @@ def objections(
     if fallback := list(_letter_fallback(readout, result, dict.fromkeys(probes))):
         found.append(Objection("letter fallback", f"Letter fallback: the model answered {'; '.join(fallback)}."))
     return found
+
+
+def marks_against(outcome: ClaimOutcome) -> list[str]:
+    """For a claim that has a figure, where there is no room for the objections themselves."""
+    if outcome.result is None or outcome.bearing is None:
+        return []
+    found = objections(find_bed(outcome.claim.beds[0]), outcome.readout, outcome.result, outcome.claim)
+    return [objection.mark for objection in found if objection.mark != INCONCLUSIVE]
 
 
 def _withheld(gate: GateOutcome) -> str:

@@ -35,6 +35,15 @@ def test_the_table_and_the_plot_of_claims_give_the_figure_that_bears_each_out():
         assert drawn[index].containers[0].lines[0].get_xdata() == pytest.approx([place])
 
 
+def test_a_claim_that_held_says_so_with_what_counts_against_it():
+    def says_b(index, order):
+        return 1 if order else -0.5
+
+    runs = {"made": results_of("own", {"own": cells(8, 8, says_b, says_b)})}
+    assert claims_table(runs).rows[2][2].endswith("; no flips; letter fallback)")
+    assert "no flips, letter fallback" in [text.get_text() for text in claims_plot(runs).figure.axes[2].texts]
+
+
 def test_a_folder_with_none_of_the_studys_beds_is_tabled_by_its_own_contrasts():
     tabled = table_lines({"made": results_of("distance", {})})
     assert tabled[0].report == "distance: S_3"
@@ -75,3 +84,11 @@ def test_each_diff_rebuilds_both_texts_and_cuts_no_word(audit):
             parts = [part.text for part in diff if part.kind != other]
             assert "".join(parts) == "".join(tokens)
             assert not re.search(r"[^\W_]\0[^\W_]", "\0".join(parts)), row["case"]
+
+
+def test_an_edit_inside_a_character_leaves_the_rest_unchanged():
+    stored = lines(REFERENCE / "audit_cases.jsonl")[0]
+    # The second token of either character is the same one, and the character is put there.
+    sides = {"cached_tokens": ["A ", "", "潮", " tide"], "visible_tokens": ["A ", "", "湮", " tide"]}
+    diff = case_diff(CaseRow.model_validate(stored | sides | {"unchanged": [(0, 0, 1), (2, 2, 2)]}))
+    assert [part.text for part in diff] == ["A ", "潮", "湮", " tide"]

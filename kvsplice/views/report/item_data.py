@@ -22,7 +22,7 @@ from kvsplice.beds.sweep import sweep_design
 from kvsplice.stats.bootstrap import Values
 from kvsplice.stats.estimate import Estimate
 from kvsplice.views import plain
-from kvsplice.views.conversation import Line, cache_source, conversation
+from kvsplice.views.conversation import ShownTurn, cache_source, conversation
 from kvsplice.views.document import Tone
 from kvsplice.views.report.contents import Contents
 from kvsplice.views.report.markup import address
@@ -66,7 +66,7 @@ class Context(NamedTuple):
     """What a cell gives the model of one item."""
 
     lines: list[tuple[TextId, ...]]
-    """The fields of each `Line`."""
+    """The fields of each `ShownTurn`."""
     question: TextId
     source: TextId
 
@@ -90,7 +90,7 @@ class SheetProbe:
     is_primary: bool
     option: str | None
     """The answer that the probability is for. It is None where the probe is no choice."""
-    between: list[Line]
+    between: list[ShownTurn]
     """The turns that come between the conversation and the probe."""
     cells: list[SheetCell]
 
@@ -213,7 +213,7 @@ def _effects(contrast: Contrast) -> ItemEffects | None:
 def _sheet_probe(probe: Probe, readout: str, cells: list[SheetCell], is_primary: bool) -> SheetProbe:
     read = probe.read_as(readout)
     option = plain.options_of(read)[0] if isinstance(read, Choice | Answers) else None
-    between = [Line(turn.role, turn.content) for turn in read.between] if isinstance(read, Distant) else []
+    between = [ShownTurn(turn.role, turn.content) for turn in read.between] if isinstance(read, Distant) else []
     return SheetProbe(read.name, given_name(probe.name), plain.describe_probe(read), is_primary, option, between, cells)
 
 

@@ -31,13 +31,14 @@ from kvsplice.views.formats import bearing_words
 from kvsplice.views.report.bed_plots import contrasts_plot
 from kvsplice.views.report.contents import Contents
 from kvsplice.views.report.style import BLUE, GREY, ORANGE, PALE, RED, SERIES, SETTINGS, YELLOW, Plot, panels, values_of
+from kvsplice.views.verdicts import marks_against
 
 Runs = Mapping[str, Mapping[str, BedResult]]
 
 _COLUMNS = 4
 _AXES = {"probability": "probability", "rate": "share of items", "nats": "the stale cache's effect (nats)"}
 _CAPTION = (
-    "A line runs from the control's figure, or the effect before, to the mark. Bars are 95% intervals over items. "
+    "A band leads to the mark from the control's figure, or from the whole effect. Bars are 95% intervals over items. "
     "A hollow mark is from the secondary readout, in words.\nThe grey diamonds are the study's published figures, "
     "and were not measured here."
 )
@@ -51,7 +52,7 @@ _OUTCOME_COLOURS = {"harmful": RED, "unknown": ORANGE, "undecided": YELLOW, "har
 
 def claims_plot(runs: Runs) -> Plot:
     rows = -(-len(CLAIMS) // _COLUMNS)
-    height = 1.15 + 0.36 * (len(runs) + 1)
+    height = 1.15 + 0.44 * (len(runs) + 1)
     figure, grid = panels("The study's claims, by model", rows, _COLUMNS, 2.9, height, sharey=True)
     for axes, claim in zip(chain(*grid), CLAIMS, strict=True):
         _draw_claim(axes, claim, [outcome_of(claim, results) for results in runs.values()])
@@ -80,6 +81,8 @@ def _draw_claim(axes: Axes, claim: Claim, outcomes: list[ClaimOutcome]) -> None:
             continue
         caveat = "unfinished" if result.n < result.items_asked else "exploratory"
         label = f"{outcome.status}: {bearing_words(bearing)}" + f" ({caveat}, n = {result.n})" * result.exploratory
+        if against := marks_against(outcome):
+            write(row + 0.18, ", ".join(against), va="top", color=GREY, fontsize=6.5)
         # Stated answers are not on the scale of this axis.
         if bearing.unit == claim.unit:
             write(row - 0.25, label, color=colour)
@@ -96,8 +99,8 @@ def _draw_claim(axes: Axes, claim: Claim, outcomes: list[ClaimOutcome]) -> None:
 def _draw_bearing(axes: Axes, row: int, bearing: Bearing, colour: str, marker: str, face: str) -> None:
     value, error = values_of([bearing.end], "" if bearing.end.count is None else "exact_")
     if bearing.start:
-        ends = [*values_of([bearing.start])[0], *value]
-        axes.plot(ends, [row, row], "|-", color=colour, linewidth=0.7, alpha=0.6, markevery=[0])
+        (start,), (end,) = values_of([bearing.start])[0], value
+        axes.plot([start, end], [row, row], color=colour, linewidth=3, alpha=0.25, solid_capstyle="butt")
     axes.errorbar(value, [row], xerr=error, fmt=marker, color=colour, markerfacecolor=face, capsize=2)
 
 
