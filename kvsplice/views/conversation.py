@@ -18,6 +18,8 @@ class ShownTurn(NamedTuple):
     lead: str
     stale: str = ""
     rest: str = ""
+    extent: str = ""
+    """Which tokens of `stale` are so, if not all are."""
 
 
 def conversation(item: Item, cell: Cell) -> list[ShownTurn]:
@@ -57,6 +59,5 @@ def _reply(item: Item, cell: Cell) -> ShownTurn:
     if cell.first + cell.last >= (length := len(item.reply_ids)):
         return ShownTurn(f"assistant{cut}, with all its {length} tokens encoded again", item.reply)
     # Where a token ends in the text is known only to the tokenizer.
-    return ShownTurn(
-        f"assistant{cut}, stale only in tokens {cell.first + 1} to {length - cell.last} of its {length}", "", item.reply
-    )
+    extent = f"stale only in tokens {cell.first + 1} to {length - cell.last} of its {length}"
+    return ShownTurn(f"assistant{cut}", "", item.reply, extent=extent)

@@ -170,6 +170,7 @@ def test_an_item_shows_the_whole_conversation_with_what_is_stale(reader, rows, s
     assert reader.texts(".card mark")[0] in item["edited_question"]
     reader.open(f"{SMOL3}/bed/repair/items/reworded-000")
     assert f"stale only in tokens 9 to {len(stored_items['reworded-000']['reply_ids'])} of" in reader.text()
+    assert len(reader.texts("mark.partly")) == reader.text().count("stale only in")
     reader.open(f"{SMOL3}/bed/binding/items/twins-000")
     assert stored_items["twins-000"]["unrelated_reply"] in reader.texts(".conversation .text")
 

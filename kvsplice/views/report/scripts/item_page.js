@@ -11,7 +11,7 @@ function itemPage(sheet, item, firstProbe) {
   return [
     element("p", {}, `In the ${sheet.readout} readout (${sheet.verdict}).${caution}`),
     effect && element("p", {}, `This item's effect is ${effect}, as ${sheet.effect}.`),
-    element("p", { class: "quiet" }, element("mark", { class: "key" }, "Marked text"), " has a stale cache.", WITHOUT_TEMPLATE),
+    element("p", { class: "quiet" }, element("mark", {}, "Marked text"), " has a stale cache.", WITHOUT_TEMPLATE),
     [...new Set([firstProbe, ...sheet.probes])].map((probe) => [
       element("h3", {}, `${probe.name}: ${probe.asks}`),
       cards(probe.cells, (cell) => {
@@ -40,7 +40,8 @@ function verdictOf(probe, answer) {
 
 function given(cell, probe, context) {
   const source = cell.stale && `. The stale cache comes from a pass over “${context.source}”`;
-  const line = ([label, lead, stale, rest]) => labelled(label, lead, stale && element("mark", {}, stale), rest);
+  const line = ([label, lead, stale, rest, extent]) =>
+    labelled([label, extent && `, ${extent}`], lead, stale && element("mark", { class: extent && "partly" }, stale), rest);
   return [
     element("p", { class: "quiet" }, cell.description, source),
     element("div", { class: "conversation" }, [...context.lines, ...probe.between].map(line)),

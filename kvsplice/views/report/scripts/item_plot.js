@@ -63,7 +63,7 @@ function itemPlot(sheet, probe, kept, links, width) {
     marginLeft: 7 * longest + 15,
     marginTop: 5,
     marginBottom: 42,
-    style: { fontSize: "12px" },
+    style: { fontSize: "12px", overflow: "visible" },
     ariaLabel: `${probe.name} by cell. The table of items holds the same items.`,
   };
   const isNumeric = answers.some((answer) => answer.value !== null);
@@ -90,7 +90,7 @@ function dotPlot(sheet, probe, answers, kept, links, frame, labels) {
   const jitter = (index) => (((index * 0.618034) % 1) - 0.5) * 0.6;
   return Plot.plot({
     ...frame,
-    x: { label: `log-odds of “${probe.option}” (nats)`, labelArrow: "none", inset: 8, tickSpacing: 40 },
+    x: { label: `log-odds of “${probe.option}” (nats)`, labelArrow: "none", inset: 8, tickSpacing: 60 },
     y: { domain: [rows.length - 0.5, -0.5], ticks: rows, tickFormat: (row) => labels[row], label: null },
     color: { type: "identity" },
     opacity: { type: "identity" },

@@ -80,7 +80,7 @@ function itemTable(sheet, probe, shownCells) {
     const answers = new Map(probe.cells.map((cell) => [cell.stored, sheet.answer(probe, cell, item)]));
     const contexts = probe.cells.flatMap((cell) => sheet.context(cell, item) ?? []);
     const texts = [
-      ...contexts.flatMap((context) => [context.source, ...context.lines.map((line) => line.slice(1).join(""))]),
+      ...contexts.flatMap((context) => [context.source, ...context.lines.map((line) => line.slice(1, 4).join(""))]),
       ...[...answers.values()].flatMap((answer) => answer?.turns.map((turn) => turn.text) ?? []),
     ];
     const byCell = probe.cells.map((cell) => {
