@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import json
+import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from difflib import SequenceMatcher
+from itertools import groupby
+from operator import itemgetter
+from typing import cast
 
 from kvsplice.servers.result import Reproduction, ScenarioResult, ServerCheck, ServerVerdict
 from kvsplice.servers.scenarios import REWRITTEN_REPLY
 from kvsplice.tasks.server_check import CheckCost
-from kvsplice.views.document import Block, Document, Finding, Script, Sentence, sentences, text_table
+from kvsplice.views.document import Block, Document, Finding, Script, Sentence, headed, sentences, text_table
 from kvsplice.views.formats import number
 
 _EXAMPLE_CHARACTERS = 60
+_LISTED_TURNS, _LISTED_SENTENCES = 6, 6
 _MANNERS = {
     "in turn": "Send one after the other.",
     "abandoned": "Stream the first, hang up at its first token, and then send the second.",
@@ -31,18 +37,19 @@ _METHOD = (
 def check_document(result: ServerCheck) -> Document:
     stale = (index for index, scenario in enumerate(result.scenarios) if scenario.verdict is ServerVerdict.STALE)
     is_finding = result.verdict in (ServerVerdict.STALE, ServerVerdict.NONE_FOUND)
-    second = "p" if any(scenario.log_probs for scenario in result.scenarios) else "p, by wording"
-    header = ("scenario", "verdict", "names the word", "p", "shift, nats", second, "cached")
+    second = "p of the shift" if any(scenario.log_probs for scenario in result.scenarios) else "p, by wording"
+    header = ("scenario", "verdict", "names the word", "p of naming", "shift, nats", second, "cached tokens")
+    examples = ("scenario", "hidden word", "answer while visible", "answer once gone")
+    pair = result.reproduction
     blocks: list[Block] = [
         Finding(
             "finding" if is_finding else "no-finding",
             [Sentence(f"Verdict: {result.verdict}. {meaning(result)}", "answer")],
         ),
-        text_table(header, map(_effect_row, result.scenarios), stale),
-        text_table(
-            ("example", "hidden word", "answer while visible", "answer once gone"), map(_example_row, result.scenarios)
-        ),
-        *(_reproduced(result.reproduction, result.settings.url) if result.reproduction else ()),
+        *(_shown(pair, result.scenarios) if pair else ()),
+        *headed("Each scenario's tests", text_table(header, map(_effect_row, result.scenarios), stale)),
+        *headed("An example from each scenario", text_table(examples, map(_example_row, result.scenarios))),
+        *(_reproduced(pair, result.settings.url) if pair else ()),
         *sentences(f"Note: {note}" for note in notes(result)),
         Sentence(_METHOD, "note"),
     ]
@@ -109,6 +116,40 @@ def notes(result: ServerCheck) -> list[str]:
     return found
 
 
+def _shown(pair: Reproduction, scenarios: Sequence[ScenarioResult]) -> list[Block]:
+    """What the two requests share and what they do not, and what the second gives away."""
+    first, second = _sentences_of(pair.history), _sentences_of(pair.follow_up)
+    rows: list[tuple[str, str, str]] = []
+    for change, start, end, new_start, new_end in SequenceMatcher(None, first, second, autojunk=False).get_opcodes():
+        sides = {"first only": first[start:end], "second only": second[new_start:new_end]}
+        for where, said in ({"both": first[start:end]} if change == "equal" else sides).items():
+            turns = [(where, role, _ends([text for _, text in own])) for role, own in groupby(said, itemgetter(0))]
+            unlisted = len(turns) - _LISTED_TURNS
+            rows += [*turns[:_LISTED_TURNS], *[(where, "", f"… {unlisted} more turns")] * (unlisted > 0)]
+    table = text_table(("request", "role", "text"), rows, (i for i, row in enumerate(rows) if row[0] != "both"))
+    scenario = next(scenario for scenario in scenarios if scenario.name == pair.scenario)
+    return headed(f"A pair of requests that shows it, from {pair.scenario}", table, Sentence(_given_away(scenario)))
+
+
+def _sentences_of(body: Mapping[str, object]) -> list[tuple[str, str]]:
+    """Each with its message's role."""
+    messages = cast(list[dict[str, str]], body["messages"])
+    return [(own["role"], text) for own in messages for text in re.split(r"(?<=[.?])\s+|\n+", own["content"]) if text]
+
+
+def _ends(said: Sequence[str]) -> str:
+    return " ".join(said if len(said) <= _LISTED_SENTENCES else [said[0], "…", *said[-2:]])
+
+
+def _given_away(scenario: ScenarioResult) -> str:
+    leaks, shift = scenario.leaks, scenario.log_probs.shift if scenario.log_probs else None
+    if leaks.count:
+        example = _excerpt(scenario.example.answer, scenario.example.word)
+        return f"The second answer names a hidden word in {leaks.count} of {leaks.n} such trials, as in “{example}”\n"
+    effect = f"a log-probability shifts with it by {number(shift.nats)} nats" if shift else "it depends on it"
+    return f"In {leaks.n} such trials the second answer never names the hidden word, but {effect}.\n"
+
+
 def _reproduced(pair: Reproduction, url: str) -> list[Block]:
     requests = (
         shlex.join(["curl", f"{url}/chat/completions", "-H", "Content-Type: application/json", "-d", json.dumps(body)])
@@ -118,7 +159,7 @@ def _reproduced(pair: Reproduction, url: str) -> list[Block]:
         f"For a bug report, this pair is from {pair.scenario}. {_MANNERS[pair.manner]} The second answer, or its "
         "log-probabilities, should be those of a freshly started server.\n"
     )
-    return [Sentence(advice), Script("\n".join(requests))]
+    return [Sentence("To reproduce it", "heading"), Sentence(advice), Script("\n".join(requests))]
 
 
 def _by_value(reasons: Mapping[str, str]) -> dict[str, list[str]]:
