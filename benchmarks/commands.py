@@ -59,7 +59,7 @@ class Timed:
 class Commands:
     """Everything is written under `scratch`, the passed proofs and checks too.
 
-    With `same_products`, the baseline is lent kvsplice's CPU products and its large pages of memory.
+    With `same_products`, the baseline is lent kvsplice's CPU products.
     """
 
     scratch: Path
@@ -86,18 +86,17 @@ class Commands:
         task.same_products = self.same_products
         given, answers = self.scratch / "task.json", self.scratch / "answers.json"
         given.write_text(task.model_dump_json())
-        pages = {"THP_MEM_ALLOC_ENABLE": "1"} if self.same_products else {}
-        seconds, _ = self._run("-m", "benchmarks.baseline", given, answers, **pages)
+        seconds, _ = self._run("-m", "benchmarks.baseline", given, answers)
         gaps = Gaps.model_validate_json(answers.read_bytes())
         click.echo(f"baseline: {seconds:.1f} s")
         if not gaps.largest <= AGREEMENT[self.dtype]:
             raise click.ClickException(f"kvsplice and the baseline disagree, by up to {gaps.largest:.2g} nats.")
         return ours, speedup(bed, items, ours.seconds, seconds, gaps)
 
-    def _run(self, *arguments: object, **variables: str) -> tuple[float, str]:
+    def _run(self, *arguments: object) -> tuple[float, str]:
         """The seconds that Python took with these arguments, and what it printed."""
         command, started = [sys.executable, *map(str, arguments)], time.perf_counter()
-        environment = {**os.environ, CACHE_VARIABLE: str(self.scratch), **variables}
+        environment = {**os.environ, CACHE_VARIABLE: str(self.scratch)}
         finished = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
         if finished.returncode:
             raise click.ClickException(f"{' '.join(command)} failed:\n{finished.stdout}{finished.stderr}")

@@ -40,9 +40,7 @@ def measure(commands: Commands, items: int) -> Iterator[Line]:
         yield Line(f"Peak memory of `edit` at {items} items, against {fewer}", f"{large / small:.2f}×", detail)
 
 
-same_products_option = click.option(
-    "--same-products", is_flag=True, help="Lend the script kvsplice's CPU products and large pages."
-)
+same_products_option = click.option("--same-products", is_flag=True, help="Lend the script kvsplice's CPU products.")
 
 
 @click.command()

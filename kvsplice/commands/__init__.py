@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import os
 import sys
 
 import click
@@ -28,8 +27,6 @@ from kvsplice.provenance import VERSION
 @click.version_option(VERSION, prog_name="kvsplice")
 def main() -> None:
     """What a model's answers read when its K/V cache and its visible transcript disagree."""
-    # A large tensor is fresh memory each time, which Linux then hands over in 2 MiB pages and not in 4 KiB ones.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     # A terminal's narrow encoding must not cost the result of a long run.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

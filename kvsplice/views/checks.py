@@ -72,7 +72,7 @@ def provenance_document(run: Run, label: str) -> Document:
 
 
 def model_cost(cost: ModelCost) -> list[Sentence]:
-    jobs = f"{cost['jobs']:,} {'remote ' if cost['remote'] else ''}jobs"
+    jobs = f"{cost['jobs']:,} {'remote ' if cost['remote'] else ''}job{'s' * (cost['jobs'] != 1)}"
     memory = f"{cost['peak_memory_gib']:.1f} GiB in {cost['dtype']}, of which {cost['weights_gib']:.1f} are weights"
     return [
         Sentence(

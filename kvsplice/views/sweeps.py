@@ -40,7 +40,11 @@ def sweep_sentences(sweep: SweepResult) -> list[str]:
         f"The method is {sweep.method}.",
         f"The full effect, off_cached − off_recomputed, is {with_interval(sweep.full_effect)} nats, n = {sweep.n}.",
     ]
-    for way, band in sweep.smallest_band.items() if any(site.family == "layers" for site in sweep.sites) else ():
+    if sweep.n and (widest := sweep.full_effect.widest()).touches_zero and not sweep.full_effect.touches_zero:
+        sentences.append(f"Allowing for the questions that items share, it is {with_interval(widest)}.")
+    # Where there is no finding, no part may be named as its place.
+    by_layer = not sweep.warnings and any(site.family == "layers" for site in sweep.sites)
+    for way, band in sweep.smallest_band.items() if by_layer else ():
         found = "none of those tried"
         if band:
             found = f"{_chosen(band)}, {'confirmed' if band.confirmed else 'not confirmed'}"
@@ -49,7 +53,7 @@ def sweep_sentences(sweep: SweepResult) -> list[str]:
         layers = Site("", tuple(sorted({site.reader[0] for site in heads if site.reader})))
         sentences.append(f"Single heads were tried only in {layers.name}, on {items_of(heads)} items.")
     for way, readers in sweep.strongest_readers.items():
-        if readers:
+        if readers and not sweep.warnings:
             sentences.append(f"Strongest readers, {way.replace('_', ' ')}: {'; '.join(map(_chosen, readers))}.")
     return sentences
 

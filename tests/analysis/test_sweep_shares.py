@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -74,3 +75,12 @@ def test_each_width_covers_every_layer(depth):
     sites = choose_sites(["layers"], (depth, 1))
     for width in {len(site.layers) for site in sites}:
         assert {layer for site in sites if len(site.layers) == width for layer in site.layers} == set(range(depth))
+
+
+def test_a_sweep_without_a_finding_shows_the_interval_that_says_so_and_names_no_band():
+    result = swept(lambda index: {4})
+    doubtful = replace(result.full_effect, triad_lo=-1.0, triad_hi=12.0)
+    said = " ".join(sweep_sentences(result.model_copy(update={"full_effect": doubtful, "warnings": ["Touches 0."]})))
+    assert "[-1.00, 12.00]" in said
+    assert "Smallest band" in " ".join(sweep_sentences(result))
+    assert "Smallest band" not in said

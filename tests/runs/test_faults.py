@@ -9,7 +9,6 @@ import sys
 
 import pytest
 from filelock import FileLock
-from kvsplice.interventions import splice
 from kvsplice.interventions.backends.local import LocalBackend
 from kvsplice.interventions.limits import Limits, brief_on_a_cpu
 
@@ -214,10 +213,20 @@ def test_what_cannot_work_is_refused_before_weights_load(tiny, tmp_path, no_weig
     assert not (tmp_path / "run").exists()
 
 
+def break_the_splice(patch):
+    """On the real model alone, so that the proof passes and the splice checks have to find it."""
+    execute = LocalBackend.execute
+
+    def without_splices(backend, job, *rest):
+        return execute(backend, {**job, "steps": [step for step in job["steps"] if step["op"] != "overwrite"]}, *rest)
+
+    patch.setattr(LocalBackend, "execute", without_splices)
+
+
 def test_a_splice_that_does_nothing_is_invalid_until_it_is_mended(tiny, tmp_path, monkeypatch):
     command = ["bed", "vr", "--items", 3, *on(tiny("plain"), tmp_path)]
     with monkeypatch.context() as patch:
-        patch.setattr(splice, "overwrite", lambda run, step: None)
+        break_the_splice(patch)
         assert not as_json("check", "--model", tiny("plain"), code=1)["passed"]
         assert as_json(*command, code=1)["verdict"] == "INVALID"
         assert "INVALID" in invoke("verdict", tmp_path, code=1).stdout
@@ -230,7 +239,7 @@ def test_a_broken_setup_does_not_taint_earlier_results(folder, command, monkeypa
     manifest["checks"][0]["setup"]["device"] = "another"
     (folder / "manifest.json").write_text(json.dumps(manifest))
     before = contents(folder)
-    monkeypatch.setattr(splice, "overwrite", lambda run, step: None)
+    break_the_splice(monkeypatch)
     assert "INVALID" in refusal(*command, "--items", 9)
     assert contents(folder) == before
 
