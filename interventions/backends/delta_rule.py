@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from kvsplice.interventions.private import DELTA_SCAN, DELTA_STEP
 
+# Other families have functions of the same names, whose rule may differ.
+_TESTED = ("modeling_qwen3_5", "modeling_qwen3_5_moe", "modeling_qwen3_next")
 _LONGEST_CHUNK = 64
 # So many rows' states stay in the processor's cache while a step goes over them four times.
 _ROWS_TOGETHER = 4
@@ -23,7 +25,8 @@ _Outputs = tuple[torch.Tensor, torch.Tensor | None]
 
 def defining_delta_rule(module: torch.nn.Module) -> list[Any]:
     """The Python modules from which the model's layers take the rule."""
-    homes = {sys.modules[type(part).__module__] for part in module.modules()}
+    names = {type(part).__module__ for part in module.modules()}
+    homes = [sys.modules[name] for name in names if name.rpartition(".")[2] in _TESTED]
     return [home for home in homes if DELTA_SCAN in vars(home) and DELTA_STEP in vars(home)]
 
 
