@@ -31,6 +31,8 @@ _COMPARED_POSITIONS = 8
 _BLANK_TRIALS_TO_STOP, _DEAF_TRIALS_TO_STOP = 5, 12
 # Long enough for requests to arrive in order, and short enough for them to join one batch.
 _STAGGER_SECONDS = 0.01
+# Long enough for a server to have begun the batch that was waiting.
+_BATCH_SECONDS = 0.2
 _REQUESTS = {"in turn": 2, "abandoned": 3, "together": 4}
 TrialKey = tuple[str, int]
 
@@ -145,7 +147,8 @@ class Check(ServerTask[CheckFolder, TrialKey, ServerCheck]):
             reply = follow_up()
             return history(), reply
         # While a first request keeps the server busy, two users' prompts queue up, and are prefilled in one batch.
-        # One of them is sent again as soon as it has begun to be answered.
+        # One of them is sent again as soon as that batch has begun. Its first token can be too late a sign, since a
+        # fast server may finish the answer before it next reads its queue.
         begun, busy = Event(), [user(f"Job {new_nonce()}. {preamble(32)}")]
         streamed = partial(server.ask, requests.follow_up, max_tokens=2 * cap, log_probs=False, on_start=begun.set)
         with ThreadPoolExecutor() as pool:
@@ -154,7 +157,8 @@ class Check(ServerTask[CheckFolder, TrialKey, ServerCheck]):
                 sent.append(pool.submit(request))
                 sleep(_STAGGER_SECONDS)
             sent[1].add_done_callback(lambda _: begun.set())
-            begun.wait()
+            sent[0].result()
+            begun.wait(_BATCH_SECONDS)
             reply = follow_up()
             *_, control = (future.result() for future in sent)
             return control, reply

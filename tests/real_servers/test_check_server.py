@@ -54,10 +54,11 @@ def test_mlx_lm_kept_the_tokens_where_prompts_part(tmp_path, version, whole):
 
 
 @pytest.mark.slow
-def test_mlx_lm_once_mixed_up_concurrent_prompts(tmp_path):
-    with mlx_server(tmp_path / "server.log", "0.31.0", models.smollm2(tmp_path / "model")) as url:
+@pytest.mark.parametrize("version", ["0.31.0", "0.31.2"])
+def test_mlx_lm_once_mixed_up_concurrent_prompts(tmp_path, version):
+    with mlx_server(tmp_path / "server.log", version, models.smollm2(tmp_path / "model")) as url:
         stale, _ = check(url, tmp_path, "--served-model", "default_model", *SHORT, only=["concurrent"])
-    assert stale
+    assert bool(stale) == (version == "0.31.0")
 
 
 @both_ways
