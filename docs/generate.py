@@ -20,7 +20,7 @@ from kvsplice.stats.ratios import share
 
 import kvsplice
 from kvsplice.analysis.results import BedResult, SweepResult
-from kvsplice.analysis.study import table_lines
+from kvsplice.analysis.table_one import table_lines
 from kvsplice.analysis.verdicts import bed_results
 from kvsplice.audit.live import read_server_audit
 from kvsplice.audit.summary import stored_summary

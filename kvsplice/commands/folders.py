@@ -8,7 +8,8 @@ from pathlib import Path
 import click
 
 from kvsplice.analysis.item_tokens import lay_out_item
-from kvsplice.analysis.study import has_claims, table_lines
+from kvsplice.analysis.study import has_claims
+from kvsplice.analysis.table_one import table_lines
 from kvsplice.analysis.verdicts import bed_results
 from kvsplice.audit.case_tokens import lay_out_case
 from kvsplice.audit.rows import AuditRows

@@ -8,7 +8,8 @@ from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 from kvsplice.analysis.results import BedResult
-from kvsplice.analysis.study import CLAIMS, SOURCE, ClaimOutcome, TableOneLine, outcome_of, published_bearing
+from kvsplice.analysis.study import CLAIMS, SOURCE, ClaimOutcome, outcome_of, published_bearing
+from kvsplice.analysis.table_one import TableOneLine
 from kvsplice.beds.core.cells import FOUR_CELLS
 from kvsplice.stats.estimate import Estimate
 from kvsplice.views.document import Block, Document, Sentence, TextTable, text_table

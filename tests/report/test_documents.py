@@ -5,7 +5,8 @@ import re
 import pytest
 from kvsplice.beds.catalogue import find_bed
 
-from kvsplice.analysis.study import CLAIMS, table_lines
+from kvsplice.analysis.study import CLAIMS
+from kvsplice.analysis.table_one import table_lines
 from kvsplice.analysis.verdicts import bed_result
 from kvsplice.audit.case_diff import case_diff
 from kvsplice.audit.rows import CaseRow

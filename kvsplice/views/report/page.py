@@ -12,7 +12,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 from pydantic_core import to_jsonable_python
 
-from kvsplice.analysis.study import SOURCE, table_lines
+from kvsplice.analysis.study import SOURCE
+from kvsplice.analysis.table_one import table_lines
 from kvsplice.beds.core.cells import SIX_CELLS
 from kvsplice.provenance import VERSION
 from kvsplice.store.files import replace_file
