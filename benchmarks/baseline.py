@@ -17,6 +17,7 @@ from typing import Any
 import nnsight
 import torch
 from kvsplice.interventions.backends.cpu_kernels import has_native, products_for
+from kvsplice.interventions.backends.local import without_cudnn_attention
 from kvsplice.interventions.private import module_of
 from transformers import AutoModelForCausalLM
 
@@ -45,7 +46,8 @@ class Baseline:
         """Going on from kvsplice's replies keeps the later work the same."""
         task = self.task
         lent = task.device == "cpu" and (task.same_products or not has_native(task.dtype))
-        with products_for(task.dtype) if lent else nullcontext():
+        # With cuDNN's attention, the script would spend its time on a GPU building a plan for each new shape.
+        with products_for(task.dtype) if lent else nullcontext(), without_cudnn_attention():
             batch, _ = self._padded([item.prompt for item in task.items])
             replies = self.module.generate(**batch, max_new_tokens=task.reply_tokens, **self.greedy)
             gaps = Gaps(texts=self._margins(replies, [item.reply for item in task.items]), choices=[])

@@ -57,10 +57,15 @@ def run_tests(label: str, device: str, scratch: Path) -> Outcome:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "not slow", f"--junitxml={results}", *files]
     offline = {"KVSPLICE_TEST_DEVICE": device, "HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(scratch / "empty")}
     finished = subprocess.run(command, cwd=ROOT, env=os.environ | offline, capture_output=True, text=True, check=False)
+    output = finished.stdout + finished.stderr
+    if not results.exists():
+        click.echo(output)
+        last_line = output.strip().rpartition("\n")[2]
+        return Line(label, "FAILED", f"pytest did not start: {last_line}"), False
     counts = ElementTree.parse(results).getroot()[0].attrib
     total, missed = int(counts["tests"]), sum(int(counts[kind]) for kind in ("failures", "errors", "skipped"))
     if not (passed := not (finished.returncode or missed)):
-        click.echo(finished.stdout + finished.stderr)
+        click.echo(output)
     return Line(label, "passed" if passed else "FAILED", f"{total - missed} of {total} tests"), passed
 
 
@@ -72,7 +77,10 @@ def run_checks(handle: ModelHandle) -> Outcome:
 
 
 def race(handle: ModelHandle, bed: str, items: int, folder: Path) -> Outcome:
-    """kvsplice against the baseline, on one model that is loaded and checked."""
+    """kvsplice against the baseline, on one model that is loaded and checked.
+
+    kvsplice has run on it before, so the baseline gets an untimed item first.
+    """
     backend, registered = handle.engine.backend, find_bed(bed)
     assert isinstance(backend, LocalBackend)
     experiment, started = Experiment(handle, Sampling(built_in_pool(), items), folder), time.perf_counter()
@@ -80,6 +88,7 @@ def race(handle: ModelHandle, bed: str, items: int, folder: Path) -> Outcome:
     experiment.run(shown=False)
     ours = time.perf_counter() - started
     task = task_of(Run.read(folder), registered.bed.design, handle.chat, handle.dtype, backend.device)
+    Baseline(task.model_copy(update={"items": task.items[:1]}), backend.model).run()
     started = time.perf_counter()
     gaps = Baseline(task, backend.model).run()
     line, agree = speedup(bed, items, ours, time.perf_counter() - started, gaps), gaps.largest <= AGREEMENT[task.dtype]

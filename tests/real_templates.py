@@ -3,9 +3,6 @@
 import re
 from importlib.metadata import distribution
 
-_FOLDER = distribution("trl").locate_file("trl/chat_templates")
-NAMES = sorted(path.stem for path in _FOLDER.glob("*.jinja"))
-
 _TAGS = "think|tool_call|tool_response|arg_key|arg_value|function_calls|assistant|sop|s|\\w+_of_\\w+"
 _CONTROL = re.compile(rf"<\|[^<>\s|]+\|?>|<｜[^<>]+?｜>|<\w+\|>|\[/?g?[A-Z_]{{3,}}\]|</?(?:{_TAGS})>")
 # By the start of a template's name, the tokens at which that family stops. The first is its tokenizer's EOS.
@@ -28,8 +25,17 @@ _STOPS = {
 }
 
 
+def _folder():
+    """Looked for only when a template is read, so that the tests which read none run without trl."""
+    return distribution("trl").locate_file("trl/chat_templates")
+
+
+def names():
+    return sorted(path.stem for path in _folder().glob("*.jinja"))
+
+
 def template(name):
-    return (_FOLDER / f"{name}.jinja").read_text()
+    return (_folder() / f"{name}.jinja").read_text()
 
 
 def stops(name):

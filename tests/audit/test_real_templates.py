@@ -28,7 +28,7 @@ UNSERVED = [f"{name}{end}" for name in ("idefics2", "idefics3", "llava_next", "s
 COMMONEST = ("qwen3", "qwen2_5", "llama3_1", "llama3_2", "gemma3", "gptoss", "phi3", "glm4moe", "deepseekv3")
 SERVED = [
     pytest.param(name, marks=[] if name in COMMONEST else [pytest.mark.slow])
-    for name in real_templates.NAMES
+    for name in real_templates.names()
     if name not in UNSERVED
 ]
 PROPERTIES = {"part": {"type": "string", "description": "Its name"}, "bin": {"type": "integer", "description": "Where"}}

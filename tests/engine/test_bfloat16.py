@@ -38,7 +38,7 @@ def rounding(model, ids):
 
 @pytest.mark.parametrize("family", ["plain", "qwen3_own", "gemma3_text", "qwen3_5_text"])
 def test_a_stale_reply_is_read_as_the_oracle_reads_it(tiny, family):
-    model = Bench(tiny(family, initializer_range=0.15), "bfloat16")
+    model = Bench(tiny(family, real="", initializer_range=0.15), "bfloat16")
     oracle = model.oracle = Uncached(model.checkpoint.name)
     opening, edited, reply, turn = (tuple(range(*ends)) for ends in ((10, 22), (30, 42), (50, 70), (80, 83)))
     ids, spans = (*edited, *reply, *turn), [oracle.reply_after(opening, reply, len(edited))]

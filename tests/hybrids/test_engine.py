@@ -17,7 +17,7 @@ from tests.engine.bench import TOLERANCE, VISIBLE, close, gap, slow
 from tests.hybrids.oracle import Stale
 from tests.tiny import HYBRIDS
 
-FAMILIES = [family if family == "qwen3_5_text" else slow(family) for family in HYBRIDS]
+FAMILIES = [None, *map(slow, HYBRIDS)]
 
 
 def spans_of(oracle, state):
@@ -52,7 +52,7 @@ def test_scores_and_texts_of_unequal_lengths_and_several_spans(hybrid, family):
         assert text.ids == model.oracle.text(state.ids, spans_of(model.oracle, state), cap)
 
 
-@pytest.mark.parametrize("family", ["lfm2", slow("qwen3_5_text"), slow("falcon_h1"), slow("nemotron_h")])
+@pytest.mark.parametrize("family", [None, slow("lfm2"), slow("falcon_h1"), slow("nemotron_h")])
 def test_no_packing_or_choice_of_snapshots_changes_an_answer(hybrid, family):
     model, draw = hybrid(family), random.Random(0)
     states = [State(tuple(draw.choices(range(10, 200), k=12)))]
@@ -100,7 +100,7 @@ def test_an_engine_that_packs_branches_into_one_row_is_refused(tiny, family, mon
         for layer, mixer in run["mixers"].items():
             run["inputs"][layer][0][step["writes"]] = mixer["norm"].output[0][step["kept"]]
 
-    config = AutoConfig.from_pretrained(tiny(family))
+    config = AutoConfig.from_pretrained(tiny(family, real=""))
     monkeypatch.setattr(trial, "PROVED", {})
     monkeypatch.setattr(splice, "mix_by_path", in_one_row)
     with pytest.raises(KvspliceError, match="nats on a short text in a packed pass"):
