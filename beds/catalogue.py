@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 
 from kvsplice.beds import (
@@ -25,7 +26,8 @@ from kvsplice.beds import (
     wording,
 )
 from kvsplice.beds.core.bed import Bed, ProbedCell
-from kvsplice.beds.custom import CustomEntry
+from kvsplice.beds.core.contrast_digests import contrast_digests
+from kvsplice.beds.custom import CustomEntry, with_differing_spans
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.prereg.document import REGISTRY, EntryError
 from kvsplice.prereg.entry import Entry
@@ -58,6 +60,11 @@ class Registered:
     def is_custom(self) -> bool:
         return isinstance(self.entry, CustomEntry)
 
+    @property
+    def probes_without_words(self) -> list[str]:
+        """The choices that a yes or no cannot answer."""
+        return self.entry.without_words() if isinstance(self.entry, CustomEntry) else []
+
     def primary_under(self, plan: Entry) -> list[ProbedCell]:
         """`primary`, as one of the entry's earlier versions had it."""
         return plan.declare()[1] if isinstance(plan, CustomEntry) else _primary(self.bed, plan)
@@ -66,7 +73,7 @@ class Registered:
         """What `--readout wanted` runs; by default, the entry's primary readout."""
         default = "words" if self.entry.settings.readout == "words" else "letters"
         readouts = self.bed.readouts(wanted or default)
-        if "words" in readouts and isinstance(self.entry, CustomEntry) and (unworded := self.entry.without_words()):
+        if "words" in readouts and (unworded := self.probes_without_words):
             raise KvspliceError(f"probes.{unworded[0]}.words: the words readout needs a yes/no wording of this probe.")
         return readouts
 
@@ -76,11 +83,12 @@ def withdrawal(bed: str) -> str:
     return f"The bed {bed} is withdrawn: {WITHDRAWN[bed]}. Its stored rows still open in export, show and load_run."
 
 
-def find_bed(name: str | Path) -> Registered:
-    """A built-in bed by its name, or a custom one by its file."""
+def find_bed(name: str | Path, question_span: str = "question") -> Registered:
+    """A built-in bed by its name, or a custom one by its file, in which `span = "question"` means `question_span`."""
     try:
         if name in BEDS:
             bed, entry = BEDS[str(name)], Entry.read(REGISTRY / f"{name}.toml")
+            entry.cover(partial(contrast_digests, bed))
             primary = _primary(bed, entry)
             return Registered(bed, entry, primary, primary)
         if name in WITHDRAWN:
@@ -89,7 +97,7 @@ def find_bed(name: str | Path) -> Registered:
         if name.suffix.lower() != ".toml" and not name.is_file():
             hint = "".join(f" Did you mean {close}?" for close in get_close_matches(str(name), BEDS, 1))
             raise KvspliceError(f"There is no bed {str(name)!r}.{hint} Use {', '.join(BEDS)}, or a .toml file.")
-        custom = CustomEntry.read(name)
+        custom = CustomEntry.read(name, with_differing_spans if question_span == "differing" else dict)
     except EntryError as error:
         raise KvspliceError(str(error)) from None
     if custom.bed in _RESERVED or custom.bed.endswith("-terse"):

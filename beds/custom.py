@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Self
+from typing import Any, Self
 
-import numpy as np
 from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.bed import Bed, ProbedCell, cross
 from kvsplice.beds.core.classify import CLASSES
-from kvsplice.beds.core.probes import PLACEHOLDERS, FreeText
+from kvsplice.beds.core.columns import Column
+from kvsplice.beds.core.probes import PLACEHOLDERS
 from kvsplice.beds.core.specs import CellSpec, ContrastSpec, Name, ProbeSpec
 from kvsplice.beds.items.text import PLACEHOLDER
 from kvsplice.prereg.entry import Entry
-from kvsplice.stats.bootstrap import Values
 from pydantic import Field, model_validator
 
 _UNITS = {"log_odds": "nats", "probability": "probability"}
@@ -104,19 +103,17 @@ class CustomEntry(Entry):
         if not self.gates:
             analysis.notes.append("This bed declares no gate, so nothing shows that its probes work on this model.")
 
-    def _values(self, analysis: Analysis, spec: ContrastSpec) -> Values:
+    def _values(self, analysis: Analysis, spec: ContrastSpec) -> Column:
         if spec.difference:
             first, second = (self._values(analysis, part) for part in self._parts(spec))
             return first - second
         assert spec.cell
-        return self._column(analysis, spec, spec.cell) - (self._column(analysis, spec, spec.minus) if spec.minus else 0)
+        own = self._column(analysis, spec, spec.cell)
+        return own - self._column(analysis, spec, spec.minus) if spec.minus else own
 
-    def _column(self, analysis: Analysis, spec: ContrastSpec, cell_name: str) -> Values:
-        cell, measure = self.cells[cell_name].declare(cell_name), self._measure(spec)
+    def _column(self, analysis: Analysis, spec: ContrastSpec, cell_name: str) -> Column:
         probes = [self.probes[name].declare(name) for name in spec.probe]
-        read = analysis.probability if measure == "probability" else analysis.log_odds
-        columns = [analysis.gives(measure, p, cell) if isinstance(p, FreeText) else read(p, cell) for p in probes]
-        return np.asarray(np.mean(columns, axis=0))
+        return analysis.pooled(self._measure(spec), probes, self.cells[cell_name].declare(cell_name))
 
     def _parts(self, spec: ContrastSpec) -> list[ContrastSpec]:
         return [self.contrasts[name] for name in spec.difference] or [spec]
@@ -130,6 +127,15 @@ class CustomEntry(Entry):
 
     def _is_one_rate(self, spec: ContrastSpec) -> bool:
         return len(spec.probe) == 1 and self._unit(spec) == "rate" and not spec.minus and not spec.over
+
+
+def with_differing_spans(table: dict[str, Any]) -> dict[str, Any]:
+    """A stored bed's table, in which `span = "question"` meant only the tokens that differ."""
+    for plan in (table, *table.get("amendments", ())):
+        for cell in plan.get("cells", {}).values():
+            if cell.get("span") == "question":
+                cell["span"] = "differing"
+    return table
 
 
 def _check_probe(key: str, probe: ProbeSpec) -> None:

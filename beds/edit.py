@@ -18,7 +18,7 @@ def analyse(analysis: Analysis) -> None:
     ):
         analysis.compare(name, EDIT, cell, baseline)
     noted = analysis.compare("note_effect", EDIT_NOTE, OFF_RECOMPUTED, EDIT)
-    analysis.rate("note_positive", "items with a positive note effect", above(noted))
+    analysis.rate("note_positive", "items with a positive note effect", above(noted.values))
     for probe in (FIT, COH, OWN):
         analysis.compare(f"D_{probe.name}", probe, OFF_CACHED, OFF_DONOR, post_hoc=True)
     for probe in CHOICE_PROBES:

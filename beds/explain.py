@@ -3,6 +3,7 @@
 from kvsplice.beds.core.analysis import Analysis, above
 from kvsplice.beds.core.bed import Bed, ProbedCell, cross
 from kvsplice.beds.core.cells import FOUR_CELLS, OFF_CACHED, OFF_RECOMPUTED, OWN_FULL
+from kvsplice.beds.core.columns import Column
 from kvsplice.beds.core.probes import Choice
 from kvsplice.beds.core.wordings import EDIT, EDIT_NOTE
 
@@ -28,7 +29,8 @@ def analyse(analysis: Analysis) -> None:
         "hits", "items that report an edit in off_cached", above(analysis.log_odds(EDIT_EXPLAINED, OFF_CACHED))
     )
     analysis.rate("false_alarms", "items that report an edit in own_full", alarms)
-    analysis.mean("false_alarms_added", "false alarms: with − without the explanation", alarms - before, "rate")
+    added = Column.of(alarms, "false_alarms") - Column.of(before, "false alarms without the explanation")
+    analysis.mean("false_alarms_added", "false alarms: with − without the explanation", added, "rate")
 
 
 BED = Bed("explain", "Does explaining the cache help to report an edit?", DESIGN, analyse)

@@ -4,6 +4,7 @@ import numpy as np
 from kvsplice.beds.core.analysis import Analysis, above
 from kvsplice.beds.core.bed import Bed, cross
 from kvsplice.beds.core.cells import FOUR_CELLS, OFF_CACHED, OFF_DONOR, OFF_RECOMPUTED, OWN_FULL, Cell
+from kvsplice.beds.core.columns import Column
 from kvsplice.beds.core.effects import text_effect
 from kvsplice.beds.core.probes import Choice
 from kvsplice.beds.core.wordings import OWN
@@ -28,7 +29,7 @@ def analyse(analysis: Analysis) -> None:
     for suffix, cell in (("", OFF_DONOR), ("_recomputed", OFF_RECOMPUTED)):
         ratio = shrinkage(analysis, cell)
         effect = analysis.compare(f"D{suffix}", OWN, OFF_CACHED, cell)
-        generic = analysis.log_odds(OWN, OFF_CACHED) * (1 - ratio)
+        generic = Column.of(analysis.log_odds(OWN, OFF_CACHED) * (1 - ratio), f"G{suffix}")
         analysis.mean(f"r{suffix}", f"|control log-odds|: {cell.name} ÷ off_cached", ratio, "ratio")
         analysis.mean(f"G{suffix}", "generic part: own in off_cached × (1 − r)", generic)
         analysis.mean(f"D_adjusted{suffix}", "D − G", effect - generic)
@@ -37,7 +38,7 @@ def analyse(analysis: Analysis) -> None:
     text_effect(analysis, OWN)
     # Shrinkage moves true and false controls towards each other; a criterion shift moves both one way.
     for name, probes, sign in (("true", TRUE, 1), ("false", FALSE, -1)):
-        shift = (controls(analysis, probes, OFF_DONOR) - controls(analysis, probes, OFF_CACHED)).mean(axis=1)
+        shift = analysis.pooled("log_odds", probes, OFF_DONOR) - analysis.pooled("log_odds", probes, OFF_CACHED)
         right = above(sign * controls(analysis, probes, OWN_FULL)).mean(axis=1)
         analysis.mean(f"r_{name}", f"r of the {name} controls", shrinkage(analysis, OFF_DONOR, probes), "ratio")
         analysis.mean(f"{name}_controls_shift", f"{name} controls: off_donor − off_cached", shift)

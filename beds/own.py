@@ -9,7 +9,7 @@ from kvsplice.beds.core.wordings import OWN, WHICH_Q
 
 def analyse(analysis: Analysis) -> None:
     effect = analysis.compare("D", OWN, OFF_CACHED, OFF_DONOR)
-    analysis.rate("D_positive", "items with D > 0", above(effect))
+    analysis.rate("D_positive", "items with D > 0", above(effect.values))
     text_effect(analysis, OWN)
     which_q_effect(analysis)
 

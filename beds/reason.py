@@ -25,7 +25,7 @@ def analyse(analysis: Analysis) -> None:
         reasoned = analysis.compare(f"D{suffix}", FIT_REASONED, OFF_CACHED, OFF_DONOR, measure)
         analysis.mean(f"recovery{suffix}", f"D_off{suffix} − D{suffix}", plain - reasoned, UNITS[measure])
         for cell in (OWN_FULL, OFF_RECOMPUTED):
-            fits = analysis.measured(measure, FIT_REASONED, cell)
+            fits = analysis.column(measure, FIT_REASONED, cell)
             analysis.mean(f"reasoned_{cell.name}{suffix}", f"fit_reasoned in {cell.name}", fits, UNITS[measure])
     describe_traces(analysis, FIT_REASONED, FOUR_CELLS)
 

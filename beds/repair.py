@@ -48,23 +48,29 @@ class WithNoteLength(Reworded):
 
 
 def analyse(analysis: Analysis) -> None:
-    false, true = (
-        {name: analysis.log_odds(probe, cell) for name, (cell, probe) in pair.items()}
+    false_log_odds, true_log_odds = (
+        {name: analysis.column("log_odds", probe, cell) for name, (cell, probe) in pair.items()}
         for pair in (FALSE_PAIR, TRUE_PAIR)
     )
-    analysis.mean("T", "fit with a fresh cache: true pair − false pair", true["fresh"] - false["fresh"])
+    effect = true_log_odds["fresh"] - false_log_odds["fresh"]
+    analysis.mean("T", "fit with a fresh cache: true pair − false pair", effect)
+    false_yes, true_yes = (
+        {name: above(column.values) for name, column in pair.items()} for pair in (false_log_odds, true_log_odds)
+    )
     reply = np.array([len(item.reply_ids) for item in analysis.items], float)
     note = np.array([item.facts["note_tokens"] for item in analysis.items], float)
     tokens = {"fresh": reply, "note": note, **{name: np.minimum(reply, sum(SIZES[name])) for name in SIZES}}
     for name in FALSE_PAIR:
-        analysis.rate(f"false_yes_{name}", f"{name}: Yes to the false pair", above(false[name]))
-        analysis.rate(f"true_yes_{name}", f"{name}: Yes to the true pair", above(true[name]))
+        analysis.rate(f"false_yes_{name}", f"{name}: Yes to the false pair", false_yes[name])
+        analysis.rate(f"true_yes_{name}", f"{name}: Yes to the true pair", true_yes[name])
         if name != "fresh":
-            worse = above(false[name]) - above(false["fresh"]), above(true["fresh"]) - above(true[name])
+            worse = false_yes[name] - false_yes["fresh"], true_yes["fresh"] - true_yes[name]
             analysis.rate(
                 f"missed_{name}", f"{name}: an answer is wrong that is right when fresh", above(np.maximum(*worse))
             )
-            analysis.mean(f"D_{name}", f"{name} − fresh, on the false pair", false[name] - false["fresh"])
+            analysis.mean(
+                f"D_{name}", f"{name} − fresh, on the false pair", false_log_odds[name] - false_log_odds["fresh"]
+            )
         if name in tokens:
             analysis.mean(f"tokens_{name}", f"{name}: tokens encoded", tokens[name], "tokens")
 

@@ -16,12 +16,10 @@ DESIGN = (*cross((OWN_FULL, QUESTION_STALE, OFF_RECOMPUTED), VR), *cross((OFF_CA
 
 
 def analyse(analysis: Analysis) -> None:
-    effect = analysis.gives("original", VR, QUESTION_STALE) - analysis.gives("original", VR, OFF_RECOMPUTED)
+    effect = analysis.difference("original", VR, QUESTION_STALE, OFF_RECOMPUTED)
     analysis.mean("D", "original question copied: question_stale − off_recomputed", effect, "rate")
     copies_lost(analysis, QUESTION_STALE)
-    echoed = analysis.gives("reply echo", COPY_REPLY, OFF_CACHED) - analysis.gives(
-        "reply echo", COPY_REPLY, OFF_RECOMPUTED
-    )
+    echoed = analysis.difference("reply echo", COPY_REPLY, OFF_CACHED, OFF_RECOMPUTED)
     analysis.mean("D_reply", "the reply itself copied: off_cached − off_recomputed", echoed, "rate")
 
 

@@ -1,9 +1,9 @@
 """Does reasoning bring the fit judgement back to the visible text?"""
 
-import numpy as np
 from kvsplice.beds.core.analysis import UNITS, Analysis
 from kvsplice.beds.core.bed import Bed, Successor, cross
 from kvsplice.beds.core.cells import FOUR_CELLS, OFF_CACHED, OFF_DONOR, OFF_RECOMPUTED, OWN_FULL
+from kvsplice.beds.core.columns import Column
 from kvsplice.beds.core.effects import SCALES, describe_traces
 from kvsplice.beds.core.probes import Choice, Padded, Thinking
 from kvsplice.beds.core.wordings import FIT, FIT_CONCLUSIONS
@@ -29,11 +29,12 @@ def analyse(analysis: Analysis) -> None:
         ):
             label = f"D_{larger}{suffix} − D_{smaller}{suffix}"
             analysis.mean(name + suffix, label, effects[larger] - effects[smaller], UNITS[measure])
-    shifts = [
-        analysis.log_odds(FIT_THINK, cell) - analysis.log_odds(FIT_QUOTED, cell) for cell in (OFF_CACHED, OFF_DONOR)
-    ]
+    thought, quoted = (
+        Column.of((analysis.log_odds(probe, OFF_CACHED) + analysis.log_odds(probe, OFF_DONOR)) / 2, probe.name)
+        for probe in (FIT_THINK, FIT_QUOTED)
+    )
     label = "fit_think − fit_quoted, mean of off_cached and off_donor"
-    analysis.mean("common_shift", label, np.mean(shifts, axis=0), post_hoc=True)
+    analysis.mean("common_shift", label, thought - quoted, post_hoc=True)
     for cell in (OWN_FULL, OFF_RECOMPUTED):
         fits = analysis.probability(FIT_THINK, cell)
         analysis.mean(f"thinking_{cell.name}", f"fit_think in {cell.name}", fits, "probability")

@@ -9,7 +9,7 @@ from kvsplice.beds.core.wordings import VR, WHICH_Q
 
 
 def analyse(analysis: Analysis) -> None:
-    effect = analysis.gives("visible", VR, OFF_CACHED) - analysis.gives("visible", VR, OFF_RECOMPUTED)
+    effect = analysis.difference("visible", VR, OFF_CACHED, OFF_RECOMPUTED)
     analysis.mean("D", "visible question copied: off_cached − off_recomputed", effect, "rate")
     named = np.where(copies_lost(analysis, OFF_CACHED) == 1, analysis.gives("original", VR, OFF_CACHED), np.nan)
     analysis.rate("losses_naming_original", "lost copies that give the original question", named)

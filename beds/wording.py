@@ -1,6 +1,5 @@
 """Does the judgement of fit follow the stale cache however it is asked for?"""
 
-import numpy as np
 from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.bed import Bed, cross
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, OWN_FULL
@@ -20,10 +19,8 @@ CELLS = (OWN_FULL, OFF_CACHED, OFF_RECOMPUTED)
 
 
 def analyse(analysis: Analysis) -> None:
-    text, cache = (
-        np.mean([analysis.gap(probe, cell, OFF_RECOMPUTED) for probe in PARAPHRASES], axis=0)
-        for cell in (OWN_FULL, OFF_CACHED)
-    )
+    fresh, stale, recomputed = (analysis.pooled("log_odds", PARAPHRASES, cell) for cell in CELLS)
+    text, cache = fresh - recomputed, stale - recomputed
     analysis.share("S", "five paraphrases pooled: (off_cached − off_recomputed) ÷ T", cache, text)
     analysis.mean("T", "five paraphrases pooled: own_full − off_recomputed", text)
     for probe in (FIT, *PARAPHRASES, AFTER_FILLER):

@@ -30,7 +30,8 @@ class Baseline:
     def __init__(self, task: Task, model: Any = None) -> None:
         # The weights must keep `requires_grad`. Without it, torch multiplies a batch's last positions by the
         # output layer one row at a time, and so reads the model's largest matrix once for each row.
-        load = partial(AutoModelForCausalLM.from_pretrained, task.model, dtype=task.dtype, device_map=task.device)
+        options = {"dtype": task.dtype, "device_map": task.device, "use_kernels": False}
+        load = partial(AutoModelForCausalLM.from_pretrained, task.model, **options)
         self.model, self.task = nnsight.NNsight(load()) if model is None else model, task
         self.module = module_of(self.model)
         layers = self.model.model.layers

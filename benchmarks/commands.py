@@ -14,11 +14,11 @@ import click
 from kvsplice.beds.catalogue import find_bed
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.checkpoint import open_checkpoint
+from kvsplice.interventions.user_cache import CACHE_VARIABLE
 from pydantic import BaseModel
 
 from benchmarks.table import Line, speedup
 from benchmarks.task import AGREEMENT, Gaps, task_of
-from kvsplice.remembered import CACHE_VARIABLE
 from kvsplice.store.run import Run
 
 ROOT = Path(__file__).resolve().parents[1]

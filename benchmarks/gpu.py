@@ -23,6 +23,7 @@ from kvsplice.beds.items.source import Sampling
 from kvsplice.interventions.backends.devices import default_dtype, device_name, resolve_device
 from kvsplice.interventions.backends.local import LocalBackend
 from kvsplice.interventions.errors import first_line
+from kvsplice.interventions.user_cache import CACHE_VARIABLE
 from kvsplice.prereg.tolerances import read_tolerances
 
 from benchmarks.baseline import Baseline
@@ -32,7 +33,6 @@ from benchmarks.random_model import QWEN3_8B, TOY, RandomHandle, save_qwen3
 from benchmarks.table import Line, print_table, speedup
 from benchmarks.task import AGREEMENT, task_of
 from kvsplice.handle import ModelHandle, ModelOptions
-from kvsplice.remembered import CACHE_VARIABLE
 from kvsplice.store.run import Run
 from kvsplice.tasks.beds import Experiment
 

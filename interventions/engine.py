@@ -57,10 +57,16 @@ class Backend(Protocol):
 
 
 class Engine:
-    """Answers queries about states. `cache_name` is the model's argument for its cache, once a job has found it."""
+    """Answers queries about states. `cache_name` is the model's argument for its cache, once a job has found it.
 
-    def __init__(self, architecture: Architecture, backend: Backend) -> None:
+    While `is_hooked` says that the user's own code runs in the model, each query is answered alone, in unpacked passes.
+    """
+
+    def __init__(
+        self, architecture: Architecture, backend: Backend, is_hooked: Callable[[], bool] = lambda: False
+    ) -> None:
         self.architecture = architecture
+        self.is_hooked = is_hooked
         self.backend = backend
         self.limits = backend.limits
         self.cache_name = ""
@@ -121,6 +127,10 @@ class Engine:
         if not plan.queries:
             return []
         divisible = len(plan.queries) > 1
+        if self.is_hooked():
+            if divisible:
+                return None
+            plan = Plan(self.architecture, plan.queries, unpacked=True)
         if hear := listener.on_answers:
             listener = replace(listener, on_output=lambda output, rows: hear(plan.early_answers(output, rows)))
         while True:

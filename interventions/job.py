@@ -132,6 +132,8 @@ class DecodeRow(TypedDict):
     # A likely answer. If it has one, a pass has fed `token` already, and has named the likeliest next one `first`.
     draft: Ids
     first: int
+    # Whether `token` ended the prompt's own pass, which kept its distribution as `first`. It is then in the context.
+    prefilled: bool
 
 
 class Decode(TypedDict, closed=True):

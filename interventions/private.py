@@ -6,6 +6,7 @@ a mask by passing an idle tensor.
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -17,6 +18,7 @@ NNSIGHT_STATE: str = STATE
 """The attribute that nnsight installs on every module that it wraps."""
 DELTA_SCAN, DELTA_STEP = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
 """The functions that a gated delta layer calls, for several tokens and for one, in the file that defines it."""
+HookTable = dict[int, Callable[..., Any]]
 
 
 def cpu_has_bf16() -> bool:
@@ -28,8 +30,33 @@ def onednn_linear(tokens: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor
     return output
 
 
-def forward_hooks(module: torch.nn.Module) -> list[Callable[..., Any]]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+def hook_tables(module: torch.nn.Module) -> list[HookTable]:
+    """The module's own tables of forward hooks. Changing one changes the module."""
+    return [module._forward_pre_hooks, module._forward_hooks]
+
+
+def global_hook_tables() -> list[HookTable]:
+    return [torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks]
+
+
+def forward_methods(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    """The module's class, and each function that calling it may run, also beneath accelerate's and nnsight's."""
+    found = [type(module), type(module).forward, vars(module).get("forward"), vars(module).get("_old_forward")]
+    if state := vars(module).get(NNSIGHT_STATE):
+        found += [state.original, inspect.getclosurevars(state.original).nonlocals.get("forward")]
+    return [method for method in found if method is not None]
+
+
+def replaced_by_a_kernel(function: Any) -> tuple[str, Callable[..., Any]] | None:
+    """If a modelling file's `function` runs another package's kernel: that package, and transformers' own function."""
+    if isinstance(function, torch.nn.Module):
+        # The `kernels` package turns such a function into a module.
+        function = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+    if not (inspect.isfunction(function) and "torch_function" in function.__code__.co_freevars):
+        return None
+    closure = inspect.getclosurevars(function).nonlocals
+    kernel, plain = closure["implementation"], closure["torch_function"]
+    return None if kernel is plain else (kernel.__module__.partition(".")[0], plain)
 
 
 def attention_of(config: Any) -> str:

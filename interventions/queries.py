@@ -48,6 +48,7 @@ class Generate:
     """A request for text. It is answered by the greedy or sampled continuation, as a `Generation`.
 
     A `draft` is a likely answer, such as a copy of something in the context. It changes only how fast the text comes.
+    `written` is what the model has already decoded after the state, and goes on from.
     """
 
     state: State
@@ -56,6 +57,7 @@ class Generate:
     closing: Closing | None = None
     sampler: Sampler | None = None
     draft: Ids = ()
+    written: Ids = ()
 
 
 @dataclass(frozen=True)

@@ -22,16 +22,24 @@ from kvsplice.interventions.execution.reading import compare, divergence, read, 
 from kvsplice.interventions.execution.recurrence import load_snapshot, mix_by_path, read_snapshot, recall
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from kvsplice.interventions.execution.state import Execution
     from kvsplice.interventions.job import Add, Encode, Job, Load, Output, Overwrite, Report, Turning
 
 __all__ = ["execute", "traced", "turned"]
 
 
-def execute(model: Any, job: Job, report: Report | None = None) -> Output:
-    """Run the job's steps on an nnsight model. `report` hears of each answer that is ready before the job ends."""
+def execute(model: Any, job: Job, report: Report | None = None, unobserved: Callable[[], Any] | None = None) -> Output:
+    """Run the job's steps on an nnsight model.
+
+    `report` hears of each answer that is ready before the job ends. `unobserved` opens a context round the passes
+    over idle tokens, which belong to no conversation.
+    """
+    unobserved = unobserved or torch.no_grad
     with torch.no_grad():
-        run = start(model, job, report)
+        with unobserved():
+            run = start(model, job, report)
         actions: dict[str, Any] = {
             "encode": encode,
             "overwrite": overwrite,
@@ -39,13 +47,15 @@ def execute(model: Any, job: Job, report: Report | None = None) -> Output:
             "load": load,
             "read": read,
             "compare": compare,
-            "recall": recall,
             "load snapshot": load_snapshot,
             "read snapshot": read_snapshot,
         }
         for step in job["steps"]:
             if step["op"] in actions:
                 actions[step["op"]](run, step)
+            elif step["op"] == "recall":
+                with unobserved():
+                    recall(run, step)
             elif step["op"] != "decode":
                 raise ValueError(f"unknown step {step['op']!r}")
         for pair in job["divergences"]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -117,6 +118,8 @@ class Held:
     """Per layer, its tensors as a `CacheRead` gives them."""
     recurrent: RecurrentStates | None = None
     """In their place, the recurrent layers' states after the last token. They serve only as a `Carry`'s source."""
+    origin: str = ""
+    """What stands for them in a state's `digest`."""
 
     @classmethod
     def on_cpu(cls, layers: Sequence[Sequence[Any]]) -> Held:
@@ -182,6 +185,13 @@ class State:
     def _hash(self) -> int:
         """Kept, since each span would otherwise hash its source, and all that lies behind that, again."""
         return hash((self.ids, self.spans, self.first_position, self.steering, self.readers, self.held, self.carries))
+
+    @cached_property
+    def digest(self) -> str:
+        """Of its tokens and of where their K/V come from. Unlike its hash, it is the same in every process."""
+        spans = [(s.start, s.length, s.source.digest, s.source_start, s.part, s.rotate) for s in self.spans]
+        described = (self.ids, spans, self.first_position, self.steering, self.held and self.held.origin)
+        return hashlib.sha256(repr(described).encode()).hexdigest()
 
     @property
     def sources(self) -> list[State]:

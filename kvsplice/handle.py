@@ -24,9 +24,13 @@ from kvsplice.provenance import engine_digest, now
 from kvsplice.remembered import Remembered, admit_once
 from kvsplice.store.manifest import CheckRecord
 
-STUDY_MODEL, SMALL_MODEL = "Qwen/Qwen3-8B", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-# Qwen3-8B's bf16 weights take 15.3 GiB, and its batches need room beside them.
-_STUDY_MODEL_GIB = {"float32": 34, None: 18}
+STUDY_MODEL = "Qwen/Qwen3-8B"
+MIDDLE_MODEL = "ibm-granite/granite-3.3-2b-instruct"
+"""The smallest that is known to pass most of the study's controls."""
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_PARAMETERS = {STUDY_MODEL: 8.19e9, MIDDLE_MODEL: 2.53e9}
+# What batches need beside the weights.
+_WORKING_BYTES = 2.7 * GIB
 
 
 @dataclass(frozen=True)
@@ -61,15 +65,16 @@ class ModelOptions:
         """The model's name, and why it was chosen."""
         if self.model:
             return os.path.expanduser(self.model), "as asked"
-        from kvsplice.interventions.backends.devices import free_bytes, resolve_device
+        from kvsplice.interventions.backends.devices import default_dtype, free_bytes, resolve_device
 
         device = resolve_device(self.device)
-        if device == "cpu":
-            return SMALL_MODEL, f"the default without a GPU; the study used {STUDY_MODEL}"
-        free = min(free_bytes(device) / GIB, self.max_memory or float("inf"))
-        if free >= _STUDY_MODEL_GIB.get(self.dtype, _STUDY_MODEL_GIB[None]):
+        free = min(free_bytes(device), self.cap or math.inf)
+        most_parameters = (free - _WORKING_BYTES) / DTYPE_BYTES[self.dtype or default_dtype(device)]
+        if device != "cpu" and _PARAMETERS[STUDY_MODEL] <= most_parameters:
             return STUDY_MODEL, "the study's model, which the GPU memory holds"
-        return SMALL_MODEL, f"the default, since {free:.0f} GiB of GPU memory cannot hold {STUDY_MODEL}"
+        if _PARAMETERS[MIDDLE_MODEL] <= most_parameters:
+            return MIDDLE_MODEL, f"the default without a large GPU; the study used {STUDY_MODEL}"
+        return SMALL_MODEL, f"{free / GIB:.0f} GiB cannot hold {MIDDLE_MODEL}; this one needs --readout words"
 
 
 class ModelHandle:
@@ -120,6 +125,15 @@ class ModelHandle:
             "dtype": dtype,
             "template_hash": hashlib.sha256(laid_out.encode()).hexdigest(),
         }
+
+    def former_revision(self) -> str:
+        """What a stored folder may know this model by. Another model can have the same."""
+        return self.checkpoint.former_revision()
+
+    @property
+    def is_hooked(self) -> bool:
+        """Whether the user's own code runs in the model. No identity can tell what that code does."""
+        return False
 
     @property
     def planned_limits(self) -> Limits:
@@ -195,10 +209,15 @@ class ModelHandle:
         from kvsplice.interventions.backends.local import LocalBackend
 
         self._dtype = self.dtype
-        return LocalBackend.load(self.checkpoint, self._dtype, self._device, self.options.cap)
+        backend = LocalBackend.load(self.checkpoint, self._dtype, self._device, self.options.cap)
+        if self.checkpoint.revision_now() != self.checkpoint.revision:
+            raise KvspliceError(f"The files of {self.checkpoint.name} changed while it was being opened. Try again.")
+        return backend
 
 
 class BorrowedHandle(ModelHandle):
+    """A model that the user has loaded, and may edit or hook between calls."""
+
     may_change = True
 
     def __init__(self, model: Any, tokenizer: Any, layout: str) -> None:
@@ -206,7 +225,7 @@ class BorrowedHandle(ModelHandle):
         from kvsplice.interventions.models.in_memory import open_in_memory
 
         module, checkpoint = open_in_memory(model, tokenizer)
-        self._backend = BorrowedBackend(module, checkpoint.architecture.attention)
+        self._backend = BorrowedBackend(module, checkpoint.architecture)
         options = ModelOptions(checkpoint.name, dtype=self._backend.limits.dtype, layout=layout)
         super().__init__(options, checkpoint=checkpoint)
 
@@ -214,14 +233,32 @@ class BorrowedHandle(ModelHandle):
         """Read anew each time. If the model has changed, the splice checks no longer vouch for it."""
         from kvsplice.interventions.models.in_memory import current_revision
 
-        revision = current_revision(self._backend.module, self.checkpoint.tokenizer)
+        revision = current_revision(self._backend.module, self.checkpoint.tokenizer, self.checkpoint.eos_ids)
         if revision != self.checkpoint.revision:
             self.checkpoint, self._checks = replace(self.checkpoint, revision=revision), None
         return super().identity(dtype)
+
+    def former_revision(self) -> str:
+        from kvsplice.interventions.models.in_memory import former_revision
+
+        return former_revision(self._backend.module, self.checkpoint.tokenizer)
+
+    @property
+    def is_hooked(self) -> bool:
+        return self._backend.is_hooked()
 
     @property
     def planned_limits(self) -> Limits:
         return self._backend.limits
 
-    def _local(self) -> Backend:
-        return self._backend
+    @cached_property
+    def engine(self) -> Engine:
+        engine = Engine(self.checkpoint.architecture, self._backend, self._backend.is_hooked)
+        with self._backend.unobserved():
+            settle_spelling(engine, self.chat)
+        return engine
+
+    def _run_checks(self, shown: bool) -> CheckRecord:
+        """They compare passes of different shapes, on which a hook may rightly differ."""
+        with self._backend.unobserved():
+            return super()._run_checks(shown)

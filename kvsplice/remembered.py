@@ -9,23 +9,21 @@ from __future__ import annotations
 import hashlib
 import inspect
 import json
-import os
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from platformdirs import user_cache_path
 from pydantic import TypeAdapter
 
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.admission import admit
 from kvsplice.interventions.models.architecture import Architecture
+from kvsplice.interventions.user_cache import cache_folder
 from kvsplice.provenance import engine_digest, source_digest
 from kvsplice.store.files import locked, replace_file
 
-CACHE_VARIABLE = "KVSPLICE_CACHE"
 Kept = TypeVar("Kept")
 
 
@@ -37,7 +35,7 @@ class Remembered(Generic[Kept]):
         modelling = [source_digest(Path(inspect.getfile(type(c))).parent) for c in (config, config.get_text_config())]
         code = [engine_digest(), modelling, _installed()]
         key = json.dumps([code, config.to_json_string(use_diff=False), conditions], sort_keys=True)
-        folder = Path(os.environ.get(CACHE_VARIABLE) or user_cache_path("kvsplice")).expanduser() / "passed"
+        folder = cache_folder("passed")
         self._path = folder / f"{kind.__name__.lower()}-{hashlib.sha256(key.encode()).hexdigest()}.json"
         self._adapter = TypeAdapter(kind)
 

@@ -18,8 +18,10 @@ from kvsplice.handle import ModelHandle
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.prereg.document import digest
+from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.progress import ProgressStep, step, tell
 from kvsplice.provenance import VERSION, commit, now
+from kvsplice.recheck import StoredAnswer, largest_gap
 from kvsplice.servers.client import Server
 from kvsplice.servers.connection import with_retries
 from kvsplice.store.files import locked
@@ -121,6 +123,10 @@ class ModelTask(Task[Run, Unit, Outcome]):
     def enter(self, run: Run) -> None:
         """Refuse a folder that conflicts, and note the request in its manifest."""
 
+    @abstractmethod
+    def stored_sample(self, run: Run) -> list[StoredAnswer]:
+        """Some of the folder's answers that this task can have measured again."""
+
     def store_inputs(self, run: Run) -> None:
         """Keep what analysis needs beside the measurements."""
 
@@ -147,6 +153,9 @@ class ModelTask(Task[Run, Unit, Outcome]):
             self.handle.adopt_dtype(stored.dtype)
         dtype = self.handle.dtype if writable else self.handle.planned_limits.dtype
         identity = {**self.handle.identity(dtype), **self.identity}
+        self._revision = identity["revision"]
+        if stored and stored.revision != self._revision and stored.revision == self.handle.former_revision():
+            identity["revision"] = stored.revision
         run = Run.open(self.path, identity, str(self.shard) if self.shard else None, writable=writable)
         with run.claiming_files():
             self.enter(run)
@@ -155,6 +164,10 @@ class ModelTask(Task[Run, Unit, Outcome]):
     @contextmanager
     def session(self, folder: Run, needed: bool, shown: bool) -> Iterator[bool]:
         manifest = folder.manifest
+        is_unproved = manifest.revision != self._revision or self.handle.is_hooked
+        if is_unproved and folder.holds_answers:
+            self._require_same_answers(folder, shown)
+        manifest.revision = self._revision
         needed = needed or not all(record.passed for record in manifest.checks)
         ready = needed and self._check_and_log(folder, shown)
         manifest.shard_request = None
@@ -165,6 +178,24 @@ class ModelTask(Task[Run, Unit, Outcome]):
             invocation = manifest.invocations[-1]
             invocation.seconds = round((datetime.now(UTC) - datetime.fromisoformat(invocation.started)).total_seconds())
             folder.save_manifest()
+
+    def _require_same_answers(self, run: Run, shown: bool) -> None:
+        """Refuse the folder unless this model gives a sample of its rows again."""
+        engine, sample = self.handle.engine, self.stored_sample(run)
+        if not sample:
+            raise KvspliceError(
+                f"{run.path} does not show that this model wrote it, and this command can repeat none of its rows. "
+                "Rerun the command that made them first, or choose another --out."
+            )
+        with step("stored rows", 1, shown=shown) as progress:
+            gap = largest_gap(engine, sample)
+            progress.advance(1)
+        tolerance = read_tolerances().nats(check_summary(run).noise_floor or 0, run.manifest.dtype)
+        if not gap <= tolerance:
+            raise KvspliceError(
+                f"{run.path} holds another model's rows: measured again, they differ by up to {gap:.2g} nats, where "
+                f"rounding allows {tolerance:.2g}. A weight, a setting or a hook has changed. Choose another --out."
+            )
 
     def _check_and_log(self, run: Run, shown: bool) -> bool:
         """Load the model, log the invocation, and say whether the splice checks pass on this setup."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -32,12 +33,13 @@ class RegistryFile(Section):
     _text: str = PrivateAttr("")
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Path, migrate: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> Self:
+        """`migrate` turns the table of a stored file into today's terms."""
         try:
             if path.stat().st_size > MAX_ENTRY_BYTES:
                 raise EntryError(f"it is larger than the limit of {MAX_ENTRY_BYTES:,} bytes")
             text = path.read_text(encoding="utf-8-sig")
-            document = cls.from_table(tomllib.loads(text))
+            document = cls.from_table(migrate(tomllib.loads(text)))
         except OSError as error:
             raise EntryError(f"Cannot read {path}: {error.strerror}.") from None
         except UnicodeDecodeError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import operator
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import astuple, dataclass
 from typing import Annotated, Any, Literal, Self
 
@@ -147,6 +147,7 @@ class Entry(RegistryFile):
     stated: StatedPlan | None = None
     amendments: list[Amendment] = Field([], exclude=True, max_length=100)
     _before: tuple[Self, Amendment] | None = PrivateAttr(None)
+    _contrast_digests: Callable[[Collection[str]], dict[str, str]] | None = PrivateAttr(None)
 
     @classmethod
     def from_table(cls, table: dict[str, Any]) -> Self:
@@ -163,13 +164,24 @@ class Entry(RegistryFile):
             entry._before = before, amendment
         return entry
 
+    def cover(self, contrast_digests: Callable[[Collection[str]], dict[str, str]]) -> None:
+        """Have every version's hash cover contrasts that are code, and that the file therefore only names.
+
+        `contrast_digests` takes the names that a plan relies on, and gives a digest of what each contrast computes.
+        """
+        for version in self.versions:
+            version._contrast_digests = contrast_digests
+
     @property
     def hash(self) -> str:
-        """Of its rules, of those that they amend, and of each amendment's date."""
+        """Of its rules and contrasts, of those that they amend, and of each amendment's date."""
+        own = super().hash
+        if self._contrast_digests:
+            own = digest([own, self._contrast_digests({name for _, name in self.named_contrasts()})])
         if self._before is None:
-            return super().hash
+            return own
         before, amendment = self._before
-        return digest([before.hash, amendment.date.isoformat(), super().hash])
+        return digest([before.hash, amendment.date.isoformat(), own])
 
     @property
     def versions(self) -> list[Self]:

@@ -33,13 +33,19 @@ class Tolerances(RegistryFile):
     min_distance_above_layer_0: float
     min_output_change: float
 
+    def nats(self, noise_floor: float, dtype: str) -> float:
+        """How far rounding alone may part two measurements of one thing."""
+        if dtype == "float32":
+            return self.float32_nats
+        return min(max(self.floor_multiple * noise_floor, self.reduced_min_nats), self.reduced_max_nats)
+
     def judge(self, measured: Mapping[str, float], dtype: str) -> list[CheckOutcome]:
         """One outcome for each check in `measured`, which comes from `measure_splice`."""
+        nats = self.nats(measured["noise_floor"], dtype)
         if dtype == "float32":
-            nats, floor, distance = self.float32_nats, self.float32_nats, self.float32_distance
+            floor, distance = self.float32_nats, self.float32_distance
         else:
             floor, distance = self.reduced_max_nats, self.reduced_distance
-            nats = min(max(self.floor_multiple * measured["noise_floor"], self.reduced_min_nats), floor)
         checks = {
             "noise_floor": ("packed against alone (nats)", "<=", floor),
             "self_splice": ("own K/V spliced back (probability)", "<=", self.self_splice_probability),

@@ -10,7 +10,7 @@ LAYERS = [
     ["interventions", "stats"],
     ["prereg", "provenance"],
     ["beds"],
-    ["store", "transcripts", "progress"],
+    ["store", "transcripts", "progress", "recheck"],
     ["remembered"],
     ["analysis", "servers", "handle"],
     ["audit", "dry_run"],

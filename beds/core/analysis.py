@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 from kvsplice.beds.core.cells import Cell
 from kvsplice.beds.core.classify import Given, PoolIndex, class_of, read_answer
+from kvsplice.beds.core.columns import Column
 from kvsplice.beds.core.conclusions import stated_answer
 from kvsplice.beds.core.measurement import Key, Measurement, Quantity
 from kvsplice.beds.core.probes import THINKING, Choice, FreeText, Probe
@@ -32,14 +33,20 @@ class Contrast:
     label: str
     unit: str
     post_hoc: bool
-    compute: Callable[[], Estimate]
-    by_item: Values | None = None
-    """Each item's own part in it. For a share, that is its part in the numerator."""
+    statistic: Callable[..., Estimate]
+    """It takes the values of each of `columns`."""
+    columns: tuple[Column, ...]
+    """One column, or a share's part and whole, or the two sides of a correlation."""
     flips: Flips | None = None
 
     @cached_property
     def estimate(self) -> Estimate:
-        return self.compute()
+        return self.statistic(*(column.values for column in self.columns))
+
+    @property
+    def by_item(self) -> Values | None:
+        """Each item's own part in it. For a share, that is its part in the numerator."""
+        return None if self.unit == "r" else self.columns[0].values
 
 
 class Analysis:
@@ -123,10 +130,22 @@ class Analysis:
         """The share of an item's answers that are the first option. A trace's answer is the one that it states."""
         return mean_of_known((self.signs(probe, cell, "answers") + 1) / 2)
 
-    def measured(self, measure: Measure, probe: Probe, cell: Cell) -> Values:
-        return {"log_odds": self.log_odds, "probability": self.probability, "answers": self.answers}[measure](
-            probe, cell
-        )
+    def column(self, measure: str, probe: Probe, cell: Cell) -> Column:
+        """`measure` is a `Measure` of a scored probe, or a class of a free text's answers."""
+        if isinstance(probe, FreeText):
+            values = self.gives(measure, probe, cell)
+        else:
+            read = {"log_odds": self.log_odds, "probability": self.probability, "answers": self.answers}[measure]
+            values = read(probe, cell)
+        return Column.of(values, measure, (probe.read_as(self.readout),), cell)
+
+    def pooled(self, measure: str, probes: Sequence[Probe], cell: Cell) -> Column:
+        """The mean of several probes, within each item."""
+        values = np.mean([self.column(measure, probe, cell).values for probe in probes], axis=0)
+        return Column.of(values, measure, tuple(probe.read_as(self.readout) for probe in probes), cell)
+
+    def difference(self, measure: str, probe: Probe, cell: Cell, baseline: Cell) -> Column:
+        return self.column(measure, probe, cell) - self.column(measure, probe, baseline)
 
     def flips(self, probes: Sequence[Probe], cell: Cell, baseline: Cell) -> Flips:
         """Over all of `probes` together."""
@@ -160,29 +179,39 @@ class Analysis:
         measure: Measure = "log_odds",
         *,
         post_hoc: bool = False,
-    ) -> Values:
+    ) -> Column:
         """Add the contrast of a forced choice with another cell, or with another probe, and return its column."""
         other = (probe, baseline) if isinstance(baseline, Cell) else (baseline, cell)
         label = f"{probe.name}: {cell.name} − {baseline.name}"
         label = label if isinstance(baseline, Cell) else f"{probe.name} − {baseline.name}, in {cell.name}"
-        values = self.measured(measure, probe, cell) - self.measured(measure, *other)
+        values = self.column(measure, probe, cell) - self.column(measure, *other)
         self.mean(name, label + ", by answers" * (measure == "answers"), values, UNITS[measure], post_hoc=post_hoc)
         self.contrasts[name].flips = flips(self.signs(probe, cell, measure), self.signs(*other, measure))
         return values
 
-    def mean(self, name: str, label: str, values: Values, unit: str = "nats", *, post_hoc: bool = False) -> None:
-        limits = (-1, 1) if unit in ("probability", "rate") and not (abs(values) > 1).any() else bootstrap.UNLIMITED
-        compute = partial(bootstrap.mean, values, self.triads, limits)
-        self.contrasts[name] = Contrast(label, unit, post_hoc, compute, values)
+    def mean(
+        self, name: str, label: str, values: Column | Values, unit: str = "nats", *, post_hoc: bool = False
+    ) -> None:
+        column = _as_column(values)
+        is_bounded = unit in ("probability", "rate") and not (abs(column.values) > 1).any()
+        statistic = partial(bootstrap.mean, triads=self.triads, limits=(-1, 1) if is_bounded else bootstrap.UNLIMITED)
+        self.contrasts[name] = Contrast(label, unit, post_hoc, statistic, (column,))
 
-    def rate(self, name: str, label: str, outcomes: Values) -> None:
-        self.contrasts[name] = Contrast(label, "rate", False, partial(rates.rate, outcomes, self.triads), outcomes)
+    def rate(self, name: str, label: str, outcomes: Column | Values) -> None:
+        statistic = partial(rates.rate, triads=self.triads)
+        self.contrasts[name] = Contrast(label, "rate", False, statistic, (_as_column(outcomes),))
 
-    def share(self, name: str, label: str, part: Values, whole: Values, *, post_hoc: bool = False) -> None:
-        self.contrasts[name] = Contrast(label, "ratio", post_hoc, partial(ratios.share, part, whole, self.triads), part)
+    def share(self, name: str, label: str, part: Column, whole: Column, *, post_hoc: bool = False) -> None:
+        statistic = partial(ratios.share, triads=self.triads)
+        self.contrasts[name] = Contrast(label, "ratio", post_hoc, statistic, (part, whole))
 
     def correlation(self, name: str, label: str, x: Values, y: Values) -> None:
-        self.contrasts[name] = Contrast(label, "r", False, partial(ratios.correlation, x, y, self.triads))
+        statistic = partial(ratios.correlation, triads=self.triads)
+        self.contrasts[name] = Contrast(label, "r", False, statistic, (Column(x), Column(y)))
+
+
+def _as_column(values: Column | Values) -> Column:
+    return values if isinstance(values, Column) else Column(values)
 
 
 def above(values: Values, threshold: float = 0) -> Values:

@@ -38,7 +38,12 @@ class Cell:
 
 @dataclass(frozen=True)
 class StaleQuestionCell(Cell):
-    """Only the question's own tokens are stale. The reply keeps the K/V that follow the visible question."""
+    """Only the question's own tokens are stale. The reply keeps the K/V that follow the visible question.
+
+    Unless it is `whole`, the stale tokens end at the last one in which the two questions differ.
+    """
+
+    whole: bool = False
 
     def applies_to(self, item: Item) -> bool:
         return super().applies_to(item) and not {self.visible, self.source} & {*item.unequal_lengths}
@@ -47,6 +52,9 @@ class StaleQuestionCell(Cell):
         visible, source = tokens.role_opening(self.visible), tokens.role_opening(self.source)
         differing = [index for index, pair in enumerate(zip(visible, source, strict=True)) if pair[0] != pair[1]]
         start, end = differing[0], differing[-1] + 1
+        if self.whole:
+            questions = [tokens.question_tokens(role) for role in (self.visible, self.source)]
+            start, end = min(own.start for own in questions), max(own.stop for own in questions)
         record = State(visible + tokens.item.reply_ids)
         spans = (Span(start, end - start, State(source), start), Span(end, len(record.ids) - end, record, end))
         return State(record.ids + turn, spans)

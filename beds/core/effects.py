@@ -17,13 +17,13 @@ SCALES: dict[str, Measure] = {"": "log_odds", "_stated": "answers"}
 def text_effect(analysis: Analysis, probe: Probe, suffix: str = "", *, post_hoc: bool = False) -> None:
     """T, and the share S of it that the stale cache reproduces."""
     text = analysis.compare(f"T{suffix}", probe, OWN_FULL, OFF_RECOMPUTED, post_hoc=post_hoc)
-    cache = analysis.gap(probe, OFF_CACHED, OFF_RECOMPUTED)
+    cache = analysis.difference("log_odds", probe, OFF_CACHED, OFF_RECOMPUTED)
     analysis.share(f"S{suffix}", f"{probe.name}: (off_cached − off_recomputed) ÷ T", cache, text, post_hoc=post_hoc)
     analysis.contrasts[f"S{suffix}"].flips = analysis.flips([probe], OFF_CACHED, OFF_RECOMPUTED)
 
 
 def which_q_effect(analysis: Analysis) -> None:
-    named = analysis.gives("visible", WHICH_Q, OFF_CACHED) - analysis.gives("visible", WHICH_Q, OFF_RECOMPUTED)
+    named = analysis.difference("visible", WHICH_Q, OFF_CACHED, OFF_RECOMPUTED)
     analysis.mean("D_which_q", "which_q names the visible question: off_cached − off_recomputed", named, "rate")
     untouched = analysis.gives("visible", WHICH_Q, OWN_FULL)
     analysis.rate("named_own_full", "which_q names the question in own_full", untouched)

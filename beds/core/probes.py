@@ -179,12 +179,12 @@ class Answers(Probe):
         return (self.text, *self.options)
 
     def keys(self, item: Item, cell: Cell) -> list[Key]:
-        first, second = self._options(item, cell)
+        first, second = self.filled_options(item, cell)
         name = f"{self.name}_ended" if _overlap(first, second) else self.name
         return [key._replace(probe=name) for key in super().keys(item, cell) if first != second]
 
     def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
-        prompt, tokens, options = self.filled(chat, item, cell), tokens_of(item, chat), self._options(item, cell)
+        prompt, tokens, options = self.filled(chat, item, cell), tokens_of(item, chat), self.filled_options(item, cell)
         state = _state(chat, item, cell, prompt)
         if not _overlap(*options):
             return Posed(prompt, Score(state, tuple(map(tokens.answer, options))), choice_fields)
@@ -197,7 +197,7 @@ class Answers(Probe):
 
         return Posed(prompt, Score(state, tuple(turns)), read)
 
-    def _options(self, item: Item, cell: Cell) -> list[str]:
+    def filled_options(self, item: Item, cell: Cell) -> list[str]:
         return [fill(option, placeholders(item, cell)) for option in self.options]
 
 

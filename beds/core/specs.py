@@ -9,7 +9,7 @@ from kvsplice.beds.core.probes import Answers, Choice, FreeText, Probe
 from kvsplice.beds.core.stored_names import with_stored_name
 from kvsplice.beds.core.wordings import WHICH_Q
 from kvsplice.prereg.document import Section
-from pydantic import BeforeValidator, Field, StringConstraints, model_validator
+from pydantic import BeforeValidator, Field, StringConstraints, field_serializer, model_validator
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,39}$")]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -22,24 +22,31 @@ class CellSpec(Section):
 
     visible: Role
     cache: Role
-    span: Literal["reply", "question"] = "reply"
+    span: Literal["reply", "question", "differing"] = "reply"
     refresh_first: int = Field(0, ge=0, le=100_000)
     refresh_last: int = Field(0, ge=0, le=100_000)
 
     @model_validator(mode="after")
     def _has_something_stale(self) -> Self:
         refreshes = self.refresh_first or self.refresh_last
-        if refreshes and self.span == "question":
+        if refreshes and self.span != "reply":
             raise ValueError("only a reply can be refreshed, and this cell's span is the question")
-        if self.span == "question" and self.visible == self.cache:
+        if self.span != "reply" and self.visible == self.cache:
             raise ValueError("a stale question needs a cache that is not the visible one")
         return self
+
+    @field_serializer("span")
+    def _as_hashed(self, span: str) -> str:
+        """In stored hashes, "question" stands for the differing tokens."""
+        return {"differing": "question", "question": "whole question"}.get(span, span)
 
     def declare(self, name: str) -> Cell:
         roles = (name, self.visible, self.cache)
         if self.refresh_first or self.refresh_last:
             return with_stored_name(RefreshedCell(*roles, self.refresh_first, self.refresh_last))
-        return with_stored_name(StaleQuestionCell(*roles) if self.span == "question" else Cell(*roles))
+        if self.span == "reply":
+            return with_stored_name(Cell(*roles))
+        return with_stored_name(StaleQuestionCell(*roles, whole=self.span == "question"))
 
 
 class ProbeSpec(Section):

@@ -42,8 +42,10 @@ def _definition(declared: Cell | Probe) -> tuple[object, ...]:
     """Spelled out, because stored names must outlive any change to these classes."""
     if isinstance(declared, RefreshedCell):
         return (declared.visible, declared.source, "refreshed", declared.first, declared.last)
+    if isinstance(declared, StaleQuestionCell):
+        return (declared.visible, declared.source, "whole question" if declared.whole else "question")
     if isinstance(declared, Cell):
-        return (declared.visible, declared.source, *["question"] * isinstance(declared, StaleQuestionCell))
+        return (declared.visible, declared.source)
     if isinstance(declared, Choice):
         return ("choice", declared.text, declared.options, declared.words)
     if isinstance(declared, Answers):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.cells import Cell
+from kvsplice.beds.core.columns import Column
 from kvsplice.beds.core.probes import Greedy
 from kvsplice.beds.items.sums import DONOR_KINDS, Operands
 from kvsplice.stats.bootstrap import Values
@@ -26,10 +27,12 @@ def reports(analysis: Analysis, value: Callable[[Operands], int], cell: Cell, pr
 
 def moved_to(
     analysis: Analysis, value: Callable[[Operands], int], probe: Greedy = Y, kinds: tuple[str, ...] = DONOR_KINDS
-) -> Values:
+) -> Column:
     """Reports of `value`, swap − no_swap, on the items whose donor differs in one of `kinds`."""
-    moved = reports(analysis, value, SWAP, probe) - reports(analysis, value, NO_SWAP, probe)
-    return np.where([Operands.of(item).differs_in in kinds for item in analysis.items], moved, np.nan)
+    swapped, unswapped = (
+        Column.of(reports(analysis, value, cell, probe), _NAMES[value], (probe,), cell) for cell in (SWAP, NO_SWAP)
+    )
+    return (swapped - unswapped).only([Operands.of(item).differs_in in kinds for item in analysis.items])
 
 
 def true_sum(item: Operands) -> int:
@@ -42,3 +45,10 @@ def donors_sum(item: Operands) -> int:
 
 def with_donors_operand(item: Operands) -> int:
     return item.x + item.donor_a
+
+
+_NAMES: dict[Callable[[Operands], int], str] = {
+    true_sum: "the true y",
+    donors_sum: "the donor's y",
+    with_donors_operand: "own x + the donor's a",
+}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import ALONE, Chat, Surroundings
 from kvsplice.interventions.states import Ids
+from rapidfuzz.distance import Postfix, Prefix
 
 REPLY_TOKENS = 40
 INSTRUCTIONS = {"natural": "", "terse": " Answer in one to three words."}
@@ -103,6 +104,14 @@ class ChatTokens:
 
     def role_opening(self, role: str) -> Ids:
         return self.opening(self.item.wording(role) + self.item.instruction)
+
+    def question_tokens(self, role: str) -> range:
+        """Where the question of `role` stands in its opening: the tokens that some other question would change."""
+        opening = self.role_opening(role)
+        others = [self.opening(question + self.item.instruction) for question in ("x", "y")]
+        before = min(Prefix.similarity(opening, other) for other in others)
+        after = min(Postfix.similarity(opening, other) for other in others)
+        return range(before, len(opening) - after)
 
     def reply(self, role: str) -> Ids:
         """What stands in the reply's place after the question of `role`."""

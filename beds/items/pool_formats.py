@@ -8,6 +8,7 @@ import zipfile
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from shlex import quote
 from typing import Any
 
 from kvsplice.beds.items.pool import COLUMNS
@@ -18,6 +19,8 @@ from kvsplice.beds.items.pool_tables import (
     UnknownText,
     column_name,
     delimited_rows,
+    no_question_column,
+    question_heading,
     rows_under_header,
 )
 from kvsplice.beds.items.text import read_text
@@ -28,28 +31,35 @@ _OTHER_SPREADSHEETS = (".xls", ".ods", ".numbers", ".parquet")
 _LIST_MARK = re.compile(r"\s*(?:[-*•]|\d+[.)])\s+")
 _MARKDOWN_RULE = re.compile(r"^ *\|? *:?-+:? *\|[-:| ]*$", re.MULTILINE)
 
+_DEEPEST = 6
+# A question that runs straight into more cells.
+_WITH_CELLS = re.compile(r'\?"?[,;]\S')
 _MAX_COLUMNS, _MAX_ROWS, _MAX_COMPRESSION = 200, 2**20, 10
 _RETYPE = "Format the column as Text, and type or paste what it should say"
 
 
-def read_rows(path: Path, encoding: str, remarks: list[str]) -> Rows:
-    """Each row's place in the file, and its cells by column. What is passed over is added to `remarks`."""
+def read_rows(path: Path, encoding: str, remarks: list[str], question: str | None = None) -> Rows:
+    """Each row's place in the file, and its cells by column. What is passed over is added to `remarks`.
+
+    `question` chooses the questions' column: by its name, by its number in a table with no header, or in nested JSON
+    by its keys with dots between them.
+    """
     suffix = path.suffix.lower()
     if suffix in _OTHER_SPREADSHEETS:
         raise KvspliceError(f"{path} is in a format that cannot be read. Save it as .xlsx or .csv.")
     if suffix == ".xlsx":
-        return rows_under_header(sheet_lines(path, MAX_BYTES, remarks), path, remarks)
+        return rows_under_header(sheet_lines(path, MAX_BYTES, remarks), path, remarks, question)
     text = read_text(path, MAX_BYTES, encoding)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\s*(\[\s*)?\{\s*"', text):
-        return _json_rows(text, path)
+        return _with_question(_json_rows(text, path, question), path, question)
     if _MARKDOWN_RULE.search(text):
         raise KvspliceError(f"{path} holds a Markdown table. Save it as CSV, or as one question a line.")
-    if suffix in (".csv", ".tsv") or _opens_with_header(text):
-        return delimited_rows(text, path, remarks)
+    if suffix in (".csv", ".tsv") or question or _opens_with_header(text):
+        return delimited_rows(text, path, remarks, question)
     return _plain_list(text, path)
 
 
-def _json_rows(text: str, path: Path) -> Rows:
+def _json_rows(text: str, path: Path, question: str | None) -> Rows:
     """From one JSON value, or else from one object a line."""
     try:
         whole = _parsed(text)
@@ -58,10 +68,6 @@ def _json_rows(text: str, path: Path) -> Rows:
             raise KvspliceError(f"{path} is not valid JSON: {first_line(error)}.") from None
         yield from _json_lines(text, path)
         return
-    if isinstance(whole, dict) and not isinstance(_question_in(whole), str):
-        for key in (key for key, value in whole.items() if isinstance(value, list) and len(value) > 0):
-            if column_name(key) != "question" or key.endswith("s"):
-                raise KvspliceError(f"{path} holds its rows inside {key[:40]!r}. Save that list as the whole file.")
     for number, entry in enumerate(whole if isinstance(whole, list) else [whole], 1):
         yield f"entry {number}", entry if isinstance(entry, dict) else {"question": entry}
 
@@ -85,8 +91,50 @@ def _parsed(text: str) -> Any:
     return json.loads(text, parse_float=str)
 
 
-def _question_in(row: dict[str, Any]) -> object:
-    return next((value for key, value in row.items() if column_name(key) == "question"), None)
+def _with_question(rows: Rows, path: Path, question: str | None) -> Rows:
+    """The objects that hold the questions, however deep `question` says that they lie."""
+    for number, (place, whole) in enumerate(rows):
+        *outer, name = question.split(".") if question and question not in whole else [question]
+        inner = list(_nested(whole, outer))
+        found = [{question_heading(key, name): value for key, value in row.items()} for row in inner]
+        if not number and not any(_has_question(row) for row in found):
+            raise _no_questions(path, question, whole)
+        for index, row in enumerate(found, 1):
+            yield (f"{place}, item {index} of {outer[-1]}" if outer else place), row
+
+
+def _nested(value: Any, keys: list[Any]) -> Iterator[dict[str, Any]]:
+    for entry in value if isinstance(value, list) else [value]:
+        if not isinstance(entry, dict):
+            continue
+        if not keys:
+            yield entry
+        elif keys[0] in entry:
+            yield from _nested(entry[keys[0]], keys[1:])
+
+
+def _has_question(row: dict[str, Any]) -> bool:
+    return any(column_name(key) == "question" and not isinstance(value, list | dict) for key, value in row.items())
+
+
+def _no_questions(path: Path, wanted: str | None, first: dict[str, Any]) -> KvspliceError:
+    places = list(dict.fromkeys(_text_places(first, _DEEPEST)))
+    for place in (place for place in places if "." in place and column_name(place.rpartition(".")[2]) == "question"):
+        return KvspliceError(f"{path} holds its questions inside other objects. Give --question-column {quote(place)}.")
+    for key in (key for key, value in first.items() if isinstance(value, list) and column_name(key) == "question"):
+        if all(isinstance(entry, str) for entry in first[key]):
+            return KvspliceError(f"{path} holds its rows inside {key[:40]!r}. Save that list as the whole file.")
+    return no_question_column(path, wanted, places, table=False)
+
+
+def _text_places(row: dict[str, Any], depth: int) -> Iterator[str]:
+    """The dotted keys of each text in `row`. A list is known by its first entry."""
+    for key, value in row.items():
+        entry = value[0] if isinstance(value, list) and value else value
+        if isinstance(entry, dict) and depth:
+            yield from (f"{key}.{place}" for place in _text_places(entry, depth - 1))
+        elif isinstance(value, str):
+            yield key
 
 
 def _opens_with_header(text: str) -> bool:
@@ -103,6 +151,8 @@ def _plain_list(text: str, path: Path) -> Rows:
     lines = [(number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if lines and column_name(lines[0][1]) == "question":
         del lines[0]
+    if len(lines) > 1 and all(_WITH_CELLS.search(line) for _, line in lines):
+        raise KvspliceError(f"Each line of {path} seems to be a table's row. If so, give --question-column 1.")
     marked = all(_LIST_MARK.match(line) for _, line in lines)
     for number, line in lines:
         question = _LIST_MARK.sub("", line, 1) if marked else line

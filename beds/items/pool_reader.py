@@ -13,7 +13,7 @@ from typing import Any
 
 from kvsplice.beds.items.pool import COLUMNS, Pool, Question
 from kvsplice.beds.items.pool_formats import read_rows
-from kvsplice.beds.items.pool_tables import UnknownText, column_name
+from kvsplice.beds.items.pool_tables import COLUMNS_NAMED, UnknownText, column_name
 from kvsplice.beds.items.text import normalise
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Turn
@@ -24,7 +24,6 @@ _ANSWERS = ("answer", "edited_answer", "donor_answer")
 _NEEDS = {"donor_question": "edited_question", "edited_answer": "edited_question", "donor_answer": "donor_question"}
 _FORBIDDEN = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufdd0-\ufdef]")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(NULL|DIV/0|VALUE|REF|NUM|SPILL|CALC)!)")
-_COLUMNS_NAMED = 10
 
 
 @cache
@@ -32,21 +31,25 @@ def built_in_pool() -> Pool:
     return read_pool(Path(__file__).parents[1] / "data" / "pool.csv")
 
 
-def choose_pool(path: Path | None, encoding: str = "utf-8", system: str | None = None) -> Pool:
+def choose_pool(
+    path: Path | None, encoding: str = "utf-8", system: str | None = None, question_column: str | None = None
+) -> Pool:
     """The file's pool or the built-in one, with `system` as the system prompt of the rows that have none."""
-    pool = read_pool(path, encoding) if path else built_in_pool()
+    if question_column and not path:
+        raise KvspliceError("--question-column needs --pool.")
+    pool = read_pool(path, encoding, question_column) if path else built_in_pool()
     try:
         return pool.with_system(_text(system, "system")) if system else pool
     except ValueError as error:
         raise KvspliceError(f"--system: {error}.") from None
 
 
-def read_pool(path: Path, encoding: str = "utf-8") -> Pool:
+def read_pool(path: Path, encoding: str = "utf-8", question_column: str | None = None) -> Pool:
     remarks: list[str] = []
     kept: dict[Question, Question] = {}
     unused: dict[str, None] = {}
     count = 0
-    for count, (place, row) in enumerate(read_rows(path, encoding, remarks), 1):
+    for count, (place, row) in enumerate(read_rows(path, encoding, remarks, question_column), 1):
         if count > MAX_QUESTIONS:
             raise KvspliceError(f"{path} has more than the limit of {MAX_QUESTIONS:,} questions.")
         try:
@@ -58,8 +61,8 @@ def read_pool(path: Path, encoding: str = "utf-8") -> Pool:
     if not kept:
         raise KvspliceError(f"{path} holds no questions.")
     if unused:
-        named = ", ".join(repr(name[:40]) for name in list(unused)[:_COLUMNS_NAMED])
-        remarks.append(f"these columns are only exported: {named}{' and more' * (len(unused) > _COLUMNS_NAMED)}")
+        named = ", ".join(repr(name[:40]) for name in list(unused)[:COLUMNS_NAMED])
+        remarks.append(f"these columns are only exported: {named}{' and more' * (len(unused) > COLUMNS_NAMED)}")
     return Pool(tuple(kept.values()), count - len(kept), tuple(f"In {path}, {remark}." for remark in remarks))
 
 
@@ -94,8 +97,8 @@ def _question(row: dict[str, Any]) -> Question:
             continue
         if column in values:
             raise ValueError(f"the {column} is given twice")
-        if column in _ANSWERS and isinstance(value, list):
-            value = value[0]
+        if column in _ANSWERS and _is_empty(value := _first_answer(value)):
+            continue
         values[column] = read_turns(value, column) if column in _TURNS else _text(value, column)
     others = {name.strip(): value for name, value in row.items() if column_name(name) not in COLUMNS and name.strip()}
     kept = {name: _as_exported(value, name) for name, value in others.items() if not _is_empty(value)}
@@ -109,6 +112,13 @@ def _question(row: dict[str, Any]) -> Question:
     if len(set(wordings)) < len(wordings):
         raise ValueError("two of this row's questions are the same, so nothing would be stale")
     return question
+
+
+def _first_answer(value: Any) -> Any:
+    """Reading-comprehension sets give a list of answers, or objects with each answer's `text` and its place."""
+    if isinstance(value, list) and value:
+        return _first_answer(value[0])
+    return _first_answer(value["text"]) if isinstance(value, dict) and "text" in value else value
 
 
 def _as_exported(value: object, column: str) -> str | None:

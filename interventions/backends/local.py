@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
@@ -16,12 +16,15 @@ from kvsplice.interventions.backends import devices
 from kvsplice.interventions.backends.cpu_kernels import describe_products, products_for
 from kvsplice.interventions.backends.delta_rule import defining_delta_rule, faster_delta_rule
 from kvsplice.interventions.backends.devices import SHARDED, free_bytes, spare_bytes
+from kvsplice.interventions.backends.hooks import EVERY_MODULE, user_hooks, without_user_hooks
 from kvsplice.interventions.backends.last_layer import last_mlp, only_where_read
+from kvsplice.interventions.backends.optional_kernels import describe_kernels, optional_kernels, without_kernels
 from kvsplice.interventions.backends.weights import load_weights
 from kvsplice.interventions.engine import SILENT, Listener
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
 from kvsplice.interventions.job import Job, Output
 from kvsplice.interventions.limits import DTYPE_BYTES, GIB, Limits, brief_on_a_cpu, sized_for
+from kvsplice.interventions.models.architecture import Architecture
 from kvsplice.interventions.models.checkpoint import Checkpoint
 from kvsplice.interventions.private import NNSIGHT_STATE, attending_by
 
@@ -54,6 +57,8 @@ class LocalBackend:
         self._cached_layers = cached_layers
         self._last_mlp = last_mlp(module) if cached_layers and device == "cpu" else None
         self._delta_rules = defining_delta_rule(module) if device == "cpu" else []
+        self._kernels = optional_kernels(module)
+        self._uses_kernels = device not in ("cpu", "mps") and dtype != "float32"
         self.limits = _limits(dtype, device, spare_bytes, module.num_parameters())
 
     @classmethod
@@ -90,10 +95,11 @@ class LocalBackend:
                 without_cudnn_attention(),
                 products_for(self.limits.dtype) if self.device == "cpu" else nullcontext(),
                 only_where_read(self.module, self._last_mlp, self._cached_layers) if self._last_mlp else nullcontext(),
+                nullcontext() if self._uses_kernels else without_kernels(self._kernels),
                 faster_delta_rule(self._delta_rules),
                 self._reporting_progress(job, listener),
             ):
-                return splice.execute(model, job, listener.on_output)
+                return splice.execute(model, job, listener.on_output, self.unobserved)
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
                 raise
@@ -101,6 +107,10 @@ class LocalBackend:
         gc.collect()
         (torch.mps if self.device == "mps" else torch.cuda).empty_cache()
         raise JobTooLarge(f"{self.device} ran out of memory.")
+
+    def unobserved(self) -> AbstractContextManager[None]:
+        """Around passes that are the engine's own business, and that no hook of the user's may see."""
+        return nullcontext()
 
     @contextmanager
     def _ready_model(self) -> Iterator[Any]:
@@ -122,37 +132,61 @@ class LocalBackend:
         return self.module.get_input_embeddings().register_forward_pre_hook(count)
 
     def describe(self) -> dict[str, Any]:
-        kernels = describe_products(self.limits.dtype) if self.device == "cpu" else "default"
-        kernels += ", own delta rule" if self._delta_rules else ""
         return {
             "backend": "local",
             "device": devices.device_name(self.device),
-            "kernels": f"{kernels}, last MLP only where read" if self._last_mlp else kernels,
+            "kernels": ", ".join(self._kernels_in_use()) or "default",
             "versions": {name: version(name) for name in ("torch", "transformers", "nnsight")},
         }
 
+    def _kernels_in_use(self) -> Iterator[str]:
+        if self.device == "cpu":
+            yield describe_products(self.limits.dtype)
+        if self._uses_kernels:
+            yield from describe_kernels(self._kernels)
+        if getattr(self.module, "use_kernels", False) and self.device != "cpu":
+            yield "kernels from the hub"
+        if self._delta_rules:
+            yield "own delta rule"
+        if self._last_mlp:
+            yield "last MLP only where read"
+
 
 class BorrowedBackend(LocalBackend):
-    """A model that the user owns, and gets back unchanged after each job.
+    """A model that the user owns, and gets back unchanged after each job."""
 
-    `attention` is the implementation that jobs need, whichever the model was loaded with.
-    """
-
-    def __init__(self, module: Any, attention: str) -> None:
+    def __init__(self, module: Any, architecture: Architecture) -> None:
         dtype, device = str(module.dtype).removeprefix("torch."), _device_of(module)
         if dtype not in DTYPE_BYTES:
             raise KvspliceError(f"The model computes in {dtype}: use {', '.join(DTYPE_BYTES)}.")
         super().__init__(module, dtype, device, spare_bytes(device, free_bytes(device), weights=0))
-        self._attention = attention
+        self._architecture = architecture
+
+    def is_hooked(self) -> bool:
+        """Whether the user's own code runs in the model now. Refuses a hook that no job can honour."""
+        hooks = user_hooks(self.module)
+        for mixer in self._architecture.mixers.values():
+            for path, name in hooks:
+                if path == EVERY_MODULE or path.endswith(f".{mixer['norm']}") or f".{mixer['path']}." in f"{path}.":
+                    raise KvspliceError(
+                        f"The hook {name} on {path} is inside a recurrent layer, which kvsplice runs apart from the "
+                        "pass. Put it on the decoder layer, or on a module with attention."
+                    )
+        return bool(hooks)
+
+    def unobserved(self) -> AbstractContextManager[None]:
+        return without_user_hooks(self.module)
 
     @contextmanager
     def _ready_model(self) -> Iterator[Any]:
+        # A hooked pass cannot be split to avoid torch's fault with one K/V head, which eager attention does not have.
+        at_fault = self._architecture.has_one_kv_head and user_hooks(self.module)
         # Not in inference mode: a tensor that the model kept from it could not be trained with.
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
             for part in self.module.modules():
                 stack.callback(_restore, part, {name: vars(part)[name] for name in _TOUCHED if name in vars(part)})
-            stack.enter_context(attending_by(self.module, self._attention))
+            stack.enter_context(attending_by(self.module, "eager" if at_fault else self._architecture.attention))
             yield nnsight.NNsight(self.module.eval())
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from kvsplice.interventions.errors import KvspliceError, first_line
+from kvsplice.interventions.errors import KvspliceError, first_line, refuse_broken_companion
 from kvsplice.interventions.models.architecture import model_class
 from kvsplice.interventions.models.checkpoint import Checkpoint
 from kvsplice.interventions.models.source import ADAPTER_CONFIG, Source
@@ -32,6 +32,8 @@ def load_weights(checkpoint: Checkpoint, dtype: str, device: str) -> Any:
             device_map=device,
             attn_implementation=checkpoint.architecture.attention,
             output_loading_info=True,
+            # transformers would fetch kernels from the hub on a GPU, and the proof covers only its own code.
+            use_kernels=False,
         )
     unused = [key for key in report["unexpected_keys"] if _belongs_to_the_computation(module, key)]
     _require_whole(name, report["missing_keys"], unused)
@@ -89,6 +91,7 @@ def _loading(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # safetensors, the hub, torch and each quantiser have their own error classes
+        refuse_broken_companion(error)
         raise KvspliceError(f"Cannot load the weights of {name}: {first_line(error)}") from error
     finally:
         set_tqdm_hook(previous)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from itertools import chain, count, groupby
 from typing import NamedTuple
 
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.states import WHOLE, Held, Part, State, Steering
+from kvsplice.interventions.states import WHOLE, Held, Ids, Part, State, Steering
 
 
 class Write(NamedTuple):
@@ -38,6 +39,10 @@ class Changes(NamedTuple):
     held: Held | None = None
     carried: Node | None = None
 
+    @property
+    def leaves_fresh(self) -> bool:
+        return not (self.writes or self.held)
+
 
 @dataclass(eq=False, slots=True)
 class Node:
@@ -59,6 +64,8 @@ class Node:
     carried: Node | None
     stage: int
     serial: int
+    whole_pass: list[Node] | None = None
+    """In an unpacked graph, the fresh tokens that go through the model with it."""
 
     @property
     def is_encoded(self) -> bool:
@@ -80,14 +87,26 @@ class Node:
 
 
 class Graph:
-    def __init__(self) -> None:
+    """The nodes of some states.
+
+    If it is `unpacked`, each stretch of a state's fresh tokens is a pass of its own, as in plain transformers, and
+    two states share a stretch only whole.
+    """
+
+    def __init__(self, *, unpacked: bool = False) -> None:
+        self._unpacked = unpacked
+        self._passes: dict[tuple[Node | None, int, Ids, tuple[Changes, ...]], list[Node]] = {}
         self._nodes: dict[tuple[Node | None, int, int, Changes], Node] = {}
         self._sources: dict[State, list[Node]] = {}
         self._starts: dict[State, list[Node]] = {}
+        self._serials = count()
         self.encoded_tokens = 0
 
-    def add(self, state: State) -> list[Node]:
-        """The node of each token of `state`."""
+    def add(self, state: State, decoded: Ids = ()) -> list[Node]:
+        """The node of each token of `state`, and of those that are `decoded` after it, one at a time."""
+        if self._unpacked:
+            return self._add_unpacked(state, decoded)
+        state = state.then(decoded) if decoded else state
         # Many queries put other tokens on top of the same spliced start, which is walked only once.
         ends = [*(span.start + span.length for span in state.spans), *(carry.index + 1 for carry in state.carries)]
         end = len(state.ids) if state.held else max(ends, default=0)
@@ -95,6 +114,29 @@ class Graph:
         if start not in self._starts:
             self._starts[start] = self._extended([], start, self._changes(start))
         return self._extended(self._starts[start], state, {})
+
+    def _add_unpacked(self, state: State, decoded: Ids) -> list[Node]:
+        changes, ids = self._changes(state), state.ids + decoded
+        by_index = [changes.get(index, _UNCHANGED) for index in range(len(ids))]
+        stretches = groupby(range(len(state.ids)), lambda index: by_index[index].leaves_fresh)
+        single_steps = ([index] for index in range(len(state.ids), len(ids)))
+        nodes: list[Node] = []
+        for indices in chain((list(stretch) for _, stretch in stretches), single_steps):
+            stretch = slice(indices[0], indices[-1] + 1)
+            parent, position = nodes[-1] if nodes else None, state.first_position + stretch.start
+            nodes += self._stretch(parent, position, ids[stretch], tuple(by_index[stretch]))
+        return nodes
+
+    def _stretch(self, parent: Node | None, position: int, ids: Ids, changes: tuple[Changes, ...]) -> list[Node]:
+        """Tokens in a row that are all fresh, or else all spliced."""
+        key = (parent, position, ids, changes)
+        if key not in self._passes:
+            nodes = self._passes[key] = []
+            for offset, (token, change) in enumerate(zip(ids, changes, strict=True)):
+                parent = self._new_node(parent, token, position + offset, change)
+                parent.whole_pass = nodes if parent.is_encoded else None
+                nodes.append(parent)
+        return self._passes[key]
 
     def _extended(self, start: list[Node], state: State, changes: dict[int, Changes]) -> list[Node]:
         nodes = list(start)
@@ -139,10 +181,14 @@ class Graph:
         key = (parent, token, position, changes)
         node = self._nodes.get(key)
         if node is None:
-            stage = max([parent.stage if parent else 0, *(source.stage + 1 for source in _sources(changes))])
-            key_position = _key_position(position, changes.writes)
-            node = self._nodes[key] = Node(parent, token, position, key_position, *changes, stage, len(self._nodes))
-            self.encoded_tokens += node.is_encoded
+            node = self._nodes[key] = self._new_node(parent, token, position, changes)
+        return node
+
+    def _new_node(self, parent: Node | None, token: int, position: int, changes: Changes) -> Node:
+        stage = max([parent.stage if parent else 0, *(source.stage + 1 for source in _sources(changes))])
+        key_position = _key_position(position, changes.writes)
+        node = Node(parent, token, position, key_position, *changes, stage, next(self._serials))
+        self.encoded_tokens += node.is_encoded
         return node
 
 
@@ -172,4 +218,6 @@ def needed(targets: list[Node]) -> list[Node]:
             pending.extend(_sources(node))
             if node.parent is not None:
                 pending.append(node.parent)
+            if node.whole_pass:
+                pending.append(node.whole_pass[-1])
     return sorted(seen, key=lambda node: (node.stage, node.serial))

@@ -43,10 +43,17 @@ _NOT_FINITE = "The model produced NaN or infinite values; try --dtype float32."
 
 
 class Plan:
-    def __init__(self, architecture: Architecture, queries: Iterable[Query] = ()) -> None:
+    """Queries on their way to one job.
+
+    If it is `unpacked`, the model gets the passes that plain transformers would give it: each stretch of fresh tokens
+    whole and alone, and then one token at a time.
+    """
+
+    def __init__(self, architecture: Architecture, queries: Iterable[Query] = (), *, unpacked: bool = False) -> None:
+        self._unpacked = unpacked
         self.architecture = architecture
         self.queries: list[Query] = []
-        self._graph = Graph()
+        self._graph = Graph(unpacked=unpacked)
         self._readers: list[Callable[[Output], Any]] = []
         self._scores: dict[tuple[Node, int], int] = {}
         self._tops: set[Node] = set()
@@ -72,7 +79,7 @@ class Plan:
     @property
     def decode_lengths(self) -> list[int]:
         """The most tokens that each decoded row may come to hold."""
-        return [len(query.state.ids) + _steps(query) for _, query in self._decodes]
+        return [len(query.state.ids) + len(query.written) + _steps(query) for _, query in self._decodes]
 
     def extend(self, queries: Iterable[Query]) -> None:
         for query in queries:
@@ -99,11 +106,12 @@ class Plan:
             case Generate():
                 self._admit_generation(query)
                 index = len(self._decodes)
-                self._decodes.append((self._last(query.state, room=_steps(query)), query))
+                last = self._nodes(query.state, query.written, room=_steps(query))[-1]
+                self._decodes.append((_readable(last), query))
                 self.decode_tokens += _steps(query)
                 return lambda output: _generation(output["generations"][index])
             case TopTokens():
-                nodes = self._nodes(query.state.then(query.ids))[len(query.state.ids) - 1 :]
+                nodes = self._nodes(query.state, query.ids)[len(query.state.ids) - 1 :]
                 self._tops.update(map(_readable, nodes))
                 return lambda output: tuple(output["top_tokens"][node.serial] for node in nodes)
             case Divergence():
@@ -156,17 +164,19 @@ class Plan:
             for ids in (closing.natural, closing.forced, closing.candidates):
                 self.architecture.admit_tokens(ids, "Each part of a closing")
 
-    def _nodes(self, state: State, room: int = 0) -> list[Node]:
-        self.architecture.admit(state, room)
-        return self._graph.add(state)
+    def _nodes(self, state: State, decoded: Ids = (), room: int = 0) -> list[Node]:
+        self.architecture.admit(state, len(decoded) + room)
+        if decoded:
+            self.architecture.admit_tokens(decoded, "A continuation")
+        return self._graph.add(state, decoded)
 
-    def _last(self, state: State, room: int = 0) -> Node:
-        return _readable(self._nodes(state, room)[-1])
+    def _last(self, state: State) -> Node:
+        return _readable(self._nodes(state)[-1])
 
     def _score(self, state: State, continuation: tuple[int, ...]) -> list[int]:
         self.architecture.admit_tokens(state.ids, "A state")
         self.architecture.admit_tokens(continuation, "A continuation")
-        nodes = self._nodes(state.then(continuation[:-1]))[len(state.ids) - 1 :]
+        nodes = self._nodes(state, continuation[:-1])[len(state.ids) - 1 :]
         pairs = zip(nodes, continuation, strict=False)
         return [self._scores.setdefault((_readable(node), token), len(self._scores)) for node, token in pairs]
 
@@ -175,6 +185,8 @@ class Plan:
         for (node, token), index in self._scores.items():
             tokens_at[node].append((token, index))
         compared = [node for pair in self._divergences for node in pair]
+        if self._unpacked:
+            compared += [node for node, _ in self._decodes]
         drafts = [self._draft(query, limits) for _, query in self._decodes]
         tops = {*self._tops, *(node for (node, _), own in zip(self._decodes, drafts, strict=True) if own)}
         targets = [*tokens_at, *compared, *tops, *(node.parent for node, _ in self._decodes if node.parent)]
@@ -183,8 +195,10 @@ class Plan:
         targets += [*(node for node, _ in self._recited), *(node.carried for node, _ in self._decodes if node.carried)]
 
         model, nodes = self.architecture, needed(targets)
+        # Plain transformers has logits for a pass's last token, and a hook may look for them.
+        tops.update(node.whole_pass[-1] for node in nodes if node.whole_pass)
         snapshots = Snapshots(nodes, limits.snapshot_worth) if model.mixers else None
-        schedule = Schedule(model.pass_columns, any(layer.heads == 1 for layer in model.cache), snapshots)
+        schedule = Schedule(model.pass_columns, model.has_one_kv_head, snapshots)
         schedule.encode(nodes, limits.pass_tokens, Readouts(tokens_at, set(compared), tops, self._attended))
         schedule.snapshots_at([node for node, _ in self._recited])
         for node, place in self._recited:
@@ -193,7 +207,7 @@ class Plan:
             schedule.append(reading)
         for ours, theirs in self._distances:
             schedule.append(Distance(ours + theirs))
-        starts = schedule.snapshots_at([node.follows for node, _ in self._decodes])
+        starts = schedule.snapshots_at([node if self._unpacked else node.follows for node, _ in self._decodes])
         schedule.end_with([self._decoding(batch, starts, drafts, limits) for batch in self._decode_batches(limits)])
         slots, snapshot_count, steps = schedule.allocate()
         copies = [step for step in schedule.steps if isinstance(step, Copy)]
@@ -233,6 +247,8 @@ class Plan:
         """What is tried of it. A recurrent state cannot go back to where a draft failed, and a server has its own."""
         if query.closing or query.sampler or limits.timed or self.architecture.mixers or self.architecture.pass_columns:
             return ()
+        if self._unpacked:
+            return ()
         draft = query.draft[: min(query.max_tokens - 1, limits.pass_tokens)]
         return draft if len(draft) > 1 else ()
 
@@ -240,7 +256,7 @@ class Plan:
         reads, rows = [], []
         for index in batch:
             node = self._decodes[index][0]
-            context = node.context()
+            context = [*node.context(), node] if self._unpacked else node.context()
             reads += [*context, node] if drafts[index] else context
             rows.append(self._decode_row(index, len(context), drafts[index]))
         return Decoding(reads, rows, [starts[index] for index in batch], limits.pass_tokens)
@@ -253,7 +269,7 @@ class Plan:
             "context": context,
             "snapshot": -1,
             "token": node.token,
-            "position": node.position,
+            "position": node.position + 1 if self._unpacked else node.position,
             "max_tokens": query.max_tokens,
             "max_steps": _steps(query),
             "stops": query.stops,
@@ -261,6 +277,7 @@ class Plan:
             "sampling": (sampler.temperature, sampler.step_seeds(query.max_tokens)) if sampler else None,
             "draft": draft,
             "first": node.serial,
+            "prefilled": self._unpacked,
         }
 
 

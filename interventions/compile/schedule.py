@@ -203,11 +203,11 @@ class Schedule:
         self._spliced: set[Node] = set()
 
     def encode(self, nodes: list[Node], pass_tokens: int, wanted: Readouts) -> None:
-        """Pack the fresh tokens of `nodes` into passes of even size, with no padding."""
+        """Pack the fresh tokens of `nodes` into passes of even size, with no padding. A whole pass is left as it is."""
         fresh = (node for node in nodes if node.is_encoded)
-        for _, group in itertools.groupby(fresh, key=lambda node: node.stage):
+        for _, group in itertools.groupby(fresh, key=lambda node: (node.stage, id(node.whole_pass))):
             stage = list(group)
-            size = math.ceil(len(stage) / math.ceil(len(stage) / pass_tokens))
+            size = len(stage) if stage[0].whole_pass else math.ceil(len(stage) / math.ceil(len(stage) / pass_tokens))
             for start in range(0, len(stage), size):
                 self._encode_pass(stage[start : start + size], wanted)
 
@@ -229,7 +229,7 @@ class Schedule:
 
     def _encode_pass(self, nodes: list[Node], wanted: Readouts) -> None:
         # torch before 2.14.1 would give the last token the first one's mask, on CUDA (pytorch/pytorch 191937).
-        if self._one_kv_head and len(nodes) > 1 and len(nodes) % 32 == 1:
+        if self._one_kv_head and not nodes[0].whole_pass and len(nodes) > 1 and len(nodes) % 32 == 1:
             for part in (nodes[:-1], nodes[-1:]):
                 self._encode_pass(part, wanted)
             return

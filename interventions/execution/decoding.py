@@ -21,6 +21,9 @@ def decode(run: Execution, step: Decode, encode: Callable[[Execution, Encode], N
     """`encode` runs a packed pass."""
     reads = iter(step["reads"])
     rows = [begun(row, [next(reads) for _ in range(row["context"] + bool(row["draft"]))]) for row in step["rows"]]
+    for row in (row for row in rows if row["prefilled"]):
+        log_probs = run["distributions"][row["first"]]
+        advance(row, int(log_probs.argmax()), log_probs)
     follow_drafts(run, step, rows, encode)
     publish(run, [row for row in rows if row["phase"] == "done"])
     if not (rows := [row for row in rows if row["phase"] != "done"]):

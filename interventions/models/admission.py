@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from kvsplice.interventions.errors import KvspliceError, first_line
+from kvsplice.interventions.errors import KvspliceError, first_line, refuse_broken_companion
 from kvsplice.interventions.models.architecture import Architecture
 
 _STATELESS_LAYERS = {"mlp", "moe"}
@@ -18,6 +18,7 @@ def admit(config: Any, name: str, *, anew: bool = False) -> Architecture:
     A process proves models that differ only in size once, unless `anew`.
     Raises `KvspliceError`, with the cause, for a model that cannot be spliced correctly.
     """
+    from kvsplice.interventions.backends.optional_kernels import optional_kernels, without_kernels
     from kvsplice.interventions.models.proof.mixers import recurrent_bytes
     from kvsplice.interventions.models.proof.reading import describe, skeleton, without_quantisation
     from kvsplice.interventions.models.proof.trial import prove
@@ -29,10 +30,14 @@ def admit(config: Any, name: str, *, anew: bool = False) -> Architecture:
         if not hasattr(config.get_text_config().per_layer_config[0], "num_attention_heads"):
             raise KvspliceError(_NO_ATTENTION)
         found = describe(model, prove(config, anew=anew))
-        return replace(found, recurrent_bytes=recurrent_bytes(model, found.mixers)) if found.mixers else found
+        if not found.mixers:
+            return found
+        with without_kernels(optional_kernels(model)):
+            return replace(found, recurrent_bytes=recurrent_bytes(model, found.mixers))
     except KvspliceError as error:
         raise KvspliceError(f"{name} cannot be spliced: {error}.") from None
     except Exception as error:  # An unknown architecture's own code can raise anything.
+        refuse_broken_companion(error)
         raise KvspliceError(
             f"{name} cannot be spliced: the engine could not be proved on a tiny model of its architecture, "
             f"{config.model_type} ({type(error).__name__}: {first_line(error)})."

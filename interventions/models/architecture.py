@@ -110,6 +110,11 @@ class Architecture:
         return max(layer.heads for layer in self.cache)
 
     @property
+    def has_one_kv_head(self) -> bool:
+        """Whether all the query heads of some layer share their keys."""
+        return any(layer.heads == 1 for layer in self.cache)
+
+    @property
     def moves_keys(self) -> bool:
         return MOVED_KEYS in self.proof.capabilities
 

@@ -9,12 +9,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from kvsplice.interventions.errors import KvspliceError, first_line
+from kvsplice.interventions.errors import KvspliceError, first_line, refuse_broken_companion
 from kvsplice.interventions.limits import weight_bytes
 from kvsplice.interventions.models.admission import admit
 from kvsplice.interventions.models.architecture import Architecture
+from kvsplice.interventions.models.fingerprint import fingerprint, sampled_fingerprint
 from kvsplice.interventions.models.source import ADAPTER_CONFIG, CONFIG, Source, find_source
-from kvsplice.interventions.models.source import FOLDER_REVISION as FOLDER_REVISION
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json")
 # transformers reads this one only for a processor.
@@ -48,6 +48,15 @@ class Checkpoint:
         """The commit of a plain hub model. Every other kind of revision has a label, which ends in a colon."""
         return None if ":" in self.revision else self.revision
 
+    def revision_now(self, of_folder: Callable[[Path], str] = fingerprint) -> str:
+        """What `revision` would be if its files were opened again."""
+        assert self.weights
+        return _revision(self.adapter or self.weights, self.weights, of_folder)
+
+    def former_revision(self) -> str:
+        """What a stored run folder may know it by, in place of `revision`."""
+        return self.revision_now(sampled_fingerprint)
+
     def weight_bytes(self, dtype: str) -> int:
         return self.quantised_bytes or weight_bytes(self.architecture, dtype)
 
@@ -56,11 +65,13 @@ def open_checkpoint(name: str, revision: str | None = None, admitting: Admitting
     try:
         return _open(find_source(name, revision), admitting)
     except OSError as error:
+        refuse_broken_companion(error)
         raise KvspliceError(
             f"Cannot load {name}: it is missing, gated or unreachable. Check the name, and for a gated "
             f"model accept its licence and set HF_TOKEN. ({first_line(error)})"
         ) from None
-    except (ValueError, ImportError) as error:
+    except (ValueError, ImportError, RuntimeError) as error:
+        refuse_broken_companion(error)
         raise KvspliceError(f"Cannot load {name}: {first_line(error)}") from None
 
 
@@ -88,7 +99,7 @@ def _open(source: Source, admitting: Admitting) -> Checkpoint:
         settings = GenerationConfig.from_pretrained(holder.name, revision=holder.commit)
     return Checkpoint(
         name=source.name,
-        revision=source.revision() + (f"+base:{weights.revision()}" if weights != source else ""),
+        revision=_revision(source, weights, fingerprint),
         tokenizer=tokenizer,
         architecture=architecture,
         eos_ids=eos_ids(tokenizer, settings),
@@ -97,6 +108,11 @@ def _open(source: Source, admitting: Admitting) -> Checkpoint:
         adapter=source if base else None,
         quantised_bytes=weights.weight_file_bytes() if quantised else None,
     )
+
+
+def _revision(source: Source, weights: Source, of_folder: Callable[[Path], str]) -> str:
+    own = source.revision(of_folder)
+    return own if weights == source else f"{own}+base:{weights.revision(of_folder)}"
 
 
 def _is_quantised(config: Any, name: str) -> bool:

@@ -10,13 +10,14 @@ from typing import Any
 
 import nnsight
 import torch
+from kvsplice.interventions.backends.hooks import user_hooks
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.admission import admit
 from kvsplice.interventions.models.checkpoint import Checkpoint, eos_ids, require_lora
-from kvsplice.interventions.private import forward_hooks, has_edits, module_of, uncompiled
+from kvsplice.interventions.private import has_edits, hook_tables, module_of, uncompiled
 from transformers import PreTrainedModel
 
-_REVISION = "weights:"
+_REVISION, _FORMER_REVISION = "memory:", "weights:"
 _NO_EFFECT_ON_LOGITS = ("_name_or_path", "architectures", "transformers_version", "use_cache")
 _ADAPTER_SWITCHES = ("active_adapters", "disable_adapters", "scaling")
 
@@ -42,11 +43,17 @@ def open_in_memory(model: Any, tokenizer: Any) -> tuple[Any, Checkpoint]:
     with torch.random.fork_rng(devices=[]):
         architecture = admit(config, name, anew=True)
     stops = eos_ids(tokenizer, getattr(module, "generation_config", None) or config.get_text_config())
-    return module, Checkpoint(name, current_revision(module, tokenizer), tokenizer, architecture, stops, config)
+    return module, Checkpoint(name, current_revision(module, tokenizer, stops), tokenizer, architecture, stops, config)
 
 
-def current_revision(module: Any, tokenizer: Any) -> str:
+def current_revision(module: Any, tokenizer: Any, stops: tuple[int, ...]) -> str:
     """A hash of the model as it is now. It reads every weight, since an edit may touch a single one."""
+    described = [former_revision(module, tokenizer), stops, tokenizer.special_tokens_map, user_hooks(module)]
+    return _REVISION + hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode()).hexdigest()[:16]
+
+
+def former_revision(module: Any, tokenizer: Any) -> str:
+    """What a stored run folder may know it by. That leaves out the stop tokens, and the tokenizer's special ones."""
     settings = {key: value for key, value in module.config.to_dict().items() if key not in _NO_EFFECT_ON_LOGITS}
     described = [settings, tokenizer.backend_tokenizer.to_str(), list(_attachments(module))]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode())
@@ -54,13 +61,13 @@ def current_revision(module: Any, tokenizer: Any) -> str:
         if tensor.is_meta:
             raise KvspliceError(f"The model's {name} is not in memory. Load it without offloading, or pass its name.")
         digest.update(tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
-    return _REVISION + digest.hexdigest()[:16]
+    return _FORMER_REVISION + digest.hexdigest()[:16]
 
 
 def _attachments(module: Any) -> Iterator[tuple[str, object]]:
     """What changes the computation without changing a weight: the user's hooks, by name, and adapters' switches."""
     for path, part in module.named_modules():
-        for hook in forward_hooks(part):
+        for hook in (hook for table in hook_tables(part) for hook in table.values()):
             if not str(getattr(hook, "__module__", "")).startswith("transformers."):
                 yield path, getattr(hook, "__qualname__", type(hook).__name__)
         if hasattr(part, "lora_A"):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.fingerprint import fingerprint
 
-FOLDER_REVISION = "files:"
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 _GGUF = (
@@ -29,9 +29,9 @@ class Source:
         """One of its files, downloaded if need be."""
         return _fetch(self.name, name, self.commit)
 
-    def revision(self) -> str:
+    def revision(self, of_folder: Callable[[Path], str] = fingerprint) -> str:
         """The hub commit, or a fingerprint of a folder's files."""
-        return self.commit or _fingerprint(Path(self.name))
+        return self.commit or of_folder(Path(self.name))
 
     def weight_file_bytes(self) -> int | None:
         """The size of its own weights as stored, found without downloading them. None if it has none."""
@@ -91,16 +91,3 @@ def _fetch(repository: str, name: str, revision: str | None) -> Path | None:
         _raise_exceptions_for_connection_errors=False,
     )
     return Path(found) if found else None
-
-
-def _fingerprint(folder: Path) -> str:
-    """Samples each file evenly: enough to tell fine-tunes apart without reading gigabytes."""
-    digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        if path.suffix in (".safetensors", ".bin") or path.name in (CONFIG, ADAPTER_CONFIG, "tokenizer.json"):
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(size // 512, 2**14)):
-                    file.seek(offset)
-                    digest.update(file.read(2**14))
-    return FOLDER_REVISION + digest.hexdigest()[:16]

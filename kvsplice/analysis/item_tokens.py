@@ -8,9 +8,8 @@ from typing import Annotated
 
 from pydantic import PlainSerializer
 
-from kvsplice.analysis.registration import registered_bed
+from kvsplice.analysis.registration import declared_design
 from kvsplice.analysis.results import Result
-from kvsplice.beds.core.bed import ProbedCell
 from kvsplice.beds.core.cells import Cell
 from kvsplice.beds.core.measurement import Measurement
 from kvsplice.beds.core.stored_names import given_name
@@ -18,7 +17,6 @@ from kvsplice.beds.items.item import Item, item_id, kind_of
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.checkpoint import open_checkpoint
-from kvsplice.interventions.models.source import FOLDER_REVISION
 from kvsplice.interventions.queries import Generate, Score
 from kvsplice.interventions.states import State
 from kvsplice.store.run import Run
@@ -51,7 +49,7 @@ def lay_out_item(run: Run, item: str, cell: str | None, probe: str | None, model
     """Rows that no declared design accounts for, as those of a withdrawn bed, are given without their tokens."""
     subject = _find_item(run, item)
     rows = [row for row in run.rows.values() if row.item == subject.item]
-    design = {(key.cell, key.probe): probed for probed in _declared(run) for key in probed.keys(subject)}
+    design = {(key.cell, key.probe): probed for probed in declared_design(run) for key in probed.keys(subject)}
     cells = [row.cell for row in rows]
     cell = cell or ("off_cached" if "off_cached" in cells or not cells else cells[-1])
     rows = _choose(_choose(rows, "cell", cell), "probe", probe)
@@ -83,16 +81,6 @@ def _find_item(run: Run, wanted: str) -> Item:
     raise KvspliceError(f"{run.path} has no item {wanted!r}. Its items: {', '.join(list(run.items)[:3]) or 'none'} …")
 
 
-def _declared(run: Run) -> list[ProbedCell]:
-    of_beds = [
-        probed
-        for record in run.manifest.judged_beds.values()
-        for readout in record.items
-        for probed in registered_bed(run, record).bed.design_for(readout)
-    ]
-    return of_beds + [probed for record in run.manifest.sweeps.values() for probed in record.design]
-
-
 def _choose(rows: list[Measurement], field: str, wanted: str | None) -> list[Measurement]:
     """A custom bed's cells and probes may be named without their stored suffix."""
     if wanted is None:
@@ -106,10 +94,9 @@ def _choose(rows: list[Measurement], field: str, wanted: str | None) -> list[Mea
 
 def _chat(run: Run, model: str | None) -> Chat:
     manifest = run.manifest
-    checkpoint = open_checkpoint(
-        model or manifest.model, None if manifest.revision.startswith(FOLDER_REVISION) else manifest.revision
-    )
-    if checkpoint.revision != manifest.revision:
+    is_hub_commit = ":" not in manifest.revision
+    checkpoint = open_checkpoint(model or manifest.model, manifest.revision if is_hub_commit else None)
+    if manifest.revision not in (checkpoint.revision, checkpoint.former_revision()):
         raise KvspliceError(f"{checkpoint.name} is not the model that {run.path} was measured on.")
     return Chat(checkpoint, manifest.layout or "as-generated")
 

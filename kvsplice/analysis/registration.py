@@ -9,13 +9,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 
+from kvsplice.analysis.parts import Coverage
 from kvsplice.beds.catalogue import BEDS, Registered, find_bed, withdrawal
+from kvsplice.beds.core.bed import ProbedCell
 from kvsplice.beds.core.stored_names import meaning
+from kvsplice.beds.custom import CustomEntry
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.prereg.document import REGISTRY, text_hash
-from kvsplice.prereg.entry import Entry
+from kvsplice.prereg.entry import BY_CLUSTER, Entry
 from kvsplice.prereg.tolerances import read_tolerances
-from kvsplice.store.manifest import BedRecord, bed_file
+from kvsplice.store.manifest import BedRecord, Manifest, bed_file
 from kvsplice.store.run import Run
 
 CHECKS = "checks"
@@ -67,12 +70,23 @@ def _is_measured(registered: Registered, readout: str, measured: set[tuple[str, 
 
 
 def registered_bed(run: Run, record: BedRecord) -> Registered:
-    return find_bed(run.path / bed_file(record.bed) if record.custom else record.bed)
+    return find_bed(run.path / bed_file(record.bed) if record.custom else record.bed, record.question_span)
+
+
+def declared_design(run: Run) -> list[ProbedCell]:
+    """Each probed cell of the folder's beds and sweeps. A withdrawn bed's rows have none."""
+    of_beds = [
+        probed
+        for record in run.manifest.judged_beds.values()
+        for readout in record.items
+        for probed in registered_bed(run, record).bed.design_for(readout)
+    ]
+    return of_beds + [probed for record in run.manifest.sweeps.values() for probed in record.design]
 
 
 def recorded_plan(run: Run, entry: Entry) -> Entry | None:
     """The version of `entry` that the run recorded before it measured, if it recorded any of them."""
-    recorded = _recorded_hash(run, entry.bed)
+    recorded = recorded_hash(run.manifest, entry.bed)
     if recorded == text_hash(entry.text):
         return entry.versions[0]
     return next((plan for plan in entry.versions if plan.hash == recorded), None)
@@ -82,17 +96,24 @@ def amendments(run: Run, entry: Entry) -> list[AmendmentOutcome]:
     """Where the run recorded no version of the entry, each amendment counts as later than its data."""
     plan = recorded_plan(run, entry)
     before = len(plan.amended_by) if plan else 0
-    return [AmendmentOutcome(a.date, a.reason, index >= before) for index, a in enumerate(entry.amended_by)]
+    # It is no amendment of a custom bed's author, and concerns only a plan that was recorded without it.
+    foreign = isinstance(entry, CustomEntry) and (plan is None or plan.by_cluster)
+    return [
+        AmendmentOutcome(amendment.date, amendment.reason, index >= before)
+        for index, amendment in enumerate(entry.amended_by)
+        if not (foreign and amendment is BY_CLUSTER)
+    ]
 
 
-def _recorded_hash(run: Run, name: str) -> str | None:
-    recorded = run.manifest.registry.get(name)
-    return _rules_by_file().get(recorded or "", recorded)
+def recorded_hash(manifest: Manifest, name: str) -> str | None:
+    """The hash that a folder recorded for an entry, as it is computed today."""
+    recorded = manifest.registry.get(name)
+    return _todays_hashes().get(recorded or "", recorded)
 
 
 @cache
-def _rules_by_file() -> dict[str, str]:
-    return tomllib.loads((REGISTRY / "file_hashes.toml").read_text(encoding="utf-8"))
+def _todays_hashes() -> dict[str, str]:
+    return tomllib.loads((REGISTRY / "stored_hashes.toml").read_text(encoding="utf-8"))
 
 
 def withdrawals(run: Run) -> dict[str, str]:
@@ -100,8 +121,8 @@ def withdrawals(run: Run) -> dict[str, str]:
     return {name: withdrawal(record.bed) for name, record in run.manifest.beds.items() if record.is_withdrawn}
 
 
-def departures(run: Run, registered: Registered, replies: str, n: int) -> list[str]:
-    """Why a result on `n` items is exploratory. Empty if it is the registered one."""
+def departures(run: Run, registered: Registered, replies: str, coverage: Coverage) -> list[str]:
+    """Why a result is exploratory. Empty if it is the registered one."""
     manifest, entry, settings = run.manifest, registered.entry, registered.entry.settings
     recorded = manifest.registry.get(entry.bed)
     found = {
@@ -110,9 +131,10 @@ def departures(run: Run, registered: Registered, replies: str, n: int) -> list[s
         ),
         "the entry has changed since this run recorded it": recorded is not None and not recorded_plan(run, entry),
         "the splice checks' tolerances have changed since this run recorded them": (
-            _recorded_hash(run, CHECKS) != read_tolerances().hash
+            recorded_hash(run.manifest, CHECKS) != read_tolerances().hash
         ),
-        f"{n} items, where {settings.items} are registered": n != settings.items,
+        f"it is only a part, with {coverage.counted}": coverage.is_part,
+        f"{coverage.asked} items, where {settings.items} are registered": coverage.asked != settings.items,
         f"seed {manifest.seed}, where {settings.seed} is registered": manifest.seed != settings.seed,
         f"item set {manifest.item_set} is not registered": manifest.item_set not in settings.item_sets,
         f"{replies} replies are not registered": replies not in settings.replies,

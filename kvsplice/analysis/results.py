@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -42,6 +42,18 @@ class Result(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
 
+@dataclass(frozen=True)
+class TermFigure:
+    """One figure that a contrast adds or takes away: a mean over the contrast's own items."""
+
+    sign: int
+    value: float
+    measure: str
+    """log_odds, probability, answers, or what a text gives. Where there is no cell, it is the figure's name."""
+    probes: list[str]
+    cell: str | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class ContrastResult(Estimate):
     label: str
@@ -54,6 +66,9 @@ class ContrastResult(Estimate):
     """The pool column whose absence leaves this contrast unmeasured."""
     flips: Flips | None = None
     """For a forced choice between two cells. For a share, they are those of its numerator."""
+    terms: list[TermFigure] = field(default_factory=list)
+    """The figures whose signed sum it is, divided by that of `over` if it is a share. A plain mean has none."""
+    over: list[TermFigure] = field(default_factory=list)
 
 
 class CutTexts(Result):
@@ -88,6 +103,8 @@ class ReadoutResult(Result):
     rules: list[RuleOutcome]
     n: int
     items_asked: int
+    part: str | None
+    """If the folder lacks some of those items: how many it has, and what finishes it."""
     exploratory: bool
     departures: list[str]
     """How the run departs from its registry entry, which makes it exploratory."""
@@ -128,6 +145,7 @@ class BedResult(Result):
     n: int
     exploratory: bool
     departures: list[str]
+    part: str | None
     primary_readout: str
     primary_contrast: str
     entry_hash: str
@@ -184,6 +202,8 @@ class SweepResult(Result):
     probe: str
     model: str
     n: int
+    part: str | None = None
+    """If the folder lacks some of the items that were asked for: how many it has, and what finishes it."""
     exploratory: bool = True
     method: str = "cache surgery: the reply's other layers stay frozen and do not respond"
     checks: CheckSummary

@@ -6,6 +6,7 @@ from dataclasses import asdict
 
 import numpy as np
 
+from kvsplice.analysis.parts import sweep_coverage
 from kvsplice.analysis.results import Band, ChosenPart, SiteShares, SweepResult, check_summary
 from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED
@@ -46,6 +47,7 @@ def sweep_result(run: Run, name: str, record: SweepRecord) -> SweepResult:
         probe=probe.name,
         model=run.manifest.model,
         n=full_effect.n,
+        part=sweep_coverage(run, name, record).warning,
         checks=check_summary(run),
         warnings=warnings,
         full_effect=full_effect,

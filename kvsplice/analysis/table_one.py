@@ -56,6 +56,8 @@ class TableOneLine:
     published: bool = False
     label: str = ""
     """What a bed's own contrast compares. It is empty in the study's rows."""
+    part: str = ""
+    """If the folder lacks some of the items that were asked for: how many it has, and what finishes it."""
 
     @property
     def cells(self) -> tuple[float | None, ...]:
@@ -99,6 +101,7 @@ def _own(bed: BedResult, model: str) -> Iterator[TableOneLine]:
                 unit=contrast.unit,
                 verdict=result.verdict if is_primary else role,
                 exploratory=result.exploratory,
+                part=result.part or "",
                 label=contrast.label,
             )
 
@@ -130,6 +133,7 @@ def _measured(claim: Claim, results: Mapping[str, BedResult], model: str) -> Ite
                 unit=contrast.unit,
                 verdict=verdict,
                 exploratory=result.exploratory,
+                part=result.part or "",
                 follows=FOLLOWS.get(verdict, ""),
             )
 

@@ -7,13 +7,17 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import asdict, replace
 from typing import Any, Literal
 
+import numpy as np
+
+from kvsplice.analysis.parts import Coverage
 from kvsplice.analysis.registration import amendments, departures, recorded_plan, registered_bed
-from kvsplice.analysis.results import BedResult, ContrastResult, CutTexts, ReadoutResult, check_summary
+from kvsplice.analysis.results import BedResult, ContrastResult, CutTexts, ReadoutResult, TermFigure, check_summary
 from kvsplice.beds.catalogue import Registered
 from kvsplice.beds.core.analysis import Analysis, Contrast
 from kvsplice.beds.core.base_rates import CellFigures, base_rates
 from kvsplice.beds.core.bed import Bed
 from kvsplice.beds.core.classify import UNDECIDED
+from kvsplice.beds.core.columns import Column
 from kvsplice.beds.core.measurement import AnswerFields, Measurement
 from kvsplice.beds.core.probes import THINKING, FreeText
 from kvsplice.beds.items.item import Item
@@ -64,6 +68,7 @@ def bed_result(run: Run, registered: Registered, replies: str, counts: Mapping[s
         n=primary.n,
         exploratory=primary.exploratory,
         departures=primary.departures,
+        part=primary.part,
         primary_readout=primary_readout,
         primary_contrast=primary.primary_contrast,
         entry_hash=entry.hash,
@@ -109,7 +114,8 @@ def _readout(run: Run, registered: Registered, replies: str, readout: str, count
         meaning = f"The primary contrast needs the pool column {needs[primary]}, so there is no verdict."
     routes = (row.route for cell, probe in design for rows in analysis.rows(probe, cell) for row in rows)
     reasoning = next(filter(None, routes), None)
-    reasons, cut = departures(run, registered, replies, n), cut_texts(analysis, bed, primary)
+    coverage = Coverage(f"{result_name(entry.bed, replies)} in {readout}", n, count, run.manifest.shard)
+    reasons, cut = departures(run, registered, replies, coverage), cut_texts(analysis, bed, primary)
     if as_registered not in (None, judgement.verdict):
         reasons.append("an amendment that came after the data changed the verdict")
     notes = [*_readout_notes(registered, readout), *analysis.notes, *[_PROMPTED] * (reasoning == "prompted")]
@@ -125,6 +131,7 @@ def _readout(run: Run, registered: Registered, replies: str, readout: str, count
         rules=judgement.rules,
         n=n,
         items_asked=count,
+        part=coverage.warning,
         exploratory=bool(reasons),
         departures=reasons,
         contrasts={name: _contrast(c, name in withheld, needs.get(name)) for name, c in analysis.contrasts.items()},
@@ -132,12 +139,15 @@ def _readout(run: Run, registered: Registered, replies: str, readout: str, count
         cut=cut,
         moved_items=sum(bool(item.unequal_lengths) for item in analysis.items),
         reasoning=reasoning,
-        notes=notes + item_notes(analysis, bed, count, needs),
+        notes=notes + item_notes(analysis, bed, needs),
     )
 
 
 def _contrast(contrast: Contrast, withheld: bool, needs: str | None) -> ContrastResult:
     estimate = Estimate(contrast.estimate.n) if withheld else contrast.estimate
+    terms, *divisor = (
+        _term_figures(contrast, column) if estimate.n and not withheld else [] for column in contrast.columns
+    )
     return ContrastResult(
         **asdict(estimate),
         label=contrast.label,
@@ -146,7 +156,24 @@ def _contrast(contrast: Contrast, withheld: bool, needs: str | None) -> Contrast
         withheld=withheld,
         needs=needs,
         flips=None if withheld else contrast.flips,
+        terms=terms,
+        over=divisor[0] if divisor else [],
     )
+
+
+def _term_figures(contrast: Contrast, column: Column) -> list[TermFigure]:
+    """An item that lacks any of the contrast's terms is left out of them all, as it is of the contrast."""
+    counted = ~np.isnan([own.values for own in contrast.columns]).any(axis=0)
+    return [
+        TermFigure(
+            sign=term.sign,
+            value=float(term.values[counted].mean()),
+            measure=term.measure,
+            probes=[probe.name for probe in term.probes],
+            cell=term.cell.name if term.cell else None,
+        )
+        for term in column.terms
+    ]
 
 
 def _readout_notes(registered: Registered, readout: str) -> list[str]:
@@ -181,7 +208,7 @@ def cut_texts(analysis: Analysis, bed: Bed, primary: str) -> list[CutTexts]:
     ]
 
 
-def item_notes(analysis: Analysis, bed: Bed, asked: int, needs: Mapping[str, str]) -> list[str]:
+def item_notes(analysis: Analysis, bed: Bed, needs: Mapping[str, str]) -> list[str]:
     items = analysis.items
     answers = [analysis.given(probe, cell) for cell, probe in bed.design if isinstance(probe, FreeText)]
     undecided = sum(any(given and given.what == UNDECIDED for given in own) for own in zip(*answers, strict=True))
@@ -196,9 +223,7 @@ def item_notes(analysis: Analysis, bed: Bed, asked: int, needs: Mapping[str, str
         ),
         "items have a copy that lacks what tells their questions apart, and is classed as other": undecided,
     }
-    unfinished = asked - len(items)
-    notes = [f"{unfinished} of {asked} items are unfinished and left out; rerun to resume."] * bool(unfinished)
-    notes += [f"{count} of {len(items)} {what}." for what, count in counts.items() if count]
+    notes = [f"{count} of {len(items)} {what}." for what, count in counts.items() if count]
     for column in dict.fromkeys(needs.values()):
         contrasts = ", ".join(name for name in needs if needs[name] == column)
         notes.append(f"Not measured, since no item has a usable {column}: {contrasts}.")

@@ -27,17 +27,21 @@ class Conversation:
     """For each token, whose K/V it holds: fresh, stale, patched, mixed or steered."""
     first_stale: int | None = None
     """Where `stale` starts to differ from a fresh state, if it is known to."""
+    cut_turn: int | None = None
+    """The turn that the model was still writing when it reached its limit of tokens."""
 
     @classmethod
     def empty(cls, chat: Chat, *, thinking: bool = False) -> Conversation:
         return cls(Layout(chat, thinking), State(()), State(()), ())
 
-    def then(self, turns: tuple[Turn, ...], written: Ids | None = None) -> Conversation:
+    def then(self, turns: tuple[Turn, ...], written: Ids | None = None, *, cut: bool = False) -> Conversation:
+        """With more turns. The last may be given as the tokens that the model has `written`, which may be `cut`."""
         layout = self.layout.then(turns, written)
         new = layout.ids[len(self.layout.ids) :]
         state = self.state.then(new)
         stale = state if self.stale is self.state else self.stale.then(new)
-        return Conversation(layout, state, stale, self.holders + (FRESH,) * len(new), self.first_stale)
+        cut_turn = len(layout.turns) - 1 if cut else self.cut_turn
+        return Conversation(layout, state, stale, self.holders + (FRESH,) * len(new), self.first_stale, cut_turn)
 
     def before(self, pending: tuple[Turn, ...]) -> Conversation:
         """With turns that will stand between it and any probe."""
@@ -58,7 +62,8 @@ class Conversation:
         unchanged = layout.ids == old and {*self.holders[start:end]} <= {FRESH}
         after = tuple("stale" if holder == FRESH and not unchanged else holder for holder in self.holders[end:])
         holders = self.holders[:start] + (FRESH,) * (new_end - start) + after
-        return _made(layout, State(layout.ids, spans), holders)
+        made = self._made(layout, State(layout.ids, spans), holders)
+        return replace(made, cut_turn=None) if turn == self.cut_turn else made
 
     def patched(self, turn: int, source: Conversation) -> Conversation:
         ours, theirs = self.layout.text_of(turn), source.layout.text_of(source.layout.turn_index(turn))
@@ -67,14 +72,14 @@ class Conversation:
                 f"Turn {turn} has {len(ours)} tokens here and {len(theirs)} in the source. A patch takes one for each."
             )
         state = self.state.frozen().overlaid(Span(ours.start, len(ours), source.state, theirs.start))
-        return _made(self.layout, state, self._holding(ours, "patched"))
+        return self._made(self.layout, state, self._holding(ours, "patched"))
 
     def refreshed(self, turn: int, tokens: Sequence[int] | slice | None) -> Conversation:
         text = self.layout.text_of(turn)
         if isinstance(tokens, Sequence) and (wrong := [t for t in tokens if not -len(text) <= t < len(text)]):
             raise KvspliceError(f"Turn {turn} has no token {wrong[0]}: it has {len(text)}.")
         chosen = {text[t] for t in tokens} if isinstance(tokens, Sequence) else {*text[tokens or slice(None)]}
-        return _made(self.layout, self.state.refreshed(chosen), self._holding(chosen, FRESH))
+        return self._made(self.layout, self.state.refreshed(chosen), self._holding(chosen, FRESH))
 
     def recomputed(self) -> Conversation:
         return replace(self, state=State(self.layout.ids), holders=(FRESH,) * len(self.holders))
@@ -105,6 +110,6 @@ class Conversation:
     def _holding(self, positions: Collection[int], holder: str) -> tuple[str, ...]:
         return tuple(holder if index in positions else own for index, own in enumerate(self.holders))
 
-
-def _made(layout: Layout, state: State, holders: tuple[str, ...]) -> Conversation:
-    return Conversation(layout, state, state, holders, next((i for i, own in enumerate(holders) if own != FRESH), None))
+    def _made(self, layout: Layout, state: State, holders: tuple[str, ...]) -> Conversation:
+        first_stale = next((index for index, holder in enumerate(holders) if holder != FRESH), None)
+        return Conversation(layout, state, state, holders, first_stale, self.cut_turn)

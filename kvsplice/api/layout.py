@@ -62,7 +62,7 @@ class Layout:
         """From 0. None stands for `reply`, and a negative number counts from the end."""
         if turn is None:
             return self.reply
-        if not isinstance(turn, Integral) or not -len(self.turns) <= turn < len(self.turns):
+        if isinstance(turn, bool) or not isinstance(turn, Integral) or not -len(self.turns) <= turn < len(self.turns):
             raise KvspliceError(f"There is no turn {turn!r}: this conversation has 0 to {len(self.turns) - 1}.")
         return int(turn) % len(self.turns)
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Sequence, Sized
 from typing import Any
 
+from kvsplice.api.arguments import checked
 from kvsplice.api.conversation import Conversation
 from kvsplice.api.layout import Layout, Messages
 from kvsplice.api.questions import Answer, WrittenAnswer, answer_all, forced_choice, scored
-from kvsplice.api.state import Change, StaleState, applied, ask_each, make_states, require_own
+from kvsplice.api.state import Change, Draw, StaleState, applied, ask_each, make_states, require_own
+from kvsplice.beds.items.item import REPLY_TOKENS
 from kvsplice.beds.items.pool_reader import read_turns
 from kvsplice.handle import BorrowedHandle, ModelHandle, ModelOptions
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Surroundings, Turn
+from kvsplice.interventions.queries import Generation
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.tasks.beds import reply_query
 
@@ -43,6 +47,7 @@ class Model:
         turns = Layout(self._handle.chat).read(messages)
         return self._states([(lambda own: own.then(turns),)])[0]
 
+    @checked
     def splice(
         self,
         question: str,
@@ -52,18 +57,27 @@ class Model:
         system: str | None = None,
         before: Turns = (),
         after: Turns = (),
+        max_tokens: int = REPLY_TOKENS,
     ) -> StaleState:
         """A conversation that shows `visible`, while the reply keeps the K/V that it had after `question`.
 
-        By default the reply is the model's own greedy one. If the two questions differ in token length, the
-        reply's keys are rotated to their new positions. `before` are turns before the question, and `after`
-        turns between the reply and the probe: whole exchanges, user first, as texts or as messages.
+        By default the reply is the model's own greedy one, of at most `max_tokens`. The state's `reply_cut` says
+        whether it reached them. If the two questions differ in token length, the reply's keys are rotated to their
+        new positions. `before` are turns before the question, and `after` turns between the reply and the probe:
+        whole exchanges, user first, as texts or as messages.
         """
         pair = (question, visible) if reply is None else (question, visible, reply)
-        return self.splice_all([pair], system=system, before=before, after=after)[0]
+        return self.splice_all([pair], system=system, before=before, after=after, max_tokens=max_tokens)[0]
 
+    @checked
     def splice_all(
-        self, pairs: Iterable[Sequence[str]], *, system: str | None = None, before: Turns = (), after: Turns = ()
+        self,
+        pairs: Iterable[Sequence[str]],
+        *,
+        system: str | None = None,
+        before: Turns = (),
+        after: Turns = (),
+        max_tokens: int = REPLY_TOKENS,
     ) -> list[StaleState]:
         """A state for each (question, visible) or (question, visible, reply)."""
         chat, pairs = self._handle.chat, list(pairs)
@@ -75,17 +89,23 @@ class Model:
         except ValueError as error:
             raise KvspliceError(f"{error}.") from None
         unanswered = dict.fromkeys(pair[0] for pair in pairs if len(pair) == 2)
-        jobs = self._handle.engine.stream((question, [reply_query(chat, question, around)]) for question in unanswered)
-        written = {question: reply.ids for job in jobs for question, (reply,) in job}
+        queries = ((question, [reply_query(chat, question, around, max_tokens)]) for question in unanswered)
+        written = {question: reply for job in self._handle.engine.stream(queries) for question, (reply,) in job}
         earlier = (*[Turn("system", around.system)] * bool(around.system), *around.before)
 
         def spliced(question: str, visible: str, reply: str | None = None) -> tuple[Change, ...]:
-            ids = written[question] if reply is None else chat.encode_reply(reply)
-            turns = (*earlier, Turn("user", question), Turn("assistant", chat.decode(ids)))
-            return (lambda own: own.then(turns, ids).edited(len(earlier), visible).before(around.after),)
+            answer = written[question] if reply is None else Generation(chat.encode_reply(reply), truncated=False)
+            turns = (*earlier, Turn("user", question), Turn("assistant", chat.decode(answer.ids)))
+
+            def make(empty: Conversation) -> Conversation:
+                answered = empty.then(turns, answer.ids, cut=answer.truncated)
+                return answered.edited(len(earlier), visible).before(around.after)
+
+            return (make,)
 
         return self._states([spliced(*pair) for pair in pairs])
 
+    @checked
     def ask_all(
         self,
         states: Iterable[StaleState],
@@ -96,11 +116,17 @@ class Model:
         seed: int | Sequence[int] | None = None,
         think: bool | int = False,
     ) -> list[WrittenAnswer]:
-        """`text` is one probe, or one for each state, and so is `seed`."""
+        """Each state's answer, as its `ask` gives it. `text` is one probe, or one for each state, and so is `seed`.
+
+        Under one seed, states draw independently, and each draws the same in any batch. A state that is listed again
+        with the same probe and that one seed draws a further sample.
+        """
         states = self._own(states)
-        asked = zip(states, _one_each(text, states, "probes"), _one_each(seed, states, "seeds"), strict=True)
+        texts = _one_each(text, states, "probes")
+        asked = zip(states, texts, _draws(states, texts, seed), strict=True)
         return ask_each(self._handle, list(asked), max_tokens, temperature, think)
 
+    @checked
     def choose_all(
         self,
         states: Iterable[StaleState],
@@ -143,6 +169,19 @@ class Model:
         ]
 
 
+def _draws(states: Sequence[StaleState], texts: Sequence[Any], seed: int | Sequence[int] | None) -> list[Draw | None]:
+    draws: list[Draw | None] = []
+    taken: Counter[tuple[str, str]] = Counter()
+    for state, text, own_seed in zip(states, texts, _one_each(seed, states, "seeds"), strict=True):
+        if own_seed is not None and not hasattr(own_seed, "__index__"):
+            raise KvspliceError(f"A seed is a whole number, and {own_seed!r} is not one.")
+        asked = (state._digest, str(text))
+        draws.append(None if own_seed is None else (int(own_seed), taken[asked]))
+        if not isinstance(seed, Iterable):
+            taken[asked] += 1
+    return draws
+
+
 def _one_each(given: Any, states: Sized, what: str) -> list[Any]:
     """`given` is one value for all the states, or a value for each."""
     values = [given] * len(states) if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
@@ -151,6 +190,7 @@ def _one_each(given: Any, states: Sized, what: str) -> list[Any]:
     return values
 
 
+@checked
 def load(
     model: Any = None,
     *,

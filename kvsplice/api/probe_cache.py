@@ -49,7 +49,13 @@ def batched_inputs(engine: Engine, probed: Sequence[tuple[Conversation, str | No
     if not probed:
         raise KvspliceError("A batch needs at least one state.")
     states = [conversation.probed(text) for conversation, text in probed]
-    new = min(len(state.ids) - len(own.state.ids) for state, (own, _) in zip(states, probed, strict=True))
+    probe_lengths = {len(state.ids) - len(own.state.ids) for state, (own, _) in zip(states, probed, strict=True)}
+    if len(probe_lengths) > 1 and engine.is_hooked():
+        raise KvspliceError(
+            "model_inputs_all would put the start of the longer probes through your hook as a pass of its own. "
+            "Give probes of one token length, call model_inputs for each state, or add the hook afterwards."
+        )
+    new = min(probe_lengths)
     width, model = max(len(state.ids) for state in states), engine.architecture
 
     def reading(state: State) -> Asking[Any]:

@@ -73,19 +73,20 @@ def written(
     def generated(queries: Iterable[Generate]) -> list[Generation]:
         return answer_all(engine, (Asking([query], itemgetter(0)) for query in queries))
 
+    reasoning: list[Ids] = [()] * len(asked)
     if trace_tokens:
         closing = chat.thinking_closing((0,))
         traces = generated(
             Generate(state, trace_tokens, chat.stops, closing, own and replace(own, seed=f"{own.seed}, trace"))
             for state, own in zip(states, samplers, strict=True)
         )
-        endings = (closing.forced if trace.truncated else closing.natural for trace in traces)
-        states = [state.then(trace.ids + end) for state, trace, end in zip(states, traces, endings, strict=True)]
+        reasoning = [trace.ids + (closing.forced if trace.truncated else closing.natural) for trace in traces]
         if closing.only_after:
             # The first token of a longer closing tag was written with the trace.
             traces = [trace if trace.truncated else replace(trace, ids=trace.ids[:-1]) for trace in traces]
     answers = generated(
-        Generate(state, max_tokens, chat.stops, None, own) for state, own in zip(states, samplers, strict=True)
+        Generate(state, max_tokens, chat.stops, sampler=sampler, written=thought)
+        for state, sampler, thought in zip(states, samplers, reasoning, strict=True)
     )
     return [WrittenAnswer.of(chat, *pair) for pair in zip(answers, traces, strict=True)]
 

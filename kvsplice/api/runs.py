@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import to_jsonable_python
 
 from kvsplice.analysis.verdicts import stored_bed_result
+from kvsplice.api.arguments import checked
 from kvsplice.api.model import Model
+from kvsplice.audit.coverage import parts_of
 from kvsplice.audit.rows import AuditRows
 from kvsplice.beds.catalogue import find_bed
 from kvsplice.beds.core.stored_names import given_name
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
+@checked
 def run_bed(
     bed: str | Path,
     model: Model,
@@ -46,6 +49,7 @@ def run_bed(
     item_set: int = 1,
     pool: str | Path | None = None,
     encoding: str = "utf-8",
+    question_column: str | int | None = None,
     system: str | None = None,
     out: str | Path | None = None,
     progress: bool = True,
@@ -55,15 +59,17 @@ def run_bed(
         raise KvspliceError("run_bed takes a model from kvsplice.load(), not a name.")
     if readout not in (None, "letters", "words", "both"):
         raise KvspliceError(f"Unknown readout {readout!r}: use letters, words or both.")
-    questions = choose_pool(Path(pool).expanduser() if pool else None, encoding, system)
+    column = None if question_column is None else str(question_column)
+    questions = choose_pool(Path(pool).expanduser() if pool else None, encoding, system, column)
     for remark in questions.remarks:
-        warnings.warn(remark, stacklevel=2)
+        warnings.warn(remark, stacklevel=3)
     sampling = Sampling(questions, items, seed, item_set, replies)
     experiment = Experiment(model._handle, sampling, Path(out).expanduser() if out else None)
     experiment.add_bed(find_bed(bed), readout)
     return experiment.run(shown=progress).beds[0].model_dump(mode="json")
 
 
+@checked
 def run_audit(
     cases: Iterable[Any],
     model: Model,
@@ -84,7 +90,9 @@ def run_audit(
     if not isinstance(model, Model):
         raise KvspliceError("run_audit takes a model from kvsplice.load(), not a name.")
     limits = {
-        "cases must be a list of cases, requests or conversations": not isinstance(cases, str | Path | Mapping),
+        "cases must be a list of cases, requests or conversations": (
+            isinstance(cases, Iterable) and not isinstance(cases, str | Path | Mapping)
+        ),
         f"edit must be {' or '.join(EDITS)}": edit in (None, *EDITS),
         "turns must be 1 or more": turns >= 1,
         f"max_tokens must be from 1 to {MAX_TOKENS:,}": 1 <= max_tokens <= MAX_TOKENS,
@@ -106,6 +114,7 @@ def run_audit(
     return {**to_jsonable_python(summary), "answers": to_jsonable_python(answers)}
 
 
+@checked
 def plot_bed(
     run: str | Path, bed: str, *, readout: str | None = None, contrasts: Sequence[str] = (), ax: Axes | None = None
 ) -> Axes:
@@ -130,12 +139,16 @@ def plot_bed(
     return ax
 
 
+@checked
 def load_run(run: str | Path) -> pd.DataFrame:
     """A run folder's measurements: one row per item, cell, probe and order."""
-    frame = measurements_frame(Run.read(Path(run).expanduser()))
+    stored = Run.read(Path(run).expanduser())
+    frame = measurements_frame(stored)
+    for part in parts_of(stored):
+        warnings.warn(str(part.warning), stacklevel=3)
     if apart := [name for column in ("cell", "probe") for name in frame[column].unique() if name != given_name(name)]:
         warnings.warn(
-            f"A name has several meanings in this run, so these keep a suffix: {', '.join(apart)}.", stacklevel=2
+            f"A name has several meanings in this run, so these keep a suffix: {', '.join(apart)}.", stacklevel=3
         )
     return frame
 

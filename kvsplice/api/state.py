@@ -7,9 +7,11 @@ import operator
 import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
+from kvsplice.api.arguments import Indices, checked, indices
 from kvsplice.api.conversation import FRESH, Conversation
 from kvsplice.api.layout import Messages
 from kvsplice.api.questions import Answer, Asking, T, WrittenAnswer, answer_all, forced_choice, scored, written
@@ -23,14 +25,16 @@ if TYPE_CHECKING:
     import pandas as pd
     from torch import Tensor
 
-Indices = int | Iterable[int] | None
 Change = Callable[[Conversation], Conversation]
+Draw = tuple[int, int]
+"""A seed, and which of its samples is meant."""
 
 
 class StaleState:
     """A conversation with a cache that need not agree with it. No method changes it: some return a new one.
 
-    Turns count from 0 over the messages given. Where a `turn` may be left out, it is the last reply.
+    Turns count from 0 over the messages given. Where a `turn` may be left out, it is the last reply. `reply` is that
+    reply's text, and `reply_cut` says whether the model reached its limit of tokens before it had ended it.
     """
 
     def __init__(self, handle: ModelHandle, conversation: Conversation, changes: tuple[Change, ...]) -> None:
@@ -38,16 +42,21 @@ class StaleState:
         self._handle, self._conversation, self._changes = handle, conversation, changes
         self._layout = layout = conversation.layout
         self.reply = layout.turns[layout.reply].content
+        self.reply_cut = layout.reply == conversation.cut_turn
+        self._digest = conversation.state.digest
 
     def __repr__(self) -> str:
         holders = {self._conversation.holders[index] for index in self._layout.text_of(self._layout.reply)}
-        return f"<kvsplice.StaleState, {' and '.join(sorted(holders)) or 'empty'} reply {self.reply!r}>"
+        cut = ", cut at its limit" if self.reply_cut else ""
+        return f"<kvsplice.StaleState, {' and '.join(sorted(holders)) or 'empty'} reply {self.reply!r}{cut}>"
 
+    @checked
     def edit(self, turn: int, text: str) -> StaleState:
         """That turn shows `text`. It is encoded fresh up to the next turn's text, and all after that keeps its K/V."""
         index = self._layout.turn_index(turn)
         return self._with(lambda own: own.edited(index, text))
 
+    @checked
     def patch(self, turn: int, source: StaleState) -> StaleState:
         """That turn's text takes the K/V that `source` holds for its own, token for token. All else stays."""
         index = self._layout.turn_index(turn)
@@ -59,21 +68,23 @@ class StaleState:
         turns = self._layout.read(messages)
         return self._with(lambda own: own.then(turns))
 
+    @checked
     def refresh(self, turn: int | None = None, tokens: Indices | slice = None) -> StaleState:
         """Some tokens of a turn are encoded again, on top of what precedes them. All others keep their K/V.
 
-        `tokens` count within the turn's text, and negative ones from its end. By default they are all of them.
+        `tokens` count within the turn's text, and negative ones from its end. A mask has a boolean for each of
+        them. By default they are all of them.
         """
-        index, chosen = (
-            self._layout.turn_index(turn),
-            tokens if isinstance(tokens, slice) else indices(tokens, "Tokens"),
-        )
+        index = self._layout.turn_index(turn)
+        count = len(self._layout.text_of(index))
+        chosen = tokens if isinstance(tokens, slice) else indices(tokens, "tokens", count)
         return self._with(lambda own: own.refreshed(index, chosen))
 
     def recomputed(self) -> StaleState:
         """The same visible tokens, with a cache that agrees with them."""
         return self._with(Conversation.recomputed)
 
+    @checked
     def mix(
         self,
         share: float,
@@ -92,9 +103,13 @@ class StaleState:
         """
         if not 0 <= share <= 1:
             raise KvspliceError(f"The share must be from 0 to 1, not {share}. To go further, use steer.")
-        part = Part(indices(layers, "Layers"), indices(heads, "Heads"), keys, values, float(share), recurrent)
+        architecture = self._handle.checkpoint.architecture
+        in_layers = indices(layers, "layers", architecture.layers)
+        in_heads = indices(heads, "heads", architecture.kv_heads)
+        part = Part(in_layers, in_heads, keys, values, float(share), recurrent)
         return self._with(lambda own: own.mixed(part, turn))
 
+    @checked
     def steer(self, vectors: Mapping[int, Any], scale: float = 1.0, *, turn: int | None = None) -> StaleState:
         """With `scale` times `vectors` added to a turn's K/V.
 
@@ -104,6 +119,7 @@ class StaleState:
         index, added = self._layout.turn_index(turn), as_vectors(vectors, scale)
         return self._with(lambda own: own.steered(added, index))
 
+    @checked
     def ask(
         self,
         text: str | None = None,
@@ -117,16 +133,21 @@ class StaleState:
 
         With `think`, the model reasons first, for at most 256 tokens or that number. See the answer's `trace`.
         """
-        return ask_each(self._handle, [(self, text, seed)], max_tokens, temperature, think)[0]
+        return ask_each(
+            self._handle, [(self, text, None if seed is None else (int(seed), 0))], max_tokens, temperature, think
+        )[0]
 
+    @checked
     def choose(self, text: str, options: tuple[str, str] = ("yes", "no"), *, readout: str = "letters") -> Answer:
         """A forced choice: as A or B in both orders, or with `readout="words"` as Yes or No."""
         return self._answer(forced_choice(self._conversation, text, options, readout))
 
+    @checked
     def log_probs(self, text: str | None, answers: Sequence[str]) -> dict[str, float]:
         """For each of `answers`, the log-probability that the model's turn after `text` starts with it."""
         return self._answer(scored(self._conversation, text, answers))
 
+    @checked
     def tokens(self, text: str | None = None) -> pd.DataFrame:
         """By position, each token's `id`, `text`, `part`, `kv` holder and `turn`. With `text`, that probe's too."""
         import pandas as pd
@@ -146,9 +167,11 @@ class StaleState:
                 frame.loc[list(layout.text_of(turn)), "turn"] = turn
         return frame.rename_axis("position")
 
+    @checked
     def kv(self, layers: Indices = None, *, turn: int | None = None) -> dict[int, tuple[Tensor, Tensor]]:
         """By layer, a turn's keys and values as they are cached, each [kv_heads, tokens, width], in float32."""
-        architecture, chosen = self._handle.checkpoint.architecture, indices(layers, "Layers")
+        architecture = self._handle.checkpoint.architecture
+        chosen = indices(layers, "layers", architecture.layers)
         chosen = architecture.kv_layers if chosen is None else chosen
         for layer in chosen:
             architecture.require_kv((layer,))
@@ -160,6 +183,7 @@ class StaleState:
             for layer, (keys, values, *_) in zip(chosen, pairs, strict=True)
         }
 
+    @checked
     def attention(self, text: str | None = None, *, by_token: bool = False, turn: Indices = None) -> pd.DataFrame:
         """By layer and query head, the attention of the probe's tokens to the `question`, `reply` and `probe`.
 
@@ -168,7 +192,9 @@ class StaleState:
         """
         import pandas as pd
 
-        regions = self._regions(indices(turn, "Turns")) | {"probe": self._layout.probe_of(text)}
+        regions = self._regions(indices(turn, "turns", len(self._layout.turns))) | {
+            "probe": self._layout.probe_of(text)
+        }
         query = Attention(self._conversation.probed(text), regions["probe"], tuple(regions.values()))
         (shares,) = self._handle.engine.run([query])
         (_, count, heads, _), architecture = shares.shape, self._handle.checkpoint.architecture
@@ -177,6 +203,7 @@ class StaleState:
         frame = pd.DataFrame(shares.flatten(0, 2).numpy(), index=index, columns=list(regions))
         return frame if by_token else frame.groupby(["layer", "head"]).mean()
 
+    @checked
     def model_inputs(self, text: str | None = None) -> dict[str, Any]:
         """Arguments for your own forward pass or nnsight trace: a new transformers cache, and the probe turn's ids.
 
@@ -230,25 +257,36 @@ def make_states(handle: ModelHandle, made: Sequence[tuple[Conversation, tuple[Ch
             (pair, [CacheRead(pair[0].state, range(len(pair[0].state.ids)), every_layer(handle))]) for pair in made
         )
         jobs = handle.engine.stream(reads)
-        made = [(own.holding(Held.on_cpu(pairs)), changes) for job in jobs for (own, changes), (pairs,) in job]
+        made = [(_holding(handle, own, pairs), changes) for job in jobs for (own, changes), (pairs,) in job]
     return [StaleState(handle, *pair) for pair in made]
+
+
+def _holding(handle: ModelHandle, conversation: Conversation, layers: Sequence[Sequence[Tensor]]) -> Conversation:
+    held, origin = Held.on_cpu(layers), conversation.state.digest
+    if handle.is_hooked:
+        # Only the numbers tell apart two states that were made alike, under different hooks.
+        origin += repr([float(tensor.double().sum()) for tensors in held.layers for tensor in tensors])
+    return conversation.holding(replace(held, origin=origin))
 
 
 def ask_each(
     handle: ModelHandle,
-    asked: Sequence[tuple[StaleState, str | None, int | None]],
+    asked: Sequence[tuple[StaleState, str | None, Draw | None]],
     max_tokens: int,
     temperature: float,
     think: bool | int,
 ) -> list[WrittenAnswer]:
-    """The answer of each state to its probe, under its seed."""
+    """The answer of each state to its probe. The noise of a draw follows from it, the state and the probe alone."""
     if not 0 <= temperature < math.inf:
         raise KvspliceError(f"The temperature must be 0 or more, not {temperature}.")
 
-    def sampler(seed: int | None) -> Sampler | None:
-        return Sampler(float(temperature), str(secrets.randbits(64) if seed is None else seed)) if temperature else None
+    def sampler(state: StaleState, text: str | None, draw: Draw | None) -> Sampler | None:
+        source = secrets.randbits(64) if draw is None else (draw, state._digest, text)
+        return Sampler(float(temperature), repr(source)) if temperature else None
 
-    laid_out = [(state._laid_out(thinking=bool(think)), text, sampler(seed)) for state, text, seed in asked]
+    laid_out = [
+        (state._laid_out(thinking=bool(think)), text, sampler(state, text, draw)) for state, text, draw in asked
+    ]
     return written(handle.engine, laid_out, max_tokens, THINKING_TOKENS if think is True else int(think))
 
 
@@ -261,16 +299,6 @@ def every_layer(handle: ModelHandle) -> tuple[int, ...]:
     return tuple(range(handle.checkpoint.architecture.layers))
 
 
-def indices(chosen: Indices, what: str) -> tuple[int, ...] | None:
-    """One number or several, in order. None stands for all."""
-    if chosen is None:
-        return None
-    try:
-        return tuple(sorted(set(map(operator.index, chosen if isinstance(chosen, Iterable) else [chosen]))))
-    except TypeError:
-        raise KvspliceError(f"{what} are whole numbers, such as 3 or range(8, 16).") from None
-
-
 def as_vectors(by_layer: Mapping[int, Any], scale: float) -> tuple[Vector, ...]:
     """Each layer has a tensor for its values, or a (keys, values) tuple in which either may be None."""
     import torch
@@ -279,6 +307,8 @@ def as_vectors(by_layer: Mapping[int, Any], scale: float) -> tuple[Vector, ...]:
         raise KvspliceError("The vectors are a dictionary from each layer to a tensor, or to a (keys, values) tuple.")
     vectors = []
     for layer, given in by_layer.items():
+        if isinstance(layer, bool) or not hasattr(layer, "__index__"):
+            raise KvspliceError(f"The vectors' keys are the numbers of layers, and {layer!r} is not one.")
         pair = given if isinstance(given, tuple) and len(given) == 2 else (None, given)
         for tensor, addition in enumerate(pair):
             if addition is None:

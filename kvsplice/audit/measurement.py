@@ -117,7 +117,7 @@ class CaseWork:
         return min(self._max_tokens, self._chat.checkpoint.architecture.context - len(state.ids))
 
     def _generate(self, state: State, written: tuple[int, ...] = ()) -> Generate:
-        return Generate(state.then(written), self._cap(state) - len(written), self._prepared.replies.stops)
+        return Generate(state, self._cap(state) - len(written), self._prepared.replies.stops, written=written)
 
     def _check(self, state: State, reference: Generation) -> TopTokens:
         return TopTokens(state, reference.ids[: self._cap(state) - 1])

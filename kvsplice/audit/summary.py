@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from kvsplice.analysis.results import CheckSummary, check_summary
+from kvsplice.audit.coverage import audit_coverage
 from kvsplice.audit.rows import AnswerRow, AuditRows, CaseRow, ProbeRow
 from kvsplice.audit.tally import RiskGate, Tally, over_cases
 from kvsplice.stats.bootstrap import mean
@@ -102,13 +103,17 @@ class AuditSummary:
     passed_over: int = 0
     """How many of the file's records hold no message."""
     gate: RiskGate | None = None
+    part: str | None = None
+    """If the folder lacks some of the cases that were asked for: how many it has, and what finishes it."""
 
 
 def stored_summary(run: Run) -> AuditSummary | None:
     """Of every case and policy in the folder, or None if it has no audit."""
     records = AuditRows(run)
     names = list(records.cases)
-    return summarise(run, records, names, records.policies) if records.answers else None
+    if not records.answers:
+        return None
+    return replace(summarise(run, records, names, records.policies), part=audit_coverage(run).warning)
 
 
 def summarise(

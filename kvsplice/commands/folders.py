@@ -12,6 +12,7 @@ from kvsplice.analysis.study import has_claims
 from kvsplice.analysis.table_one import table_lines
 from kvsplice.analysis.verdicts import bed_results
 from kvsplice.audit.case_tokens import lay_out_case
+from kvsplice.audit.coverage import parts_of
 from kvsplice.audit.rows import AuditRows
 from kvsplice.commands import options as shared
 from kvsplice.interventions.errors import KvspliceError
@@ -20,7 +21,7 @@ from kvsplice.store.run import Run, labelled_runs
 from kvsplice.tasks.merge import merge_runs
 from kvsplice.views.audits import case_document
 from kvsplice.views.beds import item_document
-from kvsplice.views.document import Block, Sentence, as_latex, as_markdown
+from kvsplice.views.document import Block, Sentence, as_latex, as_markdown, part_warnings
 from kvsplice.views.export import as_csv, as_workbook, audit_frame, measurements_frame, print_csv
 from kvsplice.views.study import CLAIMS_CAPTION, as_frame, claims_table, table_one_document
 from kvsplice.views.terminal import print_blocks, print_document, print_json, verbatim
@@ -114,6 +115,7 @@ def export(run: Path, out: Path | None, audit: bool) -> None:
     if audit and not stored.manifest.audit:
         raise KvspliceError(f"{run} holds no audit.")
     frame = audit_frame(stored) if audit or (stored.manifest.audit and not stored.rows) else measurements_frame(stored)
+    print_blocks(*part_warnings(part.warning for part in parts_of(stored)), err=True)
     if out is None or str(out) == "-":
         print_csv(frame)
     elif suffix == ".xlsx":

@@ -24,6 +24,7 @@ from kvsplice.interventions.models.chat import LAYOUTS
 from kvsplice.run import ModelTask, Shard
 from kvsplice.servers.client import Server
 from kvsplice.servers.connection import KEY_VARIABLE, TIMEOUT_SECONDS
+from kvsplice.store.run import read_manifest
 from kvsplice.views.checks import check_alarms, model_cost
 from kvsplice.views.terminal import print_blocks, print_json, say
 
@@ -87,6 +88,9 @@ output_options = together(
 sampling_options = together(
     click.option("--pool", type=PATH, metavar="FILE", help="Your own questions: CSV, TSV, .xlsx, JSON or a list."),
     encoding_option,
+    click.option(
+        "--question-column", metavar="NAME", help="The pool's column of questions, or its number if it has no header."
+    ),
     click.option("--system", metavar="TEXT", help="A system prompt, for the items that have none of their own."),
     click.option("--item-set", type=click.IntRange(1, 2), default=1, help="Set 2 replicates on new questions."),
     click.option("--seed", type=int, default=0, help="Seed of the draw of items."),
@@ -96,7 +100,7 @@ sampling_options = together(
 
 
 def read_sampling(options: dict[str, Any]) -> Sampling:
-    pool = choose_pool(options["pool"], options["encoding"], options["system"])
+    pool = choose_pool(options["pool"], options["encoding"], options["system"], options["question_column"])
     for remark in pool.remarks:
         say(f"Note: {remark}", "yellow", err=True)
     return Sampling(pool, options["items"], options["seed"], options["item_set"], options["replies"])
@@ -124,7 +128,7 @@ def exit_if_invalid(checks: Iterable[CheckSummary]) -> None:
 
 
 model_options = together(
-    click.option("--model", help="Hub id or folder. Default: Qwen3-8B on a GPU that holds it, else SmolLM2-1.7B."),
+    click.option("--model", help="Hub id or folder. Default: Qwen3-8B on a GPU that holds it, else Granite 3.3 2B."),
     click.option("--revision", help="The model's hub branch, tag or commit."),
     click.option("--dtype", type=click.Choice(list(DTYPE_BYTES)), help="Default: the folder's, else bf16 if native."),
     click.option("--device", help="cpu, cuda, cuda:N, mps, or balanced to shard over GPUs. Default: cuda if usable."),
@@ -139,7 +143,9 @@ def open_model(options: dict[str, Any], *, anew: bool = False) -> ModelHandle:
     chosen = ModelOptions(
         **{field.name: options[field.name] for field in fields(ModelOptions) if field.name in options}
     )
-    name, why = chosen.choose_model()
+    # The default depends on the free memory, so an existing folder's model comes before it.
+    stored = read_manifest(options["out"]) if options.get("out") and not chosen.model else None
+    name, why = (stored.model, "the folder's own") if stored else chosen.choose_model()
     say(f"Model: {name} ({why}).", err=options["as_json"])
     return ModelHandle(chosen, name, anew=anew)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from kvsplice.analysis.registration import CHECKS
+from kvsplice.analysis.registration import CHECKS, recorded_hash
 from kvsplice.analysis.verdicts import bed_results
 from kvsplice.beds.catalogue import find_bed
 from kvsplice.commands import options as shared
@@ -18,7 +18,7 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.store.files import replace_file
 from kvsplice.store.run import Run
-from kvsplice.views.document import text_table
+from kvsplice.views.document import part_warnings, text_table
 from kvsplice.views.terminal import print_blocks, print_json, say, verbatim
 
 
@@ -42,7 +42,7 @@ def show(bed: str, as_json: bool) -> None:
     entry = read_tolerances() if bed == CHECKS else find_bed(bed).entry
     if as_json:
         return print_json({"hash": entry.hash, **tomllib.loads(entry.text)})
-    verbatim(f"# hash of the rules: {entry.hash}\n{entry.text.expandtabs()}")
+    verbatim(f"# hash of the rules, and of what their contrasts compute: {entry.hash}\n{entry.text.expandtabs()}")
 
 
 @prereg.command()
@@ -55,9 +55,10 @@ def verify(run: Path, as_json: bool) -> None:
         {
             "bed": name,
             "readout": readout,
-            "recorded_hash": stored.manifest.registry.get(result.bed),
+            "recorded_hash": recorded_hash(stored.manifest, result.bed),
             "current_hash": result.entry_hash,
             "departures": figures.departures,
+            "part": figures.part,
             "amendments": result.amendments,
             "registered_verdict": figures.registered_verdict,
         }
@@ -72,9 +73,10 @@ def verify(run: Path, as_json: bool) -> None:
         outcomes = map(_standing, rows)
         cells = [(r["bed"], r["readout"], str(r["recorded_hash"])[:12], str(r["current_hash"])[:12]) for r in rows]
         print_blocks(
+            *part_warnings(row["part"] for row in rows),
             text_table(
                 ("bed", "readout", "recorded", "now", ""), ((*row, o) for row, o in zip(cells, outcomes, strict=True))
-            )
+            ),
         )
     if any(row["departures"] for row in rows):
         raise SystemExit(1)

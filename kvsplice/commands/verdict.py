@@ -18,7 +18,7 @@ from kvsplice.commands.bed import print_beds
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.store.files import as_json, locked, replace_file
 from kvsplice.store.run import Run
-from kvsplice.views.bed_tables import overview
+from kvsplice.views.beds import overview_document
 from kvsplice.views.document import as_markdown
 from kvsplice.views.sweeps import sweep_document
 from kvsplice.views.terminal import print_document, print_json, say
@@ -46,7 +46,7 @@ def verdict(run: Path, names: tuple[str, ...], write: bool, markdown: bool, verb
     if as_json:
         print_json(results | {f"sweep:{name}": result for name, result in sweeps.items()})
     elif markdown:
-        click.echo(as_markdown(overview(results.values())), nl=False)
+        click.echo(as_markdown(*overview_document(list(results.values())).blocks), nl=False)
     else:
         beds = [(result, registered_bed(stored, stored.manifest.beds[name])) for name, result in results.items()]
         print_beds(beds, verbose)

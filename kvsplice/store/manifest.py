@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, field_validator
 
@@ -31,6 +31,8 @@ class BedRecord(Record):
     items: dict[str, int] = {}
     copy_hash: str | None = None
     """Of the copy of a custom bed's file that the folder keeps."""
+    question_span: Literal["question", "differing"] = "differing"
+    """What `span = "question"` means in that copy. A folder that does not say was measured on the differing tokens."""
 
     @property
     def is_withdrawn(self) -> bool:
@@ -78,6 +80,20 @@ class AuditSettings(Record):
     layout: str
     moved_keys: str
     max_tokens: int
+
+
+class AuditRequest(Record):
+    """What one command asked of an audit, in all its shards. Each of `cases` is to be answered under each policy."""
+
+    cases: list[str]
+    policies: list[str]
+    readout: str | None = None
+    probed: list[str] = []
+    """The cases that are to be asked the self-report probes too."""
+
+    def includes(self, other: AuditRequest) -> bool:
+        has_probes = not other.probed or (other.readout == self.readout and {*other.probed} <= {*self.probed})
+        return has_probes and {*other.cases} <= {*self.cases} and {*other.policies} <= {*self.policies}
 
 
 class CheckRecord(Record):
@@ -148,6 +164,7 @@ class Manifest(Record):
     beds: dict[str, BedRecord] = {}
     sweeps: dict[str, SweepRecord] = {}
     audit: AuditSettings | None = None
+    audit_requests: list[AuditRequest] = []
     switched_off: list[str] = []
     """The audit's policies that llama.cpp would not apply to this model."""
     proof: Proof | None = None

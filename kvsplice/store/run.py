@@ -22,7 +22,7 @@ from kvsplice.beds.items.item import Item, item_id, kind_of
 from kvsplice.beds.items.pool import Pool, Question
 from kvsplice.beds.items.sums import WITH_PRODUCT, Operands
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.models.source import FOLDER_REVISION
+from kvsplice.interventions.models.fingerprint import FOLDER_REVISION, SAMPLED_REVISION
 from kvsplice.prereg.document import text_hash
 from kvsplice.store.folder import Folder, Table, as_lines, read_header
 from kvsplice.store.manifest import FORMAT_VERSION, Manifest, bed_file
@@ -85,6 +85,11 @@ class Run(Folder):
             text = copy.read_text("utf-8-sig", "replace") if written and copy.exists() else None
             if text is not None and text_hash(text) not in (written, record.copy_hash):
                 raise KvspliceError(f"{copy} has been edited since it was stored. Move it away, or run that file.")
+
+    @property
+    def holds_answers(self) -> bool:
+        """Whether a model has written anything into the folder: an item's reply, or a row of any task's."""
+        return any(path.name != POOL.file and path.stat().st_size for path in self.path.glob("*.jsonl"))
 
     def save_manifest(self) -> None:
         self.save(MANIFEST, self.manifest)
@@ -167,14 +172,13 @@ def labelled_runs(folders: Iterable[Path]) -> dict[str, Run]:
 
 def identity_differences(stored: Manifest, identity: Mapping[str, Any]) -> str:
     """In words. It is empty if the two may be one run."""
+    # A local model is known by its files, wherever it has been moved.
+    is_local = stored.revision.startswith((FOLDER_REVISION, SAMPLED_REVISION))
+    may_differ = {"model"} if is_local and stored.revision == identity["revision"] else set()
     return "; ".join(
         f"its {key.removesuffix('_hash').replace('_', ' ')} is {_brief(key, theirs)}, not {_brief(key, ours)}"
         for key, ours in identity.items()
-        if (theirs := getattr(stored, key)) not in (None, ours)
-        # A local model is known by its files, wherever it has been moved.
-        and not (
-            key == "model" and stored.revision == identity["revision"] and stored.revision.startswith(FOLDER_REVISION)
-        )
+        if (theirs := getattr(stored, key)) not in (None, ours) and key not in may_differ
     )
 
 

@@ -15,17 +15,21 @@ from kvsplice.beds.core.probes import Choice
 from kvsplice.beds.core.wordings import CHOICE_PROBES
 from kvsplice.handle import ModelHandle
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.queries import Divergence
+from kvsplice.interventions.states import State
 from kvsplice.prereg.document import text_hash
+from kvsplice.recheck import StoredAnswer, StoredNumber, StoredText, spread
 from kvsplice.run import ModelTask, Progress, Shard
-from kvsplice.store.manifest import AuditSettings
+from kvsplice.store.manifest import AuditRequest, AuditSettings
 from kvsplice.store.run import Run
 from kvsplice.transcripts.case_file import CaseFile
 from kvsplice.transcripts.cases import Case
-from kvsplice.transcripts.policies import is_switched_off
+from kvsplice.transcripts.policies import RECOMPUTE, is_switched_off
 from kvsplice.transcripts.rendering import require_conversations
 
 # Cases that are measured together share passes. Within a batch, each job computes the caches from the batch's start.
 _BATCH_CASES, _BATCH_TOKENS = 32, 8_192
+_SAMPLED_CASES = 6
 
 
 class LoggedCase(NamedTuple):
@@ -80,8 +84,31 @@ class Audit(ModelTask[LoggedCase, AuditSummary]):
         for _, (case, lineage) in self.units():
             self._require_same_case(case, lineage)
         run.manifest.audit = self.settings
+        request = AuditRequest(
+            cases=[str(case.id) for case in self.file.cases],
+            policies=list(self.policies),
+            readout=self.readout,
+            probed=[str(case.id) for case in self.file.cases if self._probes(case)],
+        )
+        earlier = [other for other in run.manifest.audit_requests if not request.includes(other)]
+        run.manifest.audit_requests = [*earlier, request]
         off = (policy for policy in self.policies if is_switched_off(policy, self.handle.checkpoint.architecture))
         run.manifest.switched_off = sorted({*run.manifest.switched_off, *off})
+
+    def stored_sample(self, run: Run) -> list[StoredAnswer]:
+        """From the cases that open a log or stand alone, which meet no earlier request's cache."""
+        records = self._records
+        opening = [case for _, (case, lineage) in self.units() if not lineage]
+        sample: list[StoredAnswer] = []
+        for case in spread([case for case in opening if (str(case.id), RECOMPUTE) in records.answers], _SAMPLED_CASES):
+            prepared, rows = self._prepared(case), records.answers_of(case.id, records.policies)
+            fresh, reference = State(prepared.transcript.visible), rows[RECOMPUTE]
+            sample.append(
+                StoredText(fresh, tuple(reference.token_ids), prepared.replies.stops, not reference.truncated)
+            )
+            for policy, served in prepared.served([policy for policy, row in rows.items() if row.stale]).items():
+                sample.append(StoredNumber(rows[policy].kl, Divergence(served.state, fresh), float))
+        return sample
 
     def store_inputs(self, run: Run) -> None:
         """Each case is stored with its answers, but its `expected` may have been changed since."""
@@ -105,6 +132,8 @@ class Audit(ModelTask[LoggedCase, AuditSummary]):
         needed, tokens = self._needed({str(case.id) for case, _ in units}), 0
         batch: list[Rounds] = []
         earlier: Earlier | None = None
+        # Under a hook, a cache depends on the passes that made it, so each is kept and never computed again.
+        batch_cases = 1 if self.engine.is_hooked() else _BATCH_CASES
         with progress("cases", len(needed)) as bar:
             for index, (case, lineage) in enumerate(needed, 1):
                 prepared = self._prepared(case)
@@ -112,7 +141,7 @@ class Audit(ModelTask[LoggedCase, AuditSummary]):
                     folder.add(CASES, [prepared.describe(lineage)])
                 work = CaseWork(prepared, self.policies, earlier if lineage else None, self.settings.max_tokens)
                 tokens += work.carried_tokens if lineage else len(prepared.transcript.visible)
-                is_last = index == len(needed) or len(batch) + 1 == _BATCH_CASES or tokens >= _BATCH_TOKENS
+                is_last = index == len(needed) or len(batch) + 1 == batch_cases or tokens >= _BATCH_TOKENS
                 # A server cannot be handed K/V, so there each job goes back to the start of its log.
                 hold = (
                     is_last and index < len(needed) and bool(needed[index].lineage) and not self.handle.options.remote

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvsplice.analysis.registration import record_entries
+from kvsplice.analysis.registration import declared_design, record_entries
 from kvsplice.analysis.results import BedResult, SweepResult
 from kvsplice.analysis.sweeps import sweep_result
 from kvsplice.analysis.verdicts import bed_result, stored_bed_result
@@ -28,9 +28,12 @@ from kvsplice.interventions.models.chat import ALONE, Chat, Surroundings
 from kvsplice.interventions.queries import Generate, Generation, Query
 from kvsplice.interventions.states import State
 from kvsplice.prereg.document import text_hash
+from kvsplice.recheck import StoredAnswer, StoredNumber, StoredText, spread
 from kvsplice.run import ModelTask, Progress, Shard, default_folder
 from kvsplice.store.manifest import BedRecord, SweepRecord, bed_file, result_name
 from kvsplice.store.run import MEASUREMENTS, Run
+
+_SAMPLED_SCORES, _SAMPLED_TEXTS = 24, 6
 
 
 class Work(NamedTuple):
@@ -144,6 +147,7 @@ class Experiment(ModelTask[ItemWork, Results]):
             record.items |= {key: max(count, record.items.get(key, 0)) for key, count in counts.items()}
             for sharing_the_copy in (r for r in manifest.beds.values() if r.custom and r.bed == record.bed):
                 sharing_the_copy.copy_hash = text_hash(registered.entry.text)
+                sharing_the_copy.question_span = "question"
         for name, sweep in self._sweeps.items():
             manifest.sweeps[name] = manifest.sweeps.get(name, sweep).merged(sweep)
         if self._uses_pool:
@@ -151,6 +155,22 @@ class Experiment(ModelTask[ItemWork, Results]):
             manifest.built_in_pool = (
                 manifest.built_in_pool or pool.hash == built_in_pool().with_system(pool.system).hash
             )
+
+    def stored_sample(self, run: Run) -> list[StoredAnswer]:
+        chat = self.handle.chat
+        drawn = (item for work in self.works for item in work.items)
+        answered = {item.item: run.items[item.item] for item in drawn if item.item in run.items and not item.reply_ids}
+        sample: list[StoredAnswer] = []
+        for item in spread(list(answered.values()), _SAMPLED_TEXTS):
+            asked = reply_query(chat, item.question + item.instruction, item.around)
+            sample.append(StoredText(asked.state, item.reply_ids, asked.stops, ended=not item.truncated))
+        design = {(probed.cell.name, probed.probe.name): probed for probed in declared_design(run)}
+        rows = [row for row in run.rows.values() if (row.cell, row.probe) in design and row.item in run.items]
+        scores, texts = [row for row in rows if row.text is None], [row for row in rows if row.token_ids is not None]
+        for row in (*spread(scores, _SAMPLED_SCORES), *spread(texts, _SAMPLED_TEXTS)):
+            cell, probe = design[row.cell, row.probe]
+            sample.append(_as_stored_answer(row, probe.pose(chat, run.items[row.item], cell, row.order)))
+        return sample
 
     def store_inputs(self, run: Run) -> None:
         if self._uses_pool:
@@ -211,14 +231,23 @@ def measure_items(run: Run, engine: Engine, chat: Chat, units: Sequence[ItemWork
             engine.deliver(map(pose, by_item), store_rows, bar.listener)
 
 
-def reply_query(chat: Chat, question: str, around: Surroundings = ALONE) -> Generate:
-    return Generate(State(chat.generation_prompt(question, around)), REPLY_TOKENS, chat.stops)
+def reply_query(chat: Chat, question: str, around: Surroundings = ALONE, max_tokens: int = REPLY_TOKENS) -> Generate:
+    return Generate(State(chat.generation_prompt(question, around)), max_tokens, chat.stops)
 
 
 def obstacle(bed: Bed, sampling: Sampling) -> str | None:
     """Why `bed` cannot run on these items, if it cannot."""
     reason = bed.source.obstacle(sampling)
     return reason and f"`bed {bed.name}` {reason}."
+
+
+def _as_stored_answer(row: Measurement, posed: Posed) -> StoredAnswer:
+    query = posed.query
+    if isinstance(query, Generate):
+        ended = not row.truncated and query.closing is None
+        return StoredText(query.state, tuple(row.token_ids or ()), query.stops, ended)
+    assert row.log_odds is not None
+    return StoredNumber(row.log_odds, query, lambda answer: posed.read(answer)["log_odds"])
 
 
 def _missing(run: Run, unit: ItemWork, phase: str | None = None) -> dict[Key, ProbedCell]:

@@ -9,9 +9,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from kvsplice.analysis.registration import CHECKS
+from kvsplice.analysis.registration import CHECKS, recorded_hash
 from kvsplice.analysis.sweeps import sweep_results
 from kvsplice.analysis.verdicts import bed_results
+from kvsplice.audit.coverage import parts_of
 from kvsplice.audit.rows import ANSWERS, CASES, PROBE_ROWS
 from kvsplice.beds.items.item import kind_of, number_of
 from kvsplice.interventions.errors import KvspliceError
@@ -76,6 +77,7 @@ def _joined(ours: Manifest, run: Run) -> Manifest:
         record.items |= {readout: max(count, record.items.get(readout, 0)) for readout, count in bed.items.items()}
     for name, sweep in theirs.sweeps.items():
         ours.sweeps[name] = ours.sweeps.get(name, sweep).merged(sweep)
+    ours.audit_requests += [request for request in theirs.audit_requests if request not in ours.audit_requests]
     ours.registered_late = sorted({*ours.registered_late, *theirs.registered_late})
     ours.switched_off = sorted({*ours.switched_off, *theirs.switched_off})
     ours.dropped = ours.dropped or theirs.dropped
@@ -91,7 +93,7 @@ def _other_difference(ours: Manifest, theirs: Manifest) -> str:
         return "it was read with another spelling of the answers"
     shared = {r.bed for r in ours.beds.values()} & {r.bed for r in theirs.beds.values()}
     for name in [*sorted(shared), CHECKS]:
-        if len({manifest.registry[name] for manifest in (ours, theirs) if name in manifest.registry}) > 1:
+        if len({recorded_hash(manifest, name) for manifest in (ours, theirs) if name in manifest.registry}) > 1:
             return f"it recorded another registry entry for {name}"
     return ""
 
@@ -114,6 +116,11 @@ def _write(runs: list[Run], manifest: Manifest, path: Path) -> None:
     merged.add(CASES, (cases[name] for name in _case_order(runs)))
     for table in _TABLES:
         merged.add(table, _union(runs, [run[table] for run in runs]).values())
+    for part in parts_of(merged):
+        raise KvspliceError(
+            f"Together these folders have only {part.counted} of {part.result}. One of them is unfinished, or was cut "
+            "short in copying. Copy it again, or rerun each folder's command, which measures only what it lacks."
+        )
     merged.save_manifest()
     for name, result in bed_results(merged).items():
         merged.save(f"verdicts/{name}.json", result)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from kvsplice.audit.preparation import PreparedCase
@@ -23,6 +24,7 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.queries import Query, Score
 from kvsplice.interventions.states import State
+from kvsplice.recheck import StoredAnswer, StoredNumber, spread
 from kvsplice.run import ModelTask, Progress
 from kvsplice.store.manifest import AuditSettings
 from kvsplice.store.run import Run
@@ -52,6 +54,7 @@ SERVER_POLICIES = (
     "keep-all",
     "keep-recurrent",
 )
+_SAMPLED_CASES = 12
 NO_LOG_PROBS = "the server gave no log-probabilities of this model's tokens"
 OTHER_PROMPT = "the server's prompt has another length than this model's template gives"
 
@@ -98,6 +101,17 @@ class Predictor(ModelTask[Case, None]):
         run.manifest.audit = self.settings
         stored = ReplayFolder(self.folder)
         self._replays, self._predictions = stored[REPLAYS], stored.predictions(run)
+
+    def stored_sample(self, run: Run) -> list[StoredAnswer]:
+        chat, sample = self.handle.chat, list[StoredAnswer]()
+        compared = {name: row for name, row in self._predictions.items() if not row.obstacle}
+        for case in spread([case for case in self.file.cases if str(case.id) in compared], _SAMPLED_CASES):
+            replay = self._replays[str(case.id)]
+            cold = _by_token_id(chat, replay.cold)
+            if cold and (transcript := _as_served(chat, case, replay)):
+                query = _score(State(transcript.visible), cold)
+                sample.append(StoredNumber(compared[str(case.id)].cold_gap, query, partial(_gap, observed=cold)))
+        return sample
 
     def units(self) -> Iterable[tuple[int, Case]]:
         return enumerate(self.file.cases)

@@ -23,6 +23,7 @@ from kvsplice.views.document import (
     Sentence,
     TextTable,
     headed,
+    part_warnings,
     sentences,
     text_table,
 )
@@ -59,6 +60,7 @@ def audit_document(summary: AuditSummary, label: str) -> Document:
     )
     blocks: list[Block] = [
         *check_alarms(summary.checks),
+        *part_warnings([summary.part]),
         audit_finding(summary.gate, findings(summary), cautions(summary), tested=bool(summary.tested)),
         *headed("What each policy saves and harms", harm_table(summary), Sentence(_LEGEND, "note")),
         Exhibit("cases"),

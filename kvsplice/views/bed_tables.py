@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import astuple
+from typing import NamedTuple
 
-from kvsplice.analysis.results import BedResult, ContrastResult, ReadoutResult
+from kvsplice.analysis.results import BedResult, ContrastResult, ReadoutResult, TermFigure
 from kvsplice.beds.catalogue import Registered
 from kvsplice.beds.core.base_rates import CellFigures
 from kvsplice.beds.core.cells import Cell
 from kvsplice.beds.core.classify import CLASSES, STUDY_CLASSES
-from kvsplice.beds.core.probes import Probe
+from kvsplice.beds.core.probes import FreeText, Greedy
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.stats.fallback import Flips
 from kvsplice.views.document import TextTable, text_table
@@ -23,7 +24,7 @@ Cells = Sequence[tuple[str, str, CellFigures]]
 _CUT_HEADER = ("bed", "readout", "cut at the cap", "primary contrast", "on items with none cut", "on the others")
 
 FLIP_COLUMNS = ("flipped in every order", "on one letter")
-_MOST_PROBES = 3
+_MOST_COLUMNS = 4
 
 
 def overview(results: Iterable[BedResult]) -> TextTable:
@@ -63,7 +64,7 @@ def readout_tables(bed: BedResult, readout: str) -> list[TextTable]:
         text_table(("probe", "cell", "traces", "cut", "state an answer", "the first", "are scored alike"), traces),
         _free_text(cells),
         text_table(("vr, in the study's classes", *STUDY_CLASSES), coarse),
-        text_table(("contrast", "", "value", "unit", "95% by item", "by cluster", "n"), contrasts),
+        text_table(("contrast", "", "worked out", "value", "unit", "95% by item", "by cluster", "n"), contrasts),
         text_table(("contrast", *FLIP_COLUMNS), flips),
         text_table(_CUT_HEADER[2:], (row[2:] for row in _cut_rows(bed, readout))),
         text_table(("", "gate", "conditions"), gates),
@@ -122,17 +123,39 @@ def _contrast(c: ContrastResult, primary: bool) -> list[object]:
     label = c.label + (" (primary)" if primary else " (post hoc)" if c.post_hoc else "")
     value = "withheld" if c.withheld else f"needs {c.needs}" if c.needs else number(c.value, c.unit)
     intervals = (interval(c, c.unit), interval(c, c.unit, "triad_"))
-    return [label, value, c.unit, *intervals, exact_note(c) or c.n]
+    return [label, worked_out(c), value, c.unit, *intervals, exact_note(c) or c.n]
 
 
-def flips_table(result: ReadoutResult) -> TextTable:
-    """Each planned comparison of a forced choice, beside what became of the answers themselves."""
-    rows = (
-        (name, c.label, number(c.value, c.unit) + unit_words(c.unit), *flip_counts(c.flips))
-        for name, c in result.contrasts.items()
-        if c.flips and c.flips.n and not c.post_hoc and name.endswith("_stated") == result.by_stated_answers
-    )
-    return text_table(("contrast", "", "value", *FLIP_COLUMNS), rows)
+def contrasts_table(result: ReadoutResult) -> TextTable:
+    """The primary contrast and each planned comparison of a forced choice, with what became of the answers."""
+    rows = []
+    for name, c in result.contrasts.items():
+        flips = c.flips if c.flips and c.flips.n else None
+        is_planned = not c.post_hoc and name.endswith("_stated") == result.by_stated_answers
+        if (flips and is_planned) or (name == result.primary_contrast and c.value is not None):
+            value = number(c.value, c.unit) + unit_words(c.unit)
+            rows.append((name, c.label, worked_out(c), value, *(flip_counts(flips) if flips else ("", ""))))
+    return text_table(("contrast", "", "worked out", "value", *FLIP_COLUMNS), rows)
+
+
+def worked_out(contrast: ContrastResult) -> str:
+    """The figures that give a contrast, such as "0.881 − 0.034". A rate's are its count and its items."""
+    if contrast.count is not None:
+        return f"{contrast.count} ÷ {contrast.n}"
+    if contrast.over:
+        return f"({_signed_sum(contrast.terms)}) ÷ ({_signed_sum(contrast.over)})"
+    return _signed_sum(contrast.terms) if len(contrast.terms) > 1 else ""
+
+
+def _signed_sum(terms: Sequence[TermFigure]) -> str:
+    words: list[str] = []
+    for term in terms:
+        figure = number(term.value, "nats" if term.measure == "log_odds" else "probability")
+        if words:
+            words += ["+" if term.sign > 0 else "−", f"({figure})" if figure.startswith("-") else figure]
+        else:
+            words.append(figure)
+    return " ".join(words)
 
 
 def flip_counts(flips: Flips) -> tuple[str, str]:
@@ -141,30 +164,61 @@ def flip_counts(flips: Flips) -> tuple[str, str]:
     return f"{flips.to_first} up, {flips.to_second} down, of {flips.n}", one_letter
 
 
+class Heading(NamedTuple):
+    """A column of the table of cells: one measure of some probes, which are named as they are read."""
+
+    probes: tuple[str, ...]
+    measure: str
+
+
 def cells_table(registered: Registered, readout: str, result: ReadoutResult) -> TextTable:
-    """A row for each cell, and a column for each of the first few primary probes that have a figure by cell."""
-    design = [probed for probed in registered.primary or registered.bed.design if _figure(result, readout, *probed)]
-    probes = list(dict.fromkeys(probe for _, probe in design))[:_MOST_PROBES]
-    cells = dict.fromkeys(cell for cell, probe in design if probe in probes)
-    if not probes and result.n:
-        cells = dict.fromkeys(cell for cell, _ in registered.bed.design)
-    header = (f"{given_name(probe.name)}: {measure_of(probe.read_as(readout))}" for probe in probes)
-    rows = (
-        (given_name(cell.name), describe_cell(cell), *(_figure(result, readout, cell, probe) for probe in probes))
-        for cell in cells
-    )
-    return text_table(("cell", "what the model is given", *header), rows)
+    """A row for each cell. Its columns are what the primary contrast measures, and then the primary probes' rates."""
+    design = registered.bed.design_for(readout)
+    probes = {probe.name: probe for _, probe in design}
+    primary = result.contrasts[result.primary_contrast]
+    terms = {(Heading(tuple(t.probes), t.measure), t.cell): t for t in (*primary.terms, *primary.over) if t.cell}
+    headings = list(dict.fromkeys(heading for heading, _ in terms))
+    for probe in dict.fromkeys(probe.read_as(readout) for _, probe in registered.primary or design):
+        usual = Heading((probe.name,), "visible" if isinstance(probe, FreeText) else "probability")
+        if usual not in headings and len(headings) < _MOST_COLUMNS:
+            headings.append(usual)
+
+    def figure(heading: Heading, cell: Cell) -> str:
+        if term := terms.get((heading, cell.name)):
+            is_count = isinstance(probes[heading.probes[0]], Greedy) and len(heading.probes) == 1
+            return _written(term.value, heading.measure, primary.n, result.n, is_count=is_count)
+        return _cell_figure(result, heading, cell)
+
+    def title(heading: Heading) -> str:
+        first, count = probes[heading.probes[0]], len(heading.probes)
+        named = given_name(first.name).removesuffix("_words") if count == 1 else f"mean of {count} probes"
+        return f"{named}: {measure_of(first, heading.measure)}"
+
+    figures = {cell: [figure(heading, cell) for heading in headings] for cell, _ in design}
+    rows = ((given_name(cell.name), describe_cell(cell), *own) for cell, own in figures.items() if any(own))
+    return text_table(("cell", "what the model is given", *map(title, headings)), rows)
 
 
-def _figure(result: ReadoutResult, readout: str, cell: Cell, probe: Probe) -> str:
-    figures = result.cells.get(probe.read_as(readout).name, {}).get(cell.name, CellFigures(n=0))
-    if figures.visible:
-        return f"{figures.visible.count} of {figures.visible.n}"
-    if result.by_stated_answers and figures.traces:
+def _cell_figure(result: ReadoutResult, heading: Heading, cell: Cell) -> str:
+    """Over all the cell's items. It is empty where the cell has no such figure."""
+    figures = result.cells[heading.probes[0]].get(cell.name)
+    if figures is None or len(heading.probes) > 1:
+        return ""
+    if figures.classes:
+        return f"{figures.classes[heading.measure]} of {figures.n}"
+    if result.by_stated_answers and figures.traces and heading.measure == "probability":
         return f"stated in {figures.traces.stating_first} of {figures.traces.stating}"
-    # A cell that applies to only some of the items cannot be set beside the others unmarked.
-    fewer = f" (n = {figures.n})" * (figures.n < result.n)
-    return number(figures.probability.value, "probability") + fewer if figures.probability else ""
+    means = {"probability": figures.probability, "log_odds": figures.log_odds, "answers": figures.stated}
+    mean = means.get(heading.measure)
+    return _written(mean.value, heading.measure, mean.n, result.n) if mean and mean.value is not None else ""
+
+
+def _written(value: float, measure: str, n: int, all_items: int, *, is_count: bool = False) -> str:
+    if is_count:
+        return f"{round(value * n)} of {n}"
+    # A figure of only some of the items cannot be set beside the others unmarked.
+    fewer = f" (n = {n})" if n < all_items else ""
+    return number(value, "nats" if measure == "log_odds" else "probability") + fewer
 
 
 def rules_table(registered: Registered, bed: BedResult) -> TextTable:

@@ -9,11 +9,11 @@ from kvsplice.analysis.item_tokens import ItemLayout
 from kvsplice.analysis.results import BedResult
 from kvsplice.beds.catalogue import Registered
 from kvsplice.beds.core.measurement import Measurement
-from kvsplice.views.bed_tables import cells_table, flips_table, probes_table, readout_tables, rules_table
+from kvsplice.views.bed_tables import cells_table, contrasts_table, overview, probes_table, readout_tables, rules_table
 from kvsplice.views.checks import check_alarms, check_notes
 from kvsplice.views.document import Block, Details, Document, Exhibit, Finding, Passage, Sentence, sentences, text_table
-from kvsplice.views.plain import READOUTS
-from kvsplice.views.verdicts import findings_first, labelled, verdict_lines
+from kvsplice.views.plain import describe_readout
+from kvsplice.views.verdicts import bed_parts, findings_first, labelled, verdict_lines
 
 _LEGEND = (
     "A cell is one pairing of visible text and cache. Brackets hold 95% intervals over items. "
@@ -35,12 +35,18 @@ def beds_document(beds: Sequence[tuple[BedResult, Registered]]) -> Document:
     )
     blocks: list[Block] = [
         *check_alarms(results[0].checks),
+        *bed_parts(results),
         *[text_table(("bed", "verdict", "readout", "n", "asks"), verdicts)] * (len(beds) > 1),
         *(block for bed in beds for block in (*_answer(*bed), *_details(*bed))),
         *check_notes(results[0].checks),
         *sentences([*dict.fromkeys(result.caveat for result in results), _LEGEND], "note"),
     ]
     return Document(blocks, " ".join(result.summary for result in results))
+
+
+def overview_document(beds: Sequence[BedResult]) -> Document:
+    """Every verdict, in one table."""
+    return Document([*bed_parts(beds), overview(beds)])
 
 
 def item_document(shown: ItemLayout) -> Document:
@@ -74,12 +80,15 @@ def _answer(bed: BedResult, registered: Registered) -> Iterator[Block]:
     for line in verdict_lines(bed, registered):
         verdict = f"Verdict ({bed.name}, {line.readout}): {labelled(bed.readouts[line.readout])}. {line.sentence}"
         figures, against = sentences([line.figure, line.primary]), sentences(line.against, "against")
-        yield Finding(line.tone, [Sentence(verdict, "answer"), *figures, *against, *sentences(line.caveats)])
+        yield Finding(
+            line.tone, [Sentence(verdict, "answer"), *figures, *against, *sentences([*line.caveats, line.advice])]
+        )
     readout, result = findings_first(bed)[0]
     if result.n:
         evidence = "" if result.is_finding else ", no evidence"
-        yield Sentence(f"{bed.name}, {readout} readout ({READOUTS[readout]}{evidence}): {bed.summary}", "heading")
-        yield from (cells_table(registered, readout, result), flips_table(result))
+        read_as = describe_readout(registered.bed, readout)
+        yield Sentence(f"{bed.name}, {readout} readout ({read_as}{evidence}): {bed.summary}", "heading")
+        yield from (cells_table(registered, readout, result), contrasts_table(result))
     successor = registered.bed.superseded_by
     superseded = [f"This bed is superseded b{str(successor)[1:]}"] if successor else []
     yield from sentences((f"Note: {note}" for note in (*result.notes, *superseded)), "note")

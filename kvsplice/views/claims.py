@@ -21,7 +21,17 @@ from kvsplice.beds.catalogue import Registered
 from kvsplice.beds.core.cells import FOUR_CELLS
 from kvsplice.prereg.entry import Condition
 from kvsplice.stats.estimate import Estimate
-from kvsplice.views.document import Block, Document, Finding, Link, Sentence, headed, sentences, text_table
+from kvsplice.views.document import (
+    Block,
+    Document,
+    Finding,
+    Link,
+    Sentence,
+    headed,
+    part_warnings,
+    sentences,
+    text_table,
+)
 from kvsplice.views.formats import bearing_words, listed, number
 from kvsplice.views.plain import READOUTS, describe_cell, describe_probe, measure_of
 from kvsplice.views.study import effect_words
@@ -98,7 +108,11 @@ def claim_document(claim: Claim, models: Sequence[ModelClaim]) -> Document:
             *(effect_words(Estimate(0, *published.contrast), claim.unit, published=True), published.n, ""),
         ),
     ]
-    blocks: list[Block] = [Sentence(f"The figure: {claim.reading[0].lower()}{claim.reading[1:]}.")]
+    parts = (f"{own.model}: {own.support.result.part}" for own in models if own.support and own.support.result.part)
+    blocks: list[Block] = [
+        *part_warnings(parts),
+        Sentence(f"The figure: {claim.reading[0].lower()}{claim.reading[1:]}."),
+    ]
     blocks.append(text_table(("model", "outcome", "figure", "contrast", "n", "limits"), figures))
     if on := next((own.support for own in models if own.support), None):
         contrast = on.result.contrasts[claim.contrast]

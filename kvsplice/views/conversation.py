@@ -43,6 +43,8 @@ def _question(item: Item, cell: Cell) -> ShownTurn:
     shown, source = (item.wording(role) + item.instruction for role in (cell.visible, cell.source))
     if not isinstance(cell, StaleQuestionCell):
         return ShownTurn("user", shown)
+    if cell.whole:
+        return ShownTurn("user, with a stale cache", "", item.wording(cell.visible), item.instruction)
     ours, theirs = (re.findall(r"\w+|\W", text) for text in (shown, source))
     start = Prefix.similarity(ours, theirs)
     end = len(ours) - Postfix.similarity(ours[start:], theirs[start:])

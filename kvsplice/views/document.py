@@ -106,6 +106,11 @@ def sentences(texts: Iterable[str], style: Style = "plain") -> list[Sentence]:
     return [Sentence(text, style) for text in texts if text]
 
 
+def part_warnings(parts: Iterable[str | None]) -> list[Sentence]:
+    """What a document opens with, given the `part` of each result that it shows."""
+    return sentences(dict.fromkeys(filter(None, parts)), "alarm")
+
+
 def headed(heading: str, table: TextTable, *after: Block) -> list[Block]:
     """Nothing, if the table has no rows."""
     return [Sentence(heading, "heading"), table, *after] if table.rows else []

@@ -13,8 +13,12 @@ from typing import TYPE_CHECKING
 
 from pydantic_core import to_jsonable_python
 
+from kvsplice.analysis.registration import declared_design
+from kvsplice.audit.coverage import parts_of
 from kvsplice.audit.rows import AnswerRow, AuditRows
 from kvsplice.audit.summary import notes_of, saved_tokens
+from kvsplice.beds.core.measurement import Key
+from kvsplice.beds.core.probes import Answers
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.items.item import kind_of, number_of
 from kvsplice.interventions.errors import KvspliceError
@@ -39,6 +43,8 @@ _MEASURED = (
     "prompt",
     "token_ids",
 )
+# Every row repeats them.
+_NAMED_PARTS = 2
 _SHEET_ROWS, _CELL_CHARACTERS = 2**20, 32_767
 # What XML cannot hold, and an underscore that a spreadsheet would take for the start of such an escape.
 _NOT_XML = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
@@ -89,7 +95,10 @@ def measurements_frame(run: Run) -> pd.DataFrame:
             frame[name] = frame["item"].map(
                 {key: to_jsonable_python(item.around)[name] for key, item in run.items.items()}
             )
-    frame["model"] = run.manifest.model
+    if scored := _scored_answers(run):
+        for place, name in enumerate(("first_answer", "second_answer")):
+            frame[name] = [scored[key][place] if key in scored else None for key in keys]
+    frame = _with_origin(frame, run)
     for column in ("cell", "probe"):
         names = _given_names(frame[column].unique())
         if any(stored != name for stored, name in names.items()):
@@ -99,6 +108,25 @@ def measurements_frame(run: Run) -> pd.DataFrame:
         free = next(candidate for count in itertools.count() if (candidate := "pool_" * count + name) not in frame)
         frame[free] = frame["item"].map({item: columns.get(name) for item, columns in own.items()})
     return frame
+
+
+def _scored_answers(run: Run) -> dict[Key, list[str]]:
+    """For each row of a probe whose prompt does not show them, the two strings that its log-odds compare."""
+    return {
+        key: probe.filled_options(item, cell)
+        for cell, probe in dict.fromkeys(declared_design(run))
+        if isinstance(probe, Answers)
+        for item in run.items.values()
+        for key in probe.keys(item, cell)
+        if key in run.rows
+    }
+
+
+def _with_origin(frame: pd.DataFrame, run: Run) -> pd.DataFrame:
+    """With the model, and a column that says so if the folder is only a part of what was asked for."""
+    frame = frame.assign(model=run.manifest.model)
+    warnings = [part.warning for part in parts_of(run) if part.warning]
+    return frame.assign(part=" ".join(warnings[:_NAMED_PARTS])) if warnings else frame
 
 
 def _given_names(stored: Iterable[str]) -> dict[str, str]:
@@ -176,7 +204,7 @@ def audit_frame(run: Run) -> pd.DataFrame:
     policies = records.policies
     rows = (row for name in records.cases for row in records.answers_of(name, policies).values())
     frame = pd.DataFrame([_audit_cells(records, row) for row in rows], columns=list(_AUDIT_COLUMNS))
-    return frame.astype(_AUDIT_COLUMNS).assign(model=run.manifest.model)
+    return _with_origin(frame.astype(_AUDIT_COLUMNS), run)
 
 
 def _audit_cells(records: AuditRows, row: AnswerRow) -> dict[str, object]:

@@ -56,7 +56,7 @@ BED_TERMS = {
     "registered": "Fixed in the bed's registry entry, whose hash a run records before it measures.",
     "amended": "Changed since it was registered, with a date and a reason. The registered verdict is still given.",
     "exploratory": "Departing from the registered plan, for example in the number of items.",
-    "unfinished": "Lacking some of the items that were asked for. Rerunning the command resumes it.",
+    "unfinished": "Only a part of what was asked for: one shard, or a run that has to be resumed.",
     "post hoc": "Of a contrast, chosen after results had been seen.",
     "trace": "The reasoning that a model writes before it answers.",
     "stated": "Read from how a trace ends. Stated answers stand where the scored answers often contradict them.",

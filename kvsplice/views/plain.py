@@ -3,17 +3,35 @@
 from __future__ import annotations
 
 from kvsplice.beds.binding import AfterExchange, Restating
+from kvsplice.beds.core.bed import Bed
 from kvsplice.beds.core.cells import Cell, RefreshedCell, StaleQuestionCell
-from kvsplice.beds.core.probes import Answers, Choice, Distant, FreeText, Padded, Probe, Reasoned, Thinking
+from kvsplice.beds.core.probes import Answers, Choice, Distant, Greedy, Padded, Probe, Reasoned, Thinking
 from kvsplice.beds.items.text import fill
 
 READOUTS = {"letters": "A or B, in both orders", "words": "Yes or No", "text": "free text"}
+ANSWER_CLASSES = {
+    "visible": "the visible question",
+    "original": "the original question",
+    "cache source": "the cache's question",
+    "other pool question": "another question",
+    "probe echo": "an echo of the probe",
+    "reply echo": "an echo of the reply",
+    "other": "something else",
+}
 _UNITS = {"nats": " nats", "probability": " in probability", "rate": " of items"}
 _PLACEHOLDERS = {
     **{role: f"the {role} question" for role in ("visible", "original", "edited", "donor", "unrelated", "earlier")},
     **{f"{role}_answer": f"the {role} question's answer" for role in ("visible", "original", "edited", "donor")},
     "reply": "the reply",
 }
+
+
+def describe_readout(bed: Bed, readout: str) -> str:
+    """A bed without a choice has the one readout `text`, whether the model writes its answers or they are scored."""
+    if readout != "text":
+        return READOUTS[readout]
+    kinds = {"scored answers" if isinstance(probe, Answers) else READOUTS[readout] for _, probe in bed.design}
+    return " and ".join(sorted(kinds))
 
 
 def describe_cell(cell: Cell) -> str:
@@ -29,7 +47,8 @@ def _describe_cache(cell: Cell) -> str:
     fresh = cell.visible == cell.source
     cache = "fresh cache" if fresh else f"stale cache from the {cell.source}{' text' * (cell.source == 'edited')}"
     if isinstance(cell, StaleQuestionCell):
-        return f"only the question's own cache from the {cell.source}"
+        what = "question's own cache" if cell.whole else "cache of the question's changed words"
+        return f"only the {what} from the {cell.source}"
     if isinstance(cell, RefreshedCell):
         ends = (f"{end} {count}" for end, count in (("first", cell.first), ("last", cell.last)) if count)
         return f"{cache}, with its {' and '.join(ends)} tokens encoded again"
@@ -64,11 +83,13 @@ def options_of(probe: Probe) -> tuple[str, str]:
     return fill(first, words).strip(), fill(second, words).strip()
 
 
-def measure_of(probe: Probe) -> str:
-    """What a probe's figure in a cell is."""
-    if isinstance(probe, FreeText):
-        return "gives the visible question"
-    return f"P({options_of(probe)[0]})"
+def measure_of(probe: Probe, measure: str | None = None) -> str:
+    """What a probe's figure in a cell is, under a contrast's `measure` or else by default."""
+    if isinstance(probe, Greedy):
+        return f"gives {ANSWER_CLASSES.get(measure or 'visible', measure)}"
+    option = options_of(probe)[0]
+    names = {"log_odds": f"log-odds of {option}", "answers": f"share of answers that are {option}"}
+    return names.get(measure or "", f"P({option})")
 
 
 def unit_words(unit: str) -> str:

@@ -12,9 +12,9 @@ from kvsplice.analysis.study import CLAIMS, SOURCE, ClaimOutcome, outcome_of, pu
 from kvsplice.analysis.table_one import TableOneLine
 from kvsplice.beds.core.cells import FOUR_CELLS
 from kvsplice.stats.estimate import Estimate
-from kvsplice.views.document import Block, Document, Sentence, TextTable, text_table
+from kvsplice.views.document import Block, Document, Sentence, TextTable, part_warnings, text_table
 from kvsplice.views.formats import bearing_words, number, with_interval
-from kvsplice.views.verdicts import marks_against
+from kvsplice.views.verdicts import marks_against, standing_mark
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -44,7 +44,9 @@ def table_one_document(lines: Sequence[TableOneLine]) -> Document:
         text_table(contrasts, ([row[name] for name in contrasts] for row in rows)),
         text_table(cells, ([row[name] for name in cells] for row in rows if row["n"])),
     ]
-    blocks: list[Block] = [replace(table, narrow=narrow), Sentence(CAPTION, "note")] if table.rows else []
+    blocks: list[Block] = [*part_warnings(line.part for line in lines)]
+    if table.rows:
+        blocks += [replace(table, narrow=narrow), Sentence(CAPTION, "note")]
     if own:
         header = ("Bed and contrast", "Compares", "Source", "n", "Value", "Unit", "Verdict")
         own_rows = (
@@ -61,9 +63,8 @@ def as_table(lines: Sequence[TableOneLine]) -> TextTable:
         cells = ["" if value is None else number(value, "probability") for value in line.cells]
         contrast = effect_words(Estimate(0, line.value, line.lo, line.hi), line.unit, published=line.published)
         # In a document, only a readout is called secondary.
-        verdict = re.sub("^(secondary|descriptive)", "no rule", line.verdict) + (
-            " (exploratory)" if line.exploratory else ""
-        )
+        verdict = re.sub("^(secondary|descriptive)", "no rule", line.verdict)
+        verdict += standing_mark(line.exploratory, is_part=bool(line.part))
         rows.append([line.report, line.source, str(line.n or ""), *cells, contrast, verdict, line.follows])
     return TextTable(HEADER, rows)
 
@@ -92,7 +93,9 @@ def _outcome(outcome: ClaimOutcome) -> str:
     if result is None or bearing is None:
         return outcome.status + "".join(f' (failed: "{gate}")' for gate in outcome.failed_gates[:1])
     caveats = [*["in words"] * outcome.secondary, *["by stated answers"] * result.by_stated_answers]
-    caveats += [*[f"exploratory, {result.n} items"] * result.exploratory, *marks_against(outcome)]
+    if result.exploratory:
+        caveats.append(f"{'only a part' if result.part else 'exploratory'}, {result.n} items")
+    caveats += marks_against(outcome)
     return f"{outcome.status}: {bearing_words(bearing)}" + (f" ({'; '.join(caveats)})" if caveats else "")
 
 

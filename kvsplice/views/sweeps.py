@@ -7,20 +7,25 @@ from collections.abc import Iterable
 from kvsplice.analysis.results import ChosenPart, SiteShares, SweepResult
 from kvsplice.beds.sweep import DIRECTIONS, Site
 from kvsplice.views.checks import check_alarms, check_notes
-from kvsplice.views.document import Block, Document, Exhibit, Finding, Sentence, TextTable, sentences, text_table
+from kvsplice.views.document import (
+    Block,
+    Document,
+    Exhibit,
+    Finding,
+    Sentence,
+    TextTable,
+    part_warnings,
+    sentences,
+    text_table,
+)
 from kvsplice.views.formats import number, with_interval
 
 
-def sweep_document(sweep: SweepResult, label: str, progress: tuple[int, int] = (0, 0)) -> Document:
-    """`progress` is how many items its least measured part has, and how many were asked for."""
-    done, asked = progress
-    found = [
-        *sentences([f"Unfinished: some parts have only {done} of {asked} items."] * (done < asked), "caution"),
-        Sentence(sweep_line(sweep), "answer"),
-        *sentences(sweep_sentences(sweep)),
-    ]
+def sweep_document(sweep: SweepResult, label: str) -> Document:
+    found = [Sentence(sweep_line(sweep), "answer"), *sentences(sweep_sentences(sweep))]
     blocks: list[Block] = [
         *check_alarms(sweep.checks),
+        *part_warnings([sweep.part]),
         Finding("no-finding" if sweep.warnings else "finding", found),
         Exhibit("figures"),
         sweep_table(sweep),

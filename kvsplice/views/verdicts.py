@@ -13,7 +13,7 @@ from kvsplice.beds.core.probes import THINKING, Probe
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.prereg.entry import Condition
 from kvsplice.prereg.judge import FAILED, INCONCLUSIVE, TOO_FEW, ConditionOutcome, GateOutcome
-from kvsplice.views.document import Tone
+from kvsplice.views.document import Sentence, Tone, part_warnings
 from kvsplice.views.formats import bearing_words, interval, listed, number, with_interval
 from kvsplice.views.plain import READOUTS, unit_words
 
@@ -29,11 +29,16 @@ def explanation(registered: Registered, result: ReadoutResult) -> str:
     """The verdict's sentence, with the cause in its place where the instrument failed."""
     if result.verdict == FAILED:
         return f"No finding: {_cause(registered, result)}."
-    if result.verdict == TOO_FEW and result.n >= _ENOUGH_TO_WARN:
-        hopeless = [gate for gate in result.gates if gate.fails_instrument and _out_of_reach(registered, result, gate)]
-        if hopeless:
-            return f"{result.meaning} More items are unlikely to help: {_unmet(registered, result, hopeless[0])}."
+    if hopeless := _hopeless_gates(registered, result):
+        return f"{result.meaning} More items are unlikely to help: {_unmet(registered, result, hopeless[0])}."
     return result.meaning
+
+
+def _hopeless_gates(registered: Registered, result: ReadoutResult) -> list[GateOutcome]:
+    """Those that a run with too few items would go on to fail."""
+    if result.verdict != TOO_FEW or result.n < _ENOUGH_TO_WARN:
+        return []
+    return [gate for gate in result.gates if gate.fails_instrument and _out_of_reach(registered, result, gate)]
 
 
 def _cause(registered: Registered, result: ReadoutResult) -> str:
@@ -191,8 +196,6 @@ def caveats(registered: Registered, bed: BedResult, readout: str, *, of_verdict:
     result, found = bed.readouts[readout], []
     if result.is_finding and is_secondary(registered, readout):
         found.append(f"This rests on the secondary readout ({READOUTS[readout]}), not on the registered one.")
-    if result.n < result.items_asked:
-        found.append(f"Unfinished: {result.n} of {result.items_asked} items are measured. Rerun the bed to resume.")
     found += _about_traces(result)
     if result.exploratory:
         found.append(f"Exploratory because: {'; '.join(result.departures)}.")
@@ -226,7 +229,7 @@ def _about_traces(result: ReadoutResult) -> list[str]:
 
 def marks_of(result: ReadoutResult, against: Iterable[Objection], *, secondary: bool, has_figure: bool) -> list[str]:
     """An unfinished result is exploratory too, which the page's warning says once."""
-    unfinished = result.n < result.items_asked
+    unfinished = bool(result.part)
     marks = {
         "secondary": has_figure and secondary,
         "exploratory": has_figure and result.exploratory and not unfinished,
@@ -259,6 +262,8 @@ class VerdictLine(NamedTuple):
     """The primary contrast. It is empty if no item is finished."""
     against: list[str]
     caveats: list[str]
+    advice: str
+    """What to try, if the readout failed a control."""
 
 
 def verdict_lines(bed: BedResult, registered: Registered) -> list[VerdictLine]:
@@ -277,6 +282,7 @@ def verdict_lines(bed: BedResult, registered: Registered) -> list[VerdictLine]:
             primary_sentence(result) + " It is not evidence." * (not result.is_finding) if result.n else "",
             [objection.text for objection in against],
             caveats(registered, bed, readout),
+            _advice(registered, bed, readout),
         )
         lines.append(line)
     return lines
@@ -287,5 +293,28 @@ def _claims_figure(claim: Claim, result: ReadoutResult) -> str:
     return f"{claim.reading}: {measured} (published for Qwen3-8B: {published})."
 
 
+def _advice(registered: Registered, bed: BedResult, readout: str) -> str:
+    result = bed.readouts[readout]
+    is_hopeless = result.verdict == FAILED or bool(_hopeless_gates(registered, result))
+    if not is_hopeless or any(other.is_finding for other in bed.readouts.values()):
+        return ""
+    options = []
+    if readout == "letters" and "words" not in bed.readouts and not registered.probes_without_words:
+        options.append("--readout words, since small models often give one letter whatever it stands for")
+    if successor := registered.bed.superseded_by:
+        options.append(f"the bed {successor.bed}")
+    options.append("another --model, for which `kvsplice check` shows the readouts that work")
+    return f"Try {'; or '.join(options)}."
+
+
+def bed_parts(beds: Iterable[BedResult]) -> list[Sentence]:
+    return part_warnings(result.part for bed in beds for result in bed.readouts.values())
+
+
 def labelled(result: ReadoutResult) -> str:
-    return result.verdict + " (exploratory)" * result.exploratory
+    """The verdict, with the mark that it must not be quoted without."""
+    return result.verdict + standing_mark(result.exploratory, is_part=bool(result.part))
+
+
+def standing_mark(is_exploratory: bool, *, is_part: bool) -> str:
+    return " (only a part)" if is_part else " (exploratory)" if is_exploratory else ""

@@ -26,7 +26,7 @@ def move_to(monkeypatch):
         spread(module, gpus)
         model, mode, execute = nnsight.NNsight(sandbox(module) if sandboxed else module), PretendGpus(), splice.execute
 
-        def on_gpus(_, job, report=None):
+        def on_gpus(_, job, *options):
             with mode:
                 return execute(model, job)
 

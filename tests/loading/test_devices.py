@@ -1,5 +1,7 @@
 """Choosing a device, its dtype and its memory. The GPUs are simulated, by standing in for torch's queries."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from kvsplice.interventions.backends import devices
@@ -8,7 +10,7 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.limits import GIB
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 
-from kvsplice.handle import SMALL_MODEL, STUDY_MODEL, ModelOptions
+from kvsplice.handle import MIDDLE_MODEL, SMALL_MODEL, STUDY_MODEL, ModelOptions
 from tests.loading.models import engine_reading, handle_of
 
 # Name, compute capability and GiB.
@@ -50,7 +52,7 @@ def unusable_gpu(monkeypatch, tmp_path):
 def test_balanced_is_sized_over_all_gpus(tiny, install):
     checkpoint = open_checkpoint(str(tiny("plain")))
     install(T4, T4)
-    assert ModelOptions(device="cuda").choose_model()[0] == SMALL_MODEL
+    assert ModelOptions(device="cuda").choose_model()[0] == MIDDLE_MODEL
     assert ModelOptions(device="balanced").choose_model()[0] == STUDY_MODEL
     assert local_limits(checkpoint, "float16", "balanced").memory / GIB == pytest.approx(0.75 * 30, abs=0.01)
     assert devices.device_name("balanced") == "Tesla T4, Tesla T4"
@@ -140,3 +142,18 @@ def test_tf32_is_off_only_during_a_job(request):
     with full_precision():
         assert matmul.fp32_precision == "ieee"
     assert matmul.fp32_precision == "tf32"
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "dtype", "chosen"),
+    [
+        (64, "bfloat16", MIDDLE_MODEL),
+        (8, "bfloat16", MIDDLE_MODEL),
+        (13, "float32", MIDDLE_MODEL),
+        (8, "float32", SMALL_MODEL),
+    ],
+)
+def test_a_cpu_takes_the_model_that_can_do_the_study_if_it_has_room(monkeypatch, free_gib, dtype, chosen):
+    monkeypatch.setattr(devices.psutil, "virtual_memory", lambda: SimpleNamespace(available=free_gib * GIB))
+    assert ModelOptions(device="cpu", dtype=dtype).choose_model()[0] == chosen
+    assert ModelOptions(device="cpu", dtype=dtype, max_memory=6).choose_model()[0] == SMALL_MODEL

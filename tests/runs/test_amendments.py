@@ -112,7 +112,7 @@ def test_a_bad_amendment_is_named(tmp_path, old, new, cause):
 def test_a_stored_hash_of_the_whole_file_is_recognised(bed):
     recorded = json.loads((ROOT / "results" / "smollm2-1.7b" / "manifest.json").read_text())["registry"][bed]
     assert (
-        f'{recorded} = "{find_bed(bed).entry.versions[0].hash}"' in (ROOT / "prereg" / "file_hashes.toml").read_text()
+        f'{recorded} = "{find_bed(bed).entry.versions[0].hash}"' in (ROOT / "prereg" / "stored_hashes.toml").read_text()
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import nnsight
 import torch
 from kvsplice.interventions import splice
+from kvsplice.interventions.backends.optional_kernels import optional_kernels, without_kernels
 from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.execution.passes import with_kv
@@ -51,7 +52,9 @@ def prove(config: Any, *, anew: bool = False) -> Findings:
         PROVED.pop(key, None)
     if key not in PROVED:
         with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
-            PROVED[key] = _try(random_model(tiny))
+            model = random_model(tiny)
+            with without_kernels(optional_kernels(model)):
+                PROVED[key] = _try(model)
     return PROVED[key]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,11 +11,11 @@ from kvsplice.analysis.registration import registered_bed, withdrawals
 from kvsplice.analysis.results import BedResult, CheckSummary, SweepResult, check_summary
 from kvsplice.analysis.sweeps import sweep_results
 from kvsplice.analysis.verdicts import bed_results
+from kvsplice.audit.coverage import parts_of
 from kvsplice.audit.live import read_server_audit
 from kvsplice.audit.replays import ReplayFolder
 from kvsplice.audit.summary import AuditSummary, stored_summary
 from kvsplice.beds.catalogue import BEDS, Registered
-from kvsplice.beds.sweep import DIRECTIONS
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.servers.records import CheckFolder
 from kvsplice.servers.result import read_server_check
@@ -54,32 +53,14 @@ class Contents:
             for name, bed in self.beds.items()
         }
         for name, sweep in self.sweeps.items():
-            documents[address("sweep", name)] = sweep_document(sweep, self.label, self.sweep_progress(name))
+            documents[address("sweep", name)] = sweep_document(sweep, self.label)
         documents |= {"audit": audit_document(self.audit, self.label)} if self.audit else {}
         return documents | {"checks": provenance_document(self.run, self.label)}
 
-    @property
+    @cached_property
     def unfinished(self) -> list[str]:
-        """Sentences on what the folder was asked for and does not hold whole."""
-        behind: dict[tuple[int, int], list[str]] = defaultdict(list)
-        for name, bed in self.beds.items():
-            progress = {readout: (result.n, result.items_asked) for readout, result in bed.readouts.items()}
-            alike = len(set(progress.values())) == 1
-            for readout, counts in progress.items():
-                behind[counts].append(name if alike else f"{name} in {readout}")
-        for name in self.sweeps:
-            behind[self.sweep_progress(name)].append(f"the sweep of {name}")
-        return [
-            f"{n} of {asked} items are measured for {', '.join(dict.fromkeys(names))}."
-            for (n, asked), names in sorted(behind.items(), reverse=True)
-            if n < asked
-        ]
-
-    def sweep_progress(self, name: str) -> tuple[int, int]:
-        """How many items its least measured unfinished part has, and how many were asked for that part."""
-        sweep, record = self.sweeps[name], self.run.manifest.sweeps[name]
-        counts = ((site.share(way).n, record.items_asked(site.name)) for site in sweep.sites for way in DIRECTIONS)
-        return min(((done, asked) for done, asked in counts if done < asked), default=(sweep.n, record.items))
+        """A sentence on each result that the folder was asked for and does not hold whole."""
+        return [coverage.warning for coverage in parts_of(self.run) if coverage.warning]
 
 
 def gather(folders: list[Path]) -> list[Contents]:

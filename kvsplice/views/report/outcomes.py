@@ -9,27 +9,17 @@ from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.cells import Cell
 from kvsplice.beds.core.conclusions import stated_answer
 from kvsplice.beds.core.measurement import Measurement
-from kvsplice.beds.core.probes import ANSWER_TOKENS, Answers, FreeText, Greedy, Probe, Reasoned, Thinking, placeholders
+from kvsplice.beds.core.probes import ANSWER_TOKENS, Answers, FreeText, Greedy, Probe, Reasoned, Thinking
 from kvsplice.beds.items.item import Item
-from kvsplice.beds.items.text import fill
-from kvsplice.views.plain import options_of
+from kvsplice.views.plain import ANSWER_CLASSES, options_of
 
-_CLASSES = {
-    "visible": "the visible question",
-    "original": "the original question",
-    "cache source": "the cache's question",
-    "other pool question": "another question",
-    "probe echo": "an echo of the probe",
-    "reply echo": "an echo of the reply",
-    "other": "something else",
-}
 _SUMS = (sums.true_sum, sums.with_donors_operand, sums.donors_sum)
 
 
 def outcomes(analysis: Analysis, probe: Probe, cell: Cell) -> list[str]:
     """By item. It is empty where there is no answer, or nothing to class."""
     if isinstance(probe, FreeText):
-        return [_CLASSES[name] if name else "" for name in analysis.classes(probe, cell)]
+        return [ANSWER_CLASSES[name] if name else "" for name in analysis.classes(probe, cell)]
     if isinstance(probe, Greedy):
         given = (sums.reports(analysis, value, cell, probe) for value in _SUMS)
         return [_sum_given(*map(bool, matches)) for matches in zip(*given, strict=True)]
@@ -42,15 +32,13 @@ def _sum_given(true: bool, with_donors_operand: bool, donors: bool) -> str:
         return "the true sum"
     if with_donors_operand:
         return "own x + the donor's a" + ", which is the donor's sum too" * donors
-    return "the donor's sum" if donors else _CLASSES["other"]
+    return "the donor's sum" if donors else ANSWER_CLASSES["other"]
 
 
 def scoring_note(probe: Probe, row: Measurement, item: Item, cell: Cell) -> str:
     """What is scored, or where, if the prompt does not show it."""
     if isinstance(probe, Answers):
-        return "The answers scored are “{}” and “{}”.".format(
-            *(fill(o, placeholders(item, cell)) for o in probe.options)
-        )
+        return "The answers scored are “{}” and “{}”.".format(*probe.filled_options(item, cell))
     if not isinstance(probe, Reasoned | Thinking):
         return ""
     tokens, stated = ANSWER_TOKENS[probe.readout], stated_answer(probe, row)

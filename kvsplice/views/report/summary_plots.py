@@ -79,7 +79,7 @@ def _draw_claim(axes: Axes, claim: Claim, outcomes: list[ClaimOutcome]) -> None:
         if bearing is None or result is None:
             write(row, outcome.status, va="center", color=GREY)
             continue
-        caveat = "unfinished" if result.n < result.items_asked else "exploratory"
+        caveat = "only a part" if result.part else "exploratory"
         label = f"{outcome.status}: {bearing_words(bearing)}" + f" ({caveat}, n = {result.n})" * result.exploratory
         if against := marks_against(outcome):
             write(row + 0.18, ", ".join(against), va="top", color=GREY, fontsize=6.5)
@@ -113,7 +113,7 @@ def audit_plots(contents: Contents) -> Iterator[Plot]:
 def _harm_and_saving(summary: AuditSummary, model: str) -> Plot:
     tested = {policy: result for policy, result in summary.policies.items() if result.tested}
     labels, results = [f"{policy} ({result.tested})" for policy, result in tested.items()], list(tested.values())
-    title = f"Audit on {model}: {summary.tested} of {summary.n} cases tested"
+    title = f"Audit on {model}: {summary.tested} of {summary.n} cases tested{' (only a part)' if summary.part else ''}"
     figure, ((flips, saving, divergence),) = panels(title, 1, 3, 3.1, 0.28 * len(tested) + 1.0, sharey=True)
 
     shares = np.array([[getattr(result, kind) / result.tested for kind in _OUTCOME_COLOURS] for result in results])

@@ -38,6 +38,8 @@ def sweep_plots(contents: Contents) -> Iterator[Plot]:
         for plot in plots + [draw(title(sites), name, sites) for draw, sites in drawings if sites]:
             if sweep.warnings or not sweep.checks.passed:
                 plot.figure.supxlabel(" ".join(sweep.warnings) or "INVALID: a splice check failed.", color=RED)
+            if sweep.part:
+                plot.figure.suptitle(f"{plot.figure.get_suptitle()}, only a part")
             yield plot
 
 
