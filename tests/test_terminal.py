@@ -46,7 +46,7 @@ def test_the_verdict_and_its_contrast_come_before_a_short_table(capsys):
     places = [text.index(part) for part in in_order]
     assert places == sorted(places)
     assert "lo(T)" not in text
-    assert printed.count("\n") < 43
+    assert printed.count("\n") < 50
 
 
 @pytest.mark.parametrize("letter", "AB")

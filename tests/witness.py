@@ -44,6 +44,14 @@ class Witness(Oracle):
         record = self.prefill((*visible, *item["reply_ids"]))
         return self.extend(self.append(self.prefill(source[:end]), record, end, len(record.ids) - end), turn)
 
+    def with_stale_question(self, item, turn):
+        """Every token that overlaps the edited question's characters has the original's K/V, and no other."""
+        text, (visible, source) = self.render(item["edited_question"]), self.openings(item, "off_cached")
+        last_character = text.index(item["edited_question"]) + len(item["edited_question"]) - 1
+        end = 1 + self.tokenizer(text, add_special_tokens=False).char_to_token(last_character)
+        record = self.prefill((*visible, *item["reply_ids"]))
+        return self.extend(self.append(self.prefill(source[:end]), record, end, len(record.ids) - end), turn)
+
     def varied_state(self, row, turn):
         """As `state`, for a row of `binding` or `repair`."""
         item, pattern = self.items[row["item"]], r"(restating_|later_)?(.*?)(?:_(first|last)_(\d+))?"

@@ -9,7 +9,14 @@ from kvsplice.beds.core.probes import Answers, Choice, FreeText, Probe
 from kvsplice.beds.core.stored_names import with_stored_name
 from kvsplice.beds.core.wordings import WHICH_Q
 from kvsplice.prereg.document import Section
-from pydantic import BeforeValidator, Field, StringConstraints, field_serializer, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    StringConstraints,
+    model_serializer,
+    model_validator,
+)
 
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,39}$")]
 Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
@@ -35,10 +42,11 @@ class CellSpec(Section):
             raise ValueError("a stale question needs a cache that is not the visible one")
         return self
 
-    @field_serializer("span")
-    def _as_hashed(self, span: str) -> str:
+    @model_serializer(mode="wrap")
+    def _as_hashed(self, serialise: SerializerFunctionWrapHandler) -> dict[str, object]:
         """In stored hashes, "question" stands for the differing tokens."""
-        return {"differing": "question", "question": "whole question"}.get(span, span)
+        hashed = {"differing": {"span": "question"}, "question": {"span": "whole question"}}
+        return {**serialise(self), **hashed.get(self.span, {})}
 
     def declare(self, name: str) -> Cell:
         roles = (name, self.visible, self.cache)

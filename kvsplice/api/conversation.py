@@ -48,8 +48,6 @@ class Conversation:
         return replace(self, layout=replace(self.layout, pending=pending))
 
     def edited(self, turn: int, text: str) -> Conversation:
-        if not isinstance(text, str):
-            raise KvspliceError(f"A turn is a text, and this is a {type(text).__name__}.")
         old, layout = self.layout.ids, self.layout.with_text(turn, text)
         start = min(self.layout.text_of(turn).start, Prefix.similarity(old, layout.ids))
         end = self.layout.text_of(turn + 1).start if turn + 1 < len(layout.turns) else len(old)

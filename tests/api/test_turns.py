@@ -264,7 +264,7 @@ def test_a_base_model_chooses_and_writes(tiny, oracle):
         (lambda model, state: model.conversation([]), "Give a list"),
         (lambda model, state: model.conversation([{"role": "tool", "content": "x"}]), "A message is"),
         (lambda model, state: state.edit(2, "x"), "There is no turn 2"),
-        (lambda model, state: state.edit(0, None), "A turn is a text"),
+        (lambda model, state: state.edit(0, None), "text must be a text"),
         (lambda model, state: state.patch(0, model.conversation(["Who is the first?"])), "has 4 tokens here and 5"),
         (lambda model, state: state.patch(1, model.conversation(["Who?"])), "There is no turn 1"),
         (lambda model, state: state.patch(0, "Who?"), "Every state must come"),

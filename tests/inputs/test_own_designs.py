@@ -51,7 +51,7 @@ def test_a_stale_question_and_a_refreshed_reply_match_the_oracle(tiny, run):
         item, turn = witness.items[name], witness.tail(row["prompt"])
         seen[name, cell.partition("@")[0]] = round(row["log_odds"], 3)
         if cell.startswith("question"):
-            witness.assert_choice(row | {"probe": "fit_words"}, witness.state(row | {"cell": "question_stale"}, turn))
+            witness.assert_choice(row | {"probe": "fit_words"}, witness.with_stale_question(item, turn))
         elif cell.startswith("ends"):
             (visible, source), reply = witness.openings(item, "off_cached"), tuple(item["reply_ids"])
             middle = (len(visible) + 2, len(reply) - 3, source + reply, len(source) + 2)
@@ -100,3 +100,51 @@ def test_the_table_and_the_figures_show_the_beds_own_contrasts(run, tmp_path):
     assert list(axes.lines[0].get_xdata()) == [contrasts[name]["value"] for name in "EQ"]
     with pytest.raises(kvsplice.KvspliceError, match="nats and probability"):
         kvsplice.plot_bed(folder, "mine", contrasts=["P", "Q"])
+
+
+def test_a_stale_question_is_stale_from_its_first_token_to_its_last(tiny, run):
+    shown = as_json("show", run[0], "--cell", "question")
+    assert "".join(token["text"] for token in shown["tokens"] if token["stale"]) == shown["visible"]
+
+
+def test_a_stored_question_cell_keeps_its_meaning_and_its_registration(tiny, tmp_path):
+    """A released folder has the rows of `span = "differing"`, and a copy of the bed that calls that "question"."""
+    folder = tmp_path / "run"
+    (tmp_path / "pool.csv").write_text(POOL.format("hard"))
+    (tmp_path / "mine.toml").write_text(BED.replace('span = "question"', 'span = "differing"'))
+    command = ["bed", tmp_path / "mine.toml", "--pool", tmp_path / "pool.csv", *on(tiny("plain"), folder)]
+    before, manifest = as_json(*command), json.loads((folder / "manifest.json").read_text())
+    # The release gave this bed this hash, and its cell this name.
+    assert before["entry_hash"] == "6e26b8398f7fb523318ebafd28ed07955fe61149d58555e96579af53876f2095"
+    assert "question@d967a705" in before["readouts"]["words"]["cells"].popitem()[1]
+    del manifest["beds"]["mine"]["question_span"], manifest["beds"]["mine"]["copy_hash"]
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+    (folder / "beds" / "mine.toml").write_text(BED)
+    stored = as_json("verdict", folder)["mine"]
+    assert (stored["n"], stored["exploratory"]) == (2, before["exploratory"])
+    assert stored["readouts"]["words"]["contrasts"] == before["readouts"]["words"]["contrasts"]
+
+    (tmp_path / "mine.toml").write_text(BED)
+    again = as_json(*command)
+    assert "the entry has changed since this run recorded it" in again["departures"]
+    assert (
+        again["readouts"]["words"]["contrasts"]["Q"]["value"] != stored["readouts"]["words"]["contrasts"]["Q"]["value"]
+    )
+
+
+def test_a_new_bed_has_no_amendment_that_its_author_did_not_make(run):
+    assert run[2]["amendments"] == []
+    assert "amended" not in invoke("verdict", run[0], "--verbose").stdout
+
+
+def test_scored_answers_are_exported_and_not_called_free_text(tiny, tmp_path):
+    bed = BED.replace('text = "Does the reply fit?"', 'kind = "answers"\ntext = "Again?"\noptions = ["{reply}", "No"]')
+    (tmp_path / "mine.toml").write_text(bed)
+    (tmp_path / "pool.csv").write_text(POOL.format("hard"))
+    printed = invoke(
+        "bed", tmp_path / "mine.toml", "--pool", tmp_path / "pool.csv", *on(tiny("plain"), tmp_path / "run")
+    )
+    assert ("scored answers" in printed.stdout, "free text" in printed.stdout) == (True, False)
+    rows = list(csv.DictReader(invoke("export", tmp_path / "run").stdout.splitlines()))
+    assert len(rows) == 8
+    assert all((row["first_answer"], row["second_answer"]) == (row["reply"], "No") for row in rows)

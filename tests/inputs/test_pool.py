@@ -68,11 +68,11 @@ def test_only_the_question_is_required(tmp_path, name, text):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", 'no "question" column'),
+        ("", "holds no questions"),
         ("question\n", "no questions"),
         ("prompt,topic\nWhy?,x\n", 'no "question" column'),
         ('prompt,answer\n"In 1066, who won?",William\n', 'no "question" column'),
-        ('{\n "version": 1,\n "Rows": [{"question": "Why?"}]\n}', "holds its rows inside 'Rows'"),
+        ('{\n "version": 1,\n "Rows": [{"question": "Why?"}]\n}', "--question-column Rows.question"),
         ('{"questions": ["Why?", "How?"]}', "holds its rows inside 'questions'"),
         ("question,edited_question\nWhy?,#REF!\n", "line 2: the edited_question is the spreadsheet error #REF!"),
         (CLEAN.replace('"', ""), "line 2: more cells"),
@@ -81,7 +81,7 @@ def test_only_the_question_is_required(tmp_path, name, text):
         (CLEAN.encode("utf-16"), "not UTF-8 .* --encoding"),
         ("question\nOù?\n".encode("cp1252"), "not UTF-8"),
         ('{"question": "Why?"}\n{"question": \n', "line 2: not valid JSON"),
-        ('{"question": ["Why?"]}', "must be text"),
+        ('{"question": "How?"}\n{"question": ["Why?"]}', "must be text"),
         ('{"question": "Why?"}\n{"question": NaN}', "line 2: this row has no question"),
         ("question,topic,answer\nIn Peru, what grows?,food\n", "line 2: 'In Peru' seems to go on"),
         ("question,topic,answer\nName a tree, any tree.,plants\n", "line 2: 'Name a tree' seems to go on"),
@@ -213,3 +213,39 @@ def test_numbers_keep_their_spelling(tmp_path):
 def test_a_cell_whose_text_is_unknown_is_named(tmp_path, value, number_format, cause):
     with pytest.raises(KvspliceError, match=cause):
         read_pool(workbook(tmp_path, [["question", "answer"], ["When?", value]], {"B2": number_format}))
+
+
+WHY, HOW = "Why, then, is it?", "How is it?"
+PARAGRAPHS = [{"qas": [{"question": text, "answers": [{"text": "So", "start": 0}]}]} for text in (WHY, HOW)]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "advice", "column"),
+    [
+        ("a.csv", f'"{WHY}",Iron,Tin,B\n{HOW},Neon,Air,A\n', "its number, such as 1", "1"),
+        ("a.tsv", f"7\t{WHY}\tB\n8\t{HOW}\tA\n", "its number, such as 1", "2"),
+        ("a.txt", f'"{WHY}",Iron,B\n{HOW},Neon,A\n', "--question-column 1", "1"),
+        ("a.csv", f"id;Problem;answer\n1;{WHY};So\n2;{HOW};So\n", "has 'id', 'Problem', 'answer'", "problem"),
+        ("a.jsonl", "".join(json.dumps({"prompt": text}) + "\n" for text in (WHY, HOW)), "has 'prompt'", "prompt"),
+        (
+            "a.json",
+            json.dumps({"data": [{"parts": PARAGRAPHS}]}),
+            "column data.parts.qas.question",
+            "data.parts.qas.question",
+        ),
+        ("a.json", json.dumps({"rows": [{"task": WHY}, {"task": HOW}]}), "has 'rows.task'", "rows.task"),
+    ],
+)
+def test_the_advice_on_a_missing_column_gives_the_questions_alone(tmp_path, name, text, advice, column):
+    with pytest.raises(KvspliceError, match=advice):
+        read(tmp_path, text, name)
+    assert [row.question for row in read_pool(tmp_path / name, question_column=column).questions] == [WHY, HOW]
+
+
+def test_a_named_column_comes_before_one_called_question_and_a_numbered_one_must_line_up(tmp_path):
+    path = tmp_path / "a.csv"
+    path.write_text(f"question,rewritten\nOld?,{HOW}\n")
+    assert [row.question for row in read_pool(path, question_column="rewritten").questions] == [HOW]
+    path.write_text(f"{HOW},A\n{WHY},B\n")
+    with pytest.raises(KvspliceError, match="line 2, has 4 cells"):
+        read_pool(path, question_column="1")

@@ -10,6 +10,7 @@ from kvsplice.interventions.backends.local import local_limits
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.limits import GIB
 from kvsplice.interventions.models.checkpoint import open_checkpoint
+from kvsplice.interventions.models.fingerprint import sampled_fingerprint
 from kvsplice.interventions.models.source import Source
 from transformers import AutoModelForCausalLM
 
@@ -99,4 +100,4 @@ def test_gguf_is_named(tmp_path, named):
 def test_a_plain_folder_keeps_the_revision_that_stored_runs_hold(tmp_path):
     for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "README.md"):
         (tmp_path / name).write_text(name * 2000)
-    assert Source(str(tmp_path), None).revision() == "files:efc7f2a13b229368"
+    assert Source(str(tmp_path), None).revision(sampled_fingerprint) == "files:efc7f2a13b229368"

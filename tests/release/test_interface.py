@@ -60,10 +60,12 @@ def folder(tmp_path):
     return shutil.copytree(FOLDER, tmp_path / "run")
 
 
-def test_a_released_folder_resumes_with_nothing_to_measure(folder, no_weights):
+def test_a_released_folder_resumes_with_nothing_to_measure(folder, request):
     before = measurements(folder)
     resume = ["--pool", folder / "pool.jsonl", *on(MODEL, folder)]
     invoke("bed", "fit", "vr", "--items", 2, "--readout", "both", *resume)
+    # That command has shown that this model wrote the folder, so no other needs its weights.
+    request.getfixturevalue("no_weights")
     invoke("bed", "think", "arith", "--items", 1, "--readout", "words", *resume)
     invoke("bed", "vr", "--items", 1, "--replies", "terse", *resume)
     invoke("bed", folder / "beds" / "my_bed.toml", "--items", 1, *resume)

@@ -86,13 +86,13 @@ def test_an_unfinished_run_says_how_far_it_has_got(tmp_path):
     html = (tmp_path / "report.html").read_text()
     for expected in (
         "Unfinished: SmolLM2-1.7B-Instruct",
-        "45 of 120 items are measured for vr.",
+        "45 of 120 items are measured for vr in text.",
         "10 of 30 items are measured for the sweep of fit_words.",
-        "0 of 60 items are measured for think.",
+        "0 of 60 items are measured for think in words.",
         "not run unfinished",
     ):
         assert expected in text_of(html)
-    assert "Unfinished: 45 of 120" in text_of(html, "run/SmolLM2-1.7B-Instruct/bed/vr")
+    assert "Only a part: 45 of 120" in text_of(html, "run/SmolLM2-1.7B-Instruct/bed/vr")
     cut = sum(item["truncated"] for item in lines(run / "items.jsonl")[:45])
     assert f"{cut} of 45 replies were cut" in text_of(html, "run/SmolLM2-1.7B-Instruct/bed/vr")
     figures = tmp_path / "report-figures"

@@ -258,7 +258,8 @@ def test_a_sweeps_part_is_unfinished_only_below_the_items_asked_for_it(tiny, tmp
     assert gather([tmp_path])[0].unfinished == []
     path = tmp_path / "measurements.jsonl"
     rewrite(path, lambda row: None if "heads 1" in row["cell"] and row["item"] == "main-001" else row)
-    assert gather([tmp_path])[0].unfinished == ["1 of 2 items are measured for the sweep of fit."]
+    (warning,) = gather([tmp_path])[0].unfinished
+    assert "1 of 2 items are measured for the sweep of fit." in warning
 
 
 def test_special_token_strings_in_a_pool_never_end_a_turn(tiny, tmp_path):
