@@ -21,6 +21,7 @@ test-servers: .venv/requirements-dev.installed
 
 test-servers-slow: .venv/requirements-dev.installed
 	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-360M-Instruct --include "*.json" --include "*.safetensors"
+	tests/real_servers/install_vllm.sh $(BIN)/python
 	tests/real_servers/run.sh $(BIN)/python -m slow $(ARGS)
 
 # The tests run without a network, so their one real model is fetched first.
