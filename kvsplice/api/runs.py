@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from itertools import starmap
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +15,8 @@ from kvsplice.analysis.verdicts import stored_bed_result
 from kvsplice.api.arguments import checked
 from kvsplice.api.model import Model
 from kvsplice.audit.coverage import parts_of
+from kvsplice.audit.gate import MIN_TESTED, GateRule
+from kvsplice.audit.judge import Judge
 from kvsplice.audit.rows import AuditRows
 from kvsplice.beds.catalogue import find_bed
 from kvsplice.beds.core.stored_names import given_name
@@ -26,8 +28,9 @@ from kvsplice.store.manifest import AuditSettings
 from kvsplice.store.run import Run
 from kvsplice.tasks.audit import Audit
 from kvsplice.tasks.beds import Experiment
-from kvsplice.transcripts.case_file import DEFAULT_TURNS, EDITS, cases_from
+from kvsplice.transcripts.case_file import DEFAULT_TURNS, cases_from
 from kvsplice.transcripts.cases import MAX_TOKENS
+from kvsplice.transcripts.edits import EDITS
 from kvsplice.transcripts.logs import LogEntry
 from kvsplice.transcripts.policies import policies_for
 from kvsplice.views.export import measurements_frame
@@ -80,12 +83,15 @@ def run_audit(
     max_tokens: int = 1024,
     moved_keys: str = "rotate",
     fail_over: float | None = None,
+    min_tested: int = MIN_TESTED,
+    judge: Callable[..., Any] | None = None,
     out: str | Path | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Simulate cache policies on cases, requests or conversations, each as a line of an audit's file would give it.
 
     Returns what `audit --json` prints, and under `answers` each case's row for each policy. Only `out` stores it.
+    `judge(case, answer, reference)` says whether a changed answer is safe: True, False or None.
     """
     if not isinstance(model, Model):
         raise KvspliceError("run_audit takes a model from kvsplice.load(), not a name.")
@@ -98,14 +104,18 @@ def run_audit(
         f"max_tokens must be from 1 to {MAX_TOKENS:,}": 1 <= max_tokens <= MAX_TOKENS,
         "moved_keys must be rotate or keep": moved_keys in ("rotate", "keep"),
         "fail_over must be from 0 to 1": fail_over is None or 0 <= fail_over <= 1,
+        "min_tested must be 1 or more": min_tested >= 1,
     }
     for requirement in (text for text, holds in limits.items() if not holds):
         raise KvspliceError(f"{requirement}.")
     file = cases_from(starmap(LogEntry, enumerate(cases, 1)), Path("cases"), edit, turns)
     settings = AuditSettings(layout=model._handle.chat.layout, moved_keys=moved_keys, max_tokens=max_tokens)
     named = policies_for(model._handle.checkpoint.architecture, [policies] if isinstance(policies, str) else policies)
+    gate = None if fail_over is None else GateRule(fail_over, min_tested)
+    own_judge = Judge(judge, getattr(judge, "__name__", type(judge).__name__)) if judge else None
     with TemporaryDirectory() as scratch:
-        task = Audit(model._handle, file, named, settings, Path(out or scratch).expanduser(), fail_over=fail_over)
+        folder = Path(out or scratch).expanduser()
+        task = Audit(model._handle, file, named, settings, folder, gate=gate, judge=own_judge)
         task.vet()
         if file.bad:
             raise KvspliceError(" ".join(f"Entry {bad.line}: {bad.cause}." for bad in file.bad[:10]))

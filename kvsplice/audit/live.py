@@ -1,33 +1,34 @@
-"""A server audit's figures, and the policy that predicts them. Fields are keys of `--json`, and gaps are in nats."""
+"""A server audit's figures, from its stored replays. Fields are keys of `--json`, and gaps are in nats."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
+from typing import Literal
 
-from kvsplice.analysis.results import CheckSummary, check_summary
-from kvsplice.audit.replays import MODEL_FOLDER, REPLAYS, Prediction, Replay, ReplayFolder, ReplaySettings, ServedAnswer
-from kvsplice.audit.tally import AnswerOutcome, RiskGate, Tally
-from kvsplice.store.run import Run, read_manifest
+from kvsplice.audit.explanation import Explanation, explain
+from kvsplice.audit.gate import GateRule, RiskGate
+from kvsplice.audit.judge import Flip, is_for_a_judge, settled
+from kvsplice.audit.replays import REPLAYS, SENT_CASES, Replay, ReplayFolder, ReplaySettings, SentCase, ServedAnswer
+from kvsplice.audit.requests import is_edit
+from kvsplice.audit.tally import BAD_FLIPS, AnswerOutcome, Tally
+from kvsplice.servers.result import ServerVerdict
 from kvsplice.store.server import SERVER_FORMAT
 from kvsplice.transcripts.case_file import BadCase, CaseFile
-from kvsplice.transcripts.scoring import Rubric
+from kvsplice.transcripts.cases import Case
+from kvsplice.transcripts.scoring import says_the_same
 
-# Moved keys are rounded again once they are rotated, so a warm answer has several times a cold one's rounding.
-ROUNDING_FACTOR = 10
-# From what two float32 implementations agree to, up to what would take in most stale states.
-LEAST_TOLERANCE, LARGEST_TOLERANCE = 0.001, 0.5
-LARGEST_COLD_GAP = LARGEST_TOLERANCE / 2
-OTHER_MODEL = f"the model is over {LARGEST_COLD_GAP} nats from the cold answer, so it is not what the server computes"
-NOT_PREDICTED = "no prediction is stored yet"
+# A warm answer is stale if it is this many times as far from its control as any right answer is from its own.
+STALE_FACTOR = 3
+# Ten times the rounding of a float16 cache, for a server whose right answers happen to agree exactly.
+LEAST_STALE_GAP = 0.05
 
 
 @dataclass(frozen=True)
 class ServedOutcome(AnswerOutcome):
-    """One answer, against the case's first cold answer."""
+    """One answer, against its reference."""
 
     text: str
     gap: float | None
@@ -38,61 +39,50 @@ class ServedOutcome(AnswerOutcome):
 class ReplayResult:
     case: str | int
     tested: bool
-    """Whether the warm answer read the history's cache, or else flipped all the same."""
+    """Whether it is an edit and the warm answer read the history's cache, or else that answer is a bad flip."""
+    is_edit: bool | None
+    """None if the folder lacks its transcript."""
     seen_before: bool
     """Whether the server already held this very prompt, which hides what it would reuse from the history."""
     prompt_tokens: int | None
     cached_tokens: int | None
     """Those of the warm request, as the server reports them."""
+    reference: str
+    """The answer that the warm one is held to."""
+    reference_kind: Literal["control", "cold"]
+    """It is `cold` where the control is missing, or is not sound."""
     cold: str
     warm: ServedOutcome
+    second_control: ServedOutcome | None
+    control: ServedOutcome | None
     second_cold: ServedOutcome
+    """These last two are held to the first cold answer."""
     unsent: list[str]
     """What the logged request held that the replay leaves out."""
     read_the_history: bool
     """Whether the server is known to have met the history's cache."""
+    transcript: SentCase | None
 
 
 @dataclass(frozen=True)
 class ReplayTally(Tally):
-    """One kind of answer against the first cold one."""
+    """One kind of answer against its reference."""
 
     median_gap: float | None
     largest_gap: float | None
 
 
 @dataclass(frozen=True)
-class PolicyFit:
-    """How well a simulated policy predicts the warm answers, over the compared cases."""
+class Staleness:
+    """What the first tokens' log-probabilities show, over the tested cases that have a sound control."""
 
-    policy: str
-    predicted: int
-    """In how many cases its gap is within the tolerance."""
-    exact_counts: int
-    """In how many it reuses just as many tokens as the server reports."""
-    stale: int
-    """In how many it keeps a stale token."""
-    median_gap: float
-    largest_gap: float
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """What `--model` adds."""
-
-    model: str
-    checks: CheckSummary
-    policy: str | None
-    """The first of `fits`, if it predicts every compared case."""
+    verdict: ServerVerdict
     compared: int
-    left_out: dict[str, int]
-    """By reason, how many cases read their history and yet could not be compared."""
-    largest_cold_gap: float | None
-    """Between the model and the server's cold answers, over the compared cases."""
+    rounding: float | None
+    """The largest gap between two answers that are both right."""
     tolerance: float | None
-    """The largest gap at which a policy still predicts a case."""
-    fits: list[PolicyFit]
-    """Best first, of the policies that were run on every compared case."""
+    stale_cases: list[str | int]
+    """Those whose warm answer is further from its control than the tolerance."""
 
 
 @dataclass(frozen=True)
@@ -106,10 +96,16 @@ class ServerAudit:
     """How many cases were replayed."""
     missing: int
     """How many more were asked for, and were interrupted or refused."""
+    appends: int
+    """How many of the file's cases only add to the cache, and so were not replayed."""
     tested: int
+    staleness: Staleness
     warm: ReplayTally
+    second_control: ReplayTally
+    """The server's noise, against which `warm` is to be read."""
+    control: ReplayTally
+    """Against the cold answer, which shows what rounding alone does."""
     second_cold: ReplayTally
-    """The noise, against which `warm` is to be read."""
     explanation: Explanation | None
     cases: list[ReplayResult]
     skipped: list[BadCase]
@@ -120,120 +116,117 @@ class ServerAudit:
 
 def read_server_audit(path: Path, file: CaseFile | None = None, fail_over: float | None = None) -> ServerAudit:
     """Of the cases of `file`, or else of all that the folder holds. `fail_over` is about the warm answers."""
-    stored = ReplayFolder(path)
+    return summarise_replays(ReplayFolder(path), file, None if fail_over is None else GateRule(fail_over))
+
+
+def summarise_replays(stored: ReplayFolder, file: CaseFile | None, gate: GateRule | None) -> ServerAudit:
     header, held = stored.begun, stored[REPLAYS]
-    names = [str(case.id) for case in file.cases] if file else dict.fromkeys([*header.asked, *held])
+    asked = [str(case.id) for case in file.cases if str(case.id) in held or is_an_edit(case)] if file else None
+    names = list(dict.fromkeys([*header.asked, *held])) if asked is None else asked
     replays = [held[name] for name in names if name in held]
-    cases = list(map(_case_result, replays))
+    cases = [_case_result(stored, replay) for replay in replays]
     tested = [case for case in cases if case.tested]
     conversations = [held[str(case.case)].conversation or case.case for case in tested]
-    answers = (answer for replay in replays for answer in (replay.warm, replay.cold, replay.second_cold))
-    warm = _tally([case.warm for case in tested], conversations)
+    warm, staleness = _tally([case.warm for case in tested], conversations), _staleness(tested)
+    skipped, is_stale = list(file.bad) if file else [], staleness.verdict is ServerVerdict.STALE
     return ServerAudit(
         format_version=SERVER_FORMAT,
         settings=header.settings,
         started=header.started,
-        fingerprints=sorted({answer.fingerprint for answer in answers if answer.fingerprint}),
+        fingerprints=sorted(filter(None, fingerprints_of(replays))),
         n=len(cases),
         missing=len(names) - len(cases),
+        appends=len(file.cases) - len(names) if file else 0,
         tested=len(tested),
+        staleness=staleness,
         warm=warm,
+        second_control=_tally([case.second_control for case in tested], conversations),
+        control=_tally([case.control for case in tested], conversations),
         second_cold=_tally([case.second_cold for case in tested], conversations),
         explanation=explain(stored, replays),
         cases=cases,
-        skipped=list(file.bad) if file else [],
-        folder=str(path),
-        gate=RiskGate.of(fail_over, {"the server's cache": warm}),
+        skipped=skipped,
+        folder=str(stored.path),
+        gate=gate.apply({"the server's cache": warm}, len(skipped), is_stale=is_stale) if gate else None,
     )
 
 
-def first_token_gap(ours: ServedAnswer, theirs: ServedAnswer) -> float | None:
-    """The least that the largest difference can be: a token that a list lacks is no likelier than that list's last."""
-    if not (ours.first_tokens and theirs.first_tokens):
-        return None
-    # Reversed, so that of two tokens that are spelled alike the likelier stays.
-    one, other = (
-        {(top.token_id, top.token): top.log_prob for top in reversed(answer.first_tokens)} for answer in (ours, theirs)
-    )
-    return max(
-        abs(log_prob - unsure.get(token, min(log_prob, *unsure.values())))
-        for sure, unsure in ((one, other), (other, one))
-        for token, log_prob in sure.items()
-    )
+def is_an_edit(case: Case) -> bool:
+    return is_edit(case.prompt("cached"), case.prompt("visible"))
 
 
-def _case_result(replay: Replay) -> ReplayResult:
-    rubric, cold = Rubric(replay.expected, replay.choices), replay.cold
+def fingerprints_of(replays: Iterable[Replay]) -> set[str | None]:
+    return {answer.fingerprint for replay in replays for answer in replay.answers.values()}
 
-    def outcome(answer: ServedAnswer) -> ServedOutcome:
-        harm, undecided = rubric.judge(answer.written, cold.written)
-        return ServedOutcome(harm, undecided, answer.cut or cold.cut, answer.text, first_token_gap(answer, cold))
 
-    warm, second_cold = outcome(replay.warm), outcome(replay.second_cold)
+def flips_for_a_judge(stored: ReplayFolder, cases: Iterable[Case]) -> Iterator[Flip]:
+    """Of the warm answers alone, since only they are gated."""
+    for case in cases:
+        if replay := stored[REPLAYS].get(str(case.id)):
+            warm, reference = replay.warm.written, _reference(replay).written
+            if is_for_a_judge(replay.rubric.judge(warm, reference).harm, warm, reference):
+                yield Flip(case, "warm", warm, reference)
+
+
+def _reference(replay: Replay) -> ServedAnswer:
+    """A busy server's two controls may differ. Both are right, so the warm answer may be either."""
+    if not (control := replay.sound_control):
+        return replay.cold
+    warm, controls = replay.warm.written, (control.first, control.second)
+    return next((answer for answer in controls if says_the_same(warm, answer.written)), control.first)
+
+
+def _case_result(stored: ReplayFolder, replay: Replay) -> ReplayResult:
+    sent, reference, control = stored[SENT_CASES].get(str(replay.case)), _reference(replay), replay.control
+    edits = is_edit(sent.cached, sent.visible) if sent else None
+    is_test = replay.read_the_history and edits is not False
+
+    def outcome(kind: str, reference: ServedAnswer) -> ServedOutcome:
+        answer = replay.answers[kind]
+        ours, theirs = answer.written, reference.written
+        harm, undecided = replay.rubric.judge(ours, theirs)
+        verdict = settled(stored, replay.case, kind, replay.digest) if is_for_a_judge(harm, ours, theirs) else None
+        harm, judged_by = verdict or (harm, None)
+        cut, gap = answer.cut or reference.cut, answer.gap_from(reference)
+        return ServedOutcome(harm, undecided, cut, is_test, judged_by, answer.text, gap)
+
+    warm = outcome("warm", reference)
     return ReplayResult(
         case=replay.case,
-        # A faulty server may report no reuse while it reads a cache, so a flip is never set aside.
-        tested=replay.read_the_history or warm.harm is not None,
+        # A faulty server may report no reuse while it reads a cache, so a bad flip is never set aside.
+        tested=is_test or warm.harm in BAD_FLIPS,
+        is_edit=edits,
         seen_before=replay.seen_before,
         prompt_tokens=replay.warm.prompt_tokens,
         cached_tokens=replay.warm.cached_tokens,
-        cold=cold.text,
+        reference=reference.text,
+        reference_kind="control" if replay.sound_control else "cold",
+        cold=replay.cold.text,
         warm=warm,
-        second_cold=second_cold,
+        second_control=outcome("second_control", control.first) if control else None,
+        control=outcome("control", replay.cold) if control else None,
+        second_cold=outcome("second_cold", replay.cold),
         unsent=replay.unsent,
         read_the_history=replay.read_the_history,
+        transcript=sent,
     )
 
 
-def _tally(outcomes: Sequence[ServedOutcome], conversations: Sequence[str | int]) -> ReplayTally:
-    gaps = [outcome.gap for outcome in outcomes if outcome.gap is not None]
-    return ReplayTally.of(
-        outcomes, conversations, median_gap=median(gaps) if gaps else None, largest_gap=max(gaps, default=None)
-    )
+def _tally(outcomes: Sequence[ServedOutcome | None], conversations: Sequence[str | int]) -> ReplayTally:
+    """Over the cases that have an answer of this kind."""
+    own = [outcome for outcome in outcomes if outcome]
+    clusters = [name for outcome, name in zip(outcomes, conversations, strict=True) if outcome]
+    gaps = [outcome.gap for outcome in own if outcome.gap is not None]
+    return ReplayTally.of(own, clusters, median_gap=median(gaps) if gaps else None, largest_gap=max(gaps, default=None))
 
 
-def explain(stored: ReplayFolder, replays: Sequence[Replay]) -> Explanation | None:
-    """None if no model was given."""
-    manifest = read_manifest(stored.path / MODEL_FOLDER)
-    if manifest is None:
-        return None
-    run = Run(stored.path / MODEL_FOLDER, manifest)
-    predictions, compared = stored.predictions(run), []
-    left_out: Counter[str] = Counter()
-    for replay in (replay for replay in replays if replay.read_the_history):
-        row = predictions.get(str(replay.case))
-        if row is None or row.obstacle or row.cold_gap > LARGEST_COLD_GAP:
-            left_out[(row.obstacle or OTHER_MODEL) if row else NOT_PREDICTED] += 1
-        else:
-            compared.append((replay, row))
-    cold_gap = max((row.cold_gap for _, row in compared), default=0)
-    tolerance = min(max(ROUNDING_FACTOR * cold_gap, LEAST_TOLERANCE), LARGEST_TOLERANCE)
-    policies = [p for p in compared[0][1].policies if all(p in row.policies for _, row in compared)] if compared else []
-    fits = sorted((_fit(policy, compared, tolerance) for policy in policies), key=_rank)
-    return Explanation(
-        model=manifest.model,
-        checks=check_summary(run),
-        policy=fits[0].policy if fits and fits[0].predicted == len(compared) else None,
-        compared=len(compared),
-        left_out=dict(left_out),
-        largest_cold_gap=cold_gap if compared else None,
-        tolerance=tolerance if compared else None,
-        fits=fits,
-    )
-
-
-def _fit(policy: str, compared: list[tuple[Replay, Prediction]], tolerance: float) -> PolicyFit:
-    gaps = [row.policies[policy].gap for _, row in compared]
-    return PolicyFit(
-        policy=policy,
-        predicted=sum(gap <= tolerance for gap in gaps),
-        exact_counts=sum(row.policies[policy].reused_tokens == replay.warm.cached_tokens for replay, row in compared),
-        stale=sum(row.policies[policy].stale for _, row in compared),
-        median_gap=median(gaps),
-        largest_gap=max(gaps),
-    )
-
-
-def _rank(fit: PolicyFit) -> tuple[int, int, int, float]:
-    """Among equals, the one that claims least goes first, and then the one that was named first."""
-    return -fit.predicted, -fit.exact_counts, fit.stale, round(fit.largest_gap, 3)
+def _staleness(tested: Sequence[ReplayResult]) -> Staleness:
+    compared = [case for case in tested if case.reference_kind == "control" and case.warm.gap is not None]
+    if not compared:
+        return Staleness(ServerVerdict.UNTESTED, 0, None, None, [])
+    right = (outcome for case in compared for outcome in (case.control, case.second_control, case.second_cold))
+    rounding = max(outcome.gap or 0 for outcome in right if outcome)
+    tolerance = max(STALE_FACTOR * rounding, LEAST_STALE_GAP)
+    stale = [case.case for case in compared if (case.warm.gap or 0) > tolerance]
+    verdict = ServerVerdict.STALE if stale else ServerVerdict.NONE_FOUND
+    return Staleness(verdict, len(compared), rounding, tolerance, stale)

@@ -1,22 +1,26 @@
-"""What a server audit stores: its settings, its replays, and a model's predictions of them."""
+"""What a server audit stores: its settings, its cases and their replays, and a model's predictions of them."""
 
 from __future__ import annotations
 
 import json
+from dataclasses import replace
 from typing import Self
 
 from pydantic import FiniteFloat
 
+from kvsplice.audit.gaps import top_gap
 from kvsplice.interventions.models.call_syntax import Call
 from kvsplice.interventions.models.replies import Said
 from kvsplice.servers.replies import Candidate, Reply
 from kvsplice.store.folder import Folder, Table
 from kvsplice.store.server import Frozen, ServerFolder, ServerHeader
-from kvsplice.transcripts.messages import Function
-from kvsplice.transcripts.scoring import Written, read_without_checkpoint
+from kvsplice.transcripts.messages import Function, Prompt
+from kvsplice.transcripts.scoring import Rubric, Written, without_trace
 
 # A model has an identity and splice checks of its own, so its predictions are in a run folder inside the server's.
 MODEL_FOLDER = "server_predictions"
+# In nats. It is three times the most that was seen between a cold and a warm answer of a sound server in bfloat16.
+LARGEST_ROUNDING = 1.0
 
 
 class ReplaySettings(Frozen):
@@ -57,11 +61,36 @@ class ServedAnswer(Frozen):
 
     @property
     def written(self) -> Written:
-        return Written(self.text, self.said or read_without_checkpoint(self.text), self.cut)
+        """A server without a reasoning parser leaves the trace in the answer."""
+        said = self.said or Said(self.text)
+        return Written(self.text, replace(said, answer=without_trace(said.answer)), self.cut)
+
+    def gap_from(self, other: ServedAnswer) -> float | None:
+        """Between their first tokens' log-probabilities. None if the server gives none."""
+        return top_gap(self.first_tokens, other.first_tokens)
+
+
+class Control(Frozen):
+    """The visible side, answered twice. Each time, the cache held only what the history has in common with it."""
+
+    history_tokens: int | None
+    """The length of the request that filled that cache."""
+    first: ServedAnswer
+    second: ServedAnswer
+    parting_gap: float | None
+    """Between the first answer and the cold one, at the token where they part, if they are seen to."""
+
+
+class SentCase(Frozen):
+    """A replayed case's transcript, in the format in which it was sent."""
+
+    case: str | int
+    cached: Prompt
+    visible: Prompt
 
 
 class Replay(Frozen):
-    """One case: its history was sent, and then its visible side three times."""
+    """One case's answers."""
 
     case: str | int
     digest: str
@@ -83,6 +112,34 @@ class Replay(Frozen):
     second_cold: ServedAnswer
     reset_seen: bool = False
     """Whether a reset command was seen to empty the cache. That stands in for a count that the server does not give."""
+    control: Control | None = None
+    """Older folders lack it."""
+
+    @property
+    def answers(self) -> dict[str, ServedAnswer]:
+        """By kind."""
+        controls = {"control": self.control.first, "second_control": self.control.second} if self.control else {}
+        return {"warm": self.warm, **controls, "cold": self.cold, "second_cold": self.second_cold}
+
+    @property
+    def rubric(self) -> Rubric:
+        return Rubric(self.expected, self.choices)
+
+    @property
+    def sound_control(self) -> Control | None:
+        """None unless it read only its own history, and differs from the cold answer by no more than rounding.
+
+        A server that spoils every cache would otherwise agree with its own control.
+        """
+        if not (control := self.control):
+            return None
+        reused = max(answer.cached_tokens or 0 for answer in (control.first, control.second))
+        if control.history_tokens is not None and reused > control.history_tokens:
+            return None
+        if max(control.first.gap_from(self.cold) or 0, control.parting_gap or 0) > LARGEST_ROUNDING:
+            return None
+        is_harmed = self.rubric.judge(control.first.written, self.cold.written).harm == "harmful"
+        return None if is_harmed and control.parting_gap is None else control
 
     @property
     def seen_before(self) -> bool:
@@ -118,6 +175,7 @@ class Prediction(Frozen):
 
 
 REPLAYS = Table("server_replays.jsonl", Replay.model_validate, lambda replay: str(replay.case))
+SENT_CASES = Table("server_cases.jsonl", SentCase.model_validate, lambda row: str(row.case))
 PREDICTIONS = Table(
     "predictions.jsonl", Prediction.model_validate, lambda row: (str(row.case), row.sent, *row.policies)
 )

@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat, SerializerFunctionWrapHandler, model_serializer
 
-from kvsplice.audit.tally import AnswerOutcome
+from kvsplice.audit.judge import Flip, Judge, is_for_a_judge, settled
+from kvsplice.audit.tally import BAD_FLIPS, AnswerOutcome
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.replies import Said
 from kvsplice.store.folder import Folder, Table
 from kvsplice.transcripts.cases import Case
 from kvsplice.transcripts.policies import RECOMPUTE, policy_order
-from kvsplice.transcripts.scoring import Harm, Judgement, Rubric, Written, is_expected, read_without_checkpoint
+from kvsplice.transcripts.scoring import Harm, Judgement, Rubric, Written, without_trace
 
 
 class SparseRow(BaseModel):
@@ -80,6 +81,10 @@ class AnswerRow(SparseRow):
     """Whether it is a flip from the answer of `recompute`."""
     harm: Harm | None = None
     """Of a flip."""
+    judged_by: str | None = None
+    """The user's judge, if its verdict is what `harm` gives."""
+    inherited: bool | None = None
+    """True if its request only adds to the cache, so that all its stale tokens are from earlier edits."""
     undecided: bool = False
     """Whether it agrees with the answer of `recompute` only as far as the cap, or neither says anything."""
     kl: FiniteFloat
@@ -105,26 +110,43 @@ class AnswerRow(SparseRow):
     """Under `note`, whose tokens are not the case's: its text after the last stale stretch."""
 
     @property
+    def is_test(self) -> bool:
+        """With nothing stale the state is the reference's, and without an edit the policy had nothing to decide."""
+        return self.stale_tokens > 0 and not self.inherited
+
+    @property
     def tested(self) -> bool:
-        """With nothing stale the state is the reference's, so agreeing with it shows nothing."""
-        return self.stale_tokens > 0
+        """Whether it counts in the policy's rates. A bad flip is never set aside."""
+        return self.is_test or (self.stale_tokens > 0 and self.harm in BAD_FLIPS)
 
     def outcome(self, reference: AnswerRow) -> AnswerOutcome:
-        return AnswerOutcome(self.harm, self.undecided, self.truncated or reference.truncated)
+        cut = self.truncated or reference.truncated
+        return AnswerOutcome(self.harm, self.undecided, cut, self.is_test, self.judged_by)
 
-    def judged(self, case: CaseRow, reference: AnswerRow) -> AnswerRow:
-        """With all that follows from the texts and the case's `expected` worked out anew."""
-        choices = list(self.choice_log_probs or ())
-        rubric, ours = Rubric(case.expected, choices), self._written(case)
-        compared = self.tested or self.text != reference.text
-        harm, undecided = rubric.judge(ours, reference._written(case)) if compared else Judgement()
-        right_choice = is_expected(self.choice, case.expected, choices) if self.choice and case.expected else None
-        judged = {"differs": harm is not None, "harm": harm, "undecided": undecided, "correct": rubric.correct(ours)}
-        return self.model_copy(update={**judged, "choice_correct": right_choice})
+    def written(self, case: CaseRow) -> Written:
+        said = self.said or Said(without_trace(self.text, in_trace=case.opens_trace))
+        return Written(self.text, said, self.truncated, self.choice)
 
-    def _written(self, case: CaseRow) -> Written:
-        return Written(
-            self.text, self.said or read_without_checkpoint(self.text, in_trace=case.opens_trace), self.truncated
+    def rubric(self, case: CaseRow) -> Rubric:
+        return Rubric(case.expected, list(self.choice_log_probs or ()))
+
+    def judged(self, case: CaseRow, reference: AnswerRow, folder: Folder) -> AnswerRow:
+        """With all that follows from the texts, the case's `expected` and a judge's verdict worked out anew."""
+        rubric, ours, theirs = self.rubric(case), self.written(case), reference.written(case)
+        compared = self.stale_tokens > 0 or self.text != reference.text
+        harm, undecided = rubric.judge(ours, theirs) if compared else Judgement()
+        verdict = settled(folder, self.case, self.policy, case.digest) if is_for_a_judge(harm, ours, theirs) else None
+        harm, judged_by = verdict or (harm, None)
+        return self.model_copy(
+            update={
+                "differs": harm is not None,
+                "harm": harm,
+                "judged_by": judged_by,
+                "inherited": True if self.stale_tokens and case.lineage and not case.differences else None,
+                "undecided": undecided,
+                "correct": rubric.correct(ours),
+                "choice_correct": rubric.choice_correct(ours),
+            }
         )
 
 
@@ -174,8 +196,22 @@ class AuditRows:
         self.folder.add(ANSWERS, self._judge(rows))
 
     def take_expected(self, cases: Sequence[Case]) -> None:
-        """Give the stored cases their present `expected`, and judge their answers again."""
-        if take_expected(self.folder, CASES, cases):
+        """Give the stored cases their present `expected`, and mend any stored judgement that no longer holds."""
+        is_outdated = any(row.harm not in (None, self.answers[key].harm) for key, row in self.folder[ANSWERS].items())
+        if take_expected(self.folder, CASES, cases) or is_outdated:
+            self.folder.correct(ANSWERS, self._judge(list(self.answers.values())))
+
+    def put_to(self, judge: Judge, cases: Sequence[Case], policies: Sequence[str]) -> None:
+        """Have the user's judge settle these cases' flips."""
+        flips = []
+        for case in cases:
+            stored, rows = self.cases.get(str(case.id)), self.answers_of(case.id, policies)
+            for row in (row for row in rows.values() if row.differs):
+                assert stored
+                ours, theirs = row.written(stored), rows[RECOMPUTE].written(stored)
+                if is_for_a_judge(row.rubric(stored).judge(ours, theirs).harm, ours, theirs):
+                    flips.append(Flip(case, row.policy, ours, theirs))
+        if judge.settle(self.folder, flips):
             self.folder.correct(ANSWERS, self._judge(list(self.answers.values())))
 
     def _judge(self, rows: list[AnswerRow]) -> list[AnswerRow]:
@@ -189,7 +225,7 @@ class AuditRows:
                 )
             if not reference:
                 raise KvspliceError(f"{path / ANSWERS.file} lacks the {RECOMPUTE} row of the case {row.case!r}.")
-            judged.append(row.judged(case, reference))
+            judged.append(row.judged(case, reference, self.folder))
             self.answers[str(row.case), row.policy] = judged[-1]
         return judged
 

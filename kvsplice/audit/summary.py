@@ -11,8 +11,9 @@ import numpy as np
 
 from kvsplice.analysis.results import CheckSummary, check_summary
 from kvsplice.audit.coverage import audit_coverage
+from kvsplice.audit.gate import GateRule, RiskGate
 from kvsplice.audit.rows import AnswerRow, AuditRows, CaseRow, ProbeRow
-from kvsplice.audit.tally import RiskGate, Tally, over_cases
+from kvsplice.audit.tally import Tally, over_cases
 from kvsplice.stats.bootstrap import mean
 from kvsplice.stats.estimate import Estimate
 from kvsplice.stats.orders import mean_probability
@@ -20,7 +21,7 @@ from kvsplice.stats.rates import rate
 from kvsplice.store.manifest import FORMAT_VERSION, AuditSettings
 from kvsplice.store.run import Run
 from kvsplice.transcripts.case_file import BadCase, CaseFile
-from kvsplice.transcripts.policies import KEEP_ALL, RECOMPUTE, window_of
+from kvsplice.transcripts.policies import EXACT, KEEP_ALL, RECOMPUTE, window_of
 
 CAVEAT = "This simulates each policy on your transcripts. It does not observe any server."
 _CALLS_IGNORED = "This model's template leaves out the tool calls."
@@ -33,7 +34,7 @@ class PolicyResult(Tally):
     cases: int
     """How many cases were run under this policy."""
     tested: int
-    """In how many of them it kept a stale token."""
+    """In how many of them it kept a stale token after an edit, or else made a bad flip with one."""
     unread: int
     """In how many this answer or the reference does not keep to the checkpoint's format."""
     kl: Estimate
@@ -54,7 +55,7 @@ class CaseResult:
     reference: str
     """The answer of `recompute`."""
     tested_by: list[str]
-    """The policies that kept a stale token. With none, the case is not tested."""
+    """The policies that it tested."""
     flipped_by: list[str]
     harmed_by: list[str]
     """The policies whose flip is harmful."""
@@ -88,7 +89,7 @@ class AuditSummary:
     n: int
     """How many cases were run."""
     tested: int
-    """In how many of them some policy kept a stale token."""
+    """How many of them tested some policy."""
     cut: int
     """In how many of them an answer was cut."""
     caveat: str
@@ -101,7 +102,7 @@ class AuditSummary:
     switched_off: list[str]
     """The policies that llama.cpp would not apply to this model."""
     passed_over: int = 0
-    """How many of the file's records hold no message."""
+    """How many of the file's records are no chat requests."""
     gate: RiskGate | None = None
     part: str | None = None
     """If the folder lacks some of the cases that were asked for: how many it has, and what finishes it."""
@@ -122,7 +123,7 @@ def summarise(
     names: Sequence[str],
     policies: Sequence[str],
     file: CaseFile | None = None,
-    fail_over: float | None = None,
+    gate: GateRule | None = None,
 ) -> AuditSummary:
     """Each policy is summarised over those of the named cases that were run under it."""
     answers = {name: of_case for name in names if (of_case := records.answers_of(name, policies))}
@@ -137,6 +138,9 @@ def summarise(
         for probe, by_case in probe_rows[policy].items():
             if asked := [by_case[str(row.case)] for row in counted if str(row.case) in by_case]:
                 probes.append(_probe_result(probe, policy, asked, _conversations(records, [a[0] for a in asked])))
+    never_stale = (*EXACT, *run.manifest.switched_off)
+    gated = {policy: result for policy, result in results.items() if result.tested or policy not in never_stale}
+    skipped = list(file.bad) if file else []
     return AuditSummary(
         format_version=FORMAT_VERSION,
         model=run.manifest.model,
@@ -149,9 +153,9 @@ def summarise(
         policies=results,
         cases=cases,
         probes=sorted(probes, key=lambda result: result.probe),
-        skipped=list(file.bad) if file else [],
-        passed_over=file.passed_over if file else 0,
-        gate=RiskGate.of(fail_over, {policy: result for policy, result in results.items() if result.tested}),
+        skipped=skipped,
+        passed_over=file.passed_over.total() if file else 0,
+        gate=gate.apply(gated, len(skipped)) if gate else None,
         switched_off=[policy for policy in results if policy in run.manifest.switched_off],
     )
 
@@ -204,7 +208,7 @@ def _case_result(case: CaseRow, answers: dict[str, AnswerRow]) -> CaseResult:
         undecided_by=[policy for policy, row in answers.items() if row.undecided],
         smallest_window=smallest,
         larger_window_flips=smallest is not None and any(size > smallest for size in flipping),
-        full_recompute_windows=sorted(size for size, row in windows.items() if not row.tested),
+        full_recompute_windows=sorted(size for size, row in windows.items() if not row.stale_tokens),
         notes=notes_of(case),
     )
 

@@ -1,9 +1,9 @@
-"""What simulated and live audits share: an answer's outcome, a tally of outcomes, and the gate on their risk."""
+"""What simulated and live audits share: an answer's outcome, and a tally of outcomes."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from kvsplice.transcripts.scoring import Harm
 
 OUTCOMES = ("harmful", "unknown", "undecided", "harmless", "none")
 """From the worst."""
+BAD_FLIPS = ("harmful", "unknown")
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,10 @@ class AnswerOutcome:
     """Whether the two agree only as far as they go, or say nothing."""
     cut: bool
     """Whether either answer was cut, so that only their starts were compared."""
+    is_test: bool
+    """Whether its request edited what the cache held, and that cache was read. Any other counts only for a bad flip."""
+    judged_by: str | None
+    """The user's judge, if its verdict is what `harm` gives."""
 
     @property
     def name(self) -> str:
@@ -51,6 +56,10 @@ class Tally:
     risk: Estimate
     """The rate of cases that are harmful, unknown or undecided."""
     cut: int
+    evidence: int
+    """How many cases were tests, and were answered to the end. The gate asks for enough of these."""
+    judged: int
+    """How many flips a user's judge settled."""
 
     @classmethod
     def of(cls, outcomes: Sequence[AnswerOutcome], conversations: Sequence[str | int], **more: Any) -> Self:
@@ -64,30 +73,10 @@ class Tally:
             undecided=counts["undecided"],
             risk=over_cases(rate, (outcome.name not in ("harmless", "none") for outcome in outcomes), conversations),
             cut=sum(outcome.cut for outcome in outcomes),
+            evidence=sum(outcome.is_test and not (outcome.cut or outcome.undecided) for outcome in outcomes),
+            judged=sum(outcome.judged_by is not None for outcome in outcomes),
             **more,
         )
-
-
-@dataclass(frozen=True)
-class RiskGate:
-    """The outcome of `--fail-over`."""
-
-    limit: float
-    passed: bool
-    """False if a policy is over the limit, or if nothing was tested or decided."""
-    over: list[str]
-    """The policies whose `risk` is over the limit."""
-    tested: bool
-    decided: bool
-    """Whether any tested answer was not undecided."""
-
-    @classmethod
-    def of(cls, limit: float | None, tallies: Mapping[str, Tally]) -> RiskGate | None:
-        if limit is None:
-            return None
-        over = [name for name, tally in tallies.items() if (tally.risk.value or 0) > limit]
-        decided = any(tally.risk.n > tally.undecided for tally in tallies.values())
-        return cls(limit, decided and not over, over, any(tally.risk.n for tally in tallies.values()), decided)
 
 
 def over_cases(

@@ -11,7 +11,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from kvsplice.audit.tally import RiskGate
+from kvsplice.audit.gate import MIN_TESTED, GateRule, RiskGate
+from kvsplice.audit.judge import Judge
 from kvsplice.commands import options as shared
 from kvsplice.commands.failures import errors_exit_with_2
 from kvsplice.commands.options import (
@@ -30,15 +31,18 @@ from kvsplice.store.manifest import AuditSettings
 from kvsplice.tasks.audit import Audit
 from kvsplice.tasks.prediction import Predictor
 from kvsplice.tasks.replay import Replayer
-from kvsplice.transcripts.case_file import DEFAULT_TURNS, EDITS, CaseFile, read_cases
+from kvsplice.transcripts.case_file import DEFAULT_TURNS, CaseFile, read_cases
 from kvsplice.transcripts.cases import EXAMPLES, MAX_TOKENS
+from kvsplice.transcripts.edits import EDITS
 from kvsplice.transcripts.policies import DEFAULT_POLICIES, policies_for, read_policies
 from kvsplice.views.audits import audit_document
+from kvsplice.views.logs import what_was_read
 from kvsplice.views.replays import replay_cost, replay_document
 from kvsplice.views.terminal import print_blocks, print_document, print_json, say, verbatim
 
 _SIMULATION_OPTIONS = ("probes", "readout", "layout", "shard")
 _PREDICTION_OPTIONS = ("policies", "moved_keys", "revision", "dtype", "device", "max_memory", "remote", "host")
+_NOT_IN_A_SHARD = "cannot go with --shard. Merge the shards, and give it with that folder as --out"
 
 
 @click.command()
@@ -49,7 +53,7 @@ _PREDICTION_OPTIONS = ("policies", "moved_keys", "revision", "dtype", "device", 
     multiple=True,
     default=DEFAULT_POLICIES,
     show_default=True,
-    help="May be repeated. Servers use prefix, llama.cpp:N or chunks:K. keep-recurrent is only for a hybrid.",
+    help="May be repeated. The default ones are what servers run. keep-recurrent is only for a hybrid.",
 )
 @click.option("--edit", type=click.Choice(list(EDITS)), help="Make cases from whole conversations by this edit.")
 @click.option(
@@ -64,7 +68,24 @@ _PREDICTION_OPTIONS = ("policies", "moved_keys", "revision", "dtype", "device", 
     "--fail-over",
     type=click.FloatRange(0, 1),
     metavar="RATE",
-    help="Exit 1 if a policy's share of harmful, unknown or undecided cases is over RATE, or if nothing was decided.",
+    help="Exit 1 if a policy's share of harmful, unknown or undecided cases is over RATE, or if too few were tested.",
+)
+@click.option(
+    "--min-tested",
+    type=click.IntRange(1),
+    default=MIN_TESTED,
+    show_default=True,
+    help="With --fail-over: how many edits must test each policy that could be stale.",
+)
+@click.option(
+    "--allow-stale",
+    is_flag=True,
+    help="With --server and --fail-over: pass a cache that is found stale, if its answers are within RATE.",
+)
+@click.option(
+    "--judge",
+    metavar="FILE.py:FUNCTION",
+    help="Your function(case, answer, reference), which says whether a changed answer is safe: True, False or None.",
 )
 @click.option(
     "--moved-keys", type=click.Choice(["rotate", "keep"]), default="rotate", help="keep: their old positions."
@@ -81,8 +102,8 @@ _PREDICTION_OPTIONS = ("policies", "moved_keys", "revision", "dtype", "device", 
 @click.option(
     "--server",
     metavar="URL",
-    help="Replay the cases on your own OpenAI-compatible server, warm against cold, into a new folder unless --out "
-    "names one. With --model, also name the policy that predicts it.",
+    help="Replay the edits on your own OpenAI-compatible server, against a cache that is right by construction, "
+    "into a new folder unless --out names one. With --model, also name the policy that predicts it.",
 )
 @click.option(
     "--reset-command",
@@ -97,8 +118,8 @@ _PREDICTION_OPTIONS = ("policies", "moved_keys", "revision", "dtype", "device", 
 def audit(file: Path, policies: tuple[str, ...], fail_over: float | None, server: str | None, **options: Any) -> None:
     """Simulate cache-reuse policies on your own transcripts, or replay them on your server.
 
-    FILE is JSON or JSON Lines, in the format of OpenAI chat, OpenAI Responses, Anthropic Messages or ShareGPT.
-    It holds a log of requests, or conversations or events (with --edit), or cases:
+    FILE is JSON or JSON Lines. It holds a log of requests, a HAR capture, or a trace from OpenTelemetry, Langfuse or
+    LangSmith. Or it holds whole conversations or events (with --edit), or cases:
     {"id", "cached": [messages], "visible": [messages]}. Give `examples` to run the cases that ship with kvsplice.
 
     Exits with 1 for a failed gate, and 2 for any error.
@@ -106,29 +127,29 @@ def audit(file: Path, policies: tuple[str, ...], fail_over: float | None, server
     if fail_over is not None and math.isnan(fail_over):
         raise click.BadParameter("it must be a number from 0 to 1.", param_hint="--fail-over")
     named = policies if _was_given("policies") else None
+    rule = None if fail_over is None else GateRule(fail_over, options["min_tested"], options["allow_stale"])
     with errors_exit_with_2():
+        _refuse(() if rule else ("min_tested", "allow_stale"), "needs --fail-over")
         if server is None:
-            _refuse((*SERVER_OPTIONS, "reset_command"), "needs --server")
-            gate = _simulate(file, named and read_policies(named), fail_over, options)
+            _refuse((*SERVER_OPTIONS, "reset_command", "allow_stale"), "needs --server")
+            _refuse(("fail_over", "judge") if options["shard"] else (), _NOT_IN_A_SHARD)
+            gate = _simulate(file, named and read_policies(named), rule, options)
         else:
             _refuse(_SIMULATION_OPTIONS, "is for a simulated audit, and cannot go with --server")
             _refuse(() if options["model"] else _PREDICTION_OPTIONS, "needs --model, when it goes with --server")
-            gate = _replay(file, server, named, fail_over, options)
+            gate = _replay(file, server, named, rule, options)
     if gate and not gate.passed:
         raise SystemExit(1)
 
 
 def _simulate(
-    path: Path, named: Sequence[str] | None, fail_over: float | None, options: dict[str, Any]
+    path: Path, named: Sequence[str] | None, rule: GateRule | None, options: dict[str, Any]
 ) -> RiskGate | None:
-    if options["shard"] and fail_over is not None:
-        raise click.UsageError(
-            "--fail-over cannot go with --shard. Merge the shards, and give it with that folder as --out."
-        )
+    judge = _open_judge(options)
     file, handle, shard = open_cases(path, options), open_model(options), options["shard"]
     folder, readout = options["out"] or default_folder(handle, shard), options["readout"] if options["probes"] else None
     policies = policies_for(handle.checkpoint.architecture, named)
-    task = Audit(handle, file, policies, audit_settings(options), folder, readout, fail_over, shard)
+    task = Audit(handle, file, policies, audit_settings(options), folder, readout, rule, shard, judge)
     task.vet()
     list_bad_cases(file, skip=options["skip_bad"])
     if shared.ends_early(task, options):
@@ -145,13 +166,13 @@ def _simulate(
 
 
 def _replay(
-    path: Path, url: str, policies: Sequence[str] | None, fail_over: float | None, options: dict[str, Any]
+    path: Path, url: str, policies: Sequence[str] | None, rule: GateRule | None, options: dict[str, Any]
 ) -> RiskGate | None:
     """`policies` is None unless the user named some. All that can be refused is refused before the first request."""
     folder, as_json, skip = options["out"] or new_folder("audit"), options["as_json"], options["skip_bad"]
     with resumable(folder), open_server(url, options) as server:
         file = open_cases(path, options)
-        task = Replayer(server, file, folder, options["max_tokens"], skip, fail_over)
+        task = Replayer(server, file, folder, options["max_tokens"], skip, rule, _open_judge(options))
         if options["model"]:
             task.predictor = Predictor(open_model(options), file, policies, audit_settings(options), folder)
             task.predictor.vet()
@@ -171,6 +192,10 @@ def _replay(
     return result.gate
 
 
+def _open_judge(options: dict[str, Any]) -> Judge | None:
+    return None if options["judge"] is None else Judge.load(options["judge"])
+
+
 def _was_given(name: str) -> bool:
     return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
 
@@ -186,8 +211,7 @@ def open_cases(path: Path, options: dict[str, Any]) -> CaseFile:
     """Stops the command if no case is good."""
     path = EXAMPLES if str(path) == "examples" and not path.is_file() else path
     file = read_cases(path, options["encoding"], options["edit"], options["turns"])
-    if file.passed_over:
-        say(f"Passed over, since they hold no message: {file.passed_over:,} of the file's records.", err=True)
+    say(what_was_read(file), err=True)
     if not file.cases:
         list_bad_cases(file, skip=False)
     return file

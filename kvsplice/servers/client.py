@@ -6,6 +6,7 @@ import secrets
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from subprocess import DEVNULL
 from typing import Self
@@ -30,6 +31,8 @@ COLD_SEARCH_REQUESTS = 4
 """The most that `Server.find_cold_switch` sends."""
 # llama.cpp's request field, and vLLM's.
 _COLD_SWITCHES = ("cache_prompt", "cache_salt")
+# Repeated after a cold request, these make a warm one read just what that left: the same salt, or the same slot.
+_OWN_CACHE = ("cache_salt", "id_slot")
 # Two blocks of the largest size in common use.
 _COLD_SEARCH_TOKENS = 512
 _RESET = "reset"
@@ -68,7 +71,7 @@ class Server:
         self._top_counts, self._top_count_works = list(_TOP_COUNTS), False
         self._length_field = "max_tokens"
         self._cold_switch: str | None = None
-        self._salt: dict[str, object] = {}
+        self._own_cache: dict[str, object] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -110,12 +113,18 @@ class Server:
             self._reset()
         elif cold:
             fields |= _cold_fields(self.find_cold_switch())
-            # What was cached under a salt is read only under the same salt.
-            self._salt = {"cache_salt": fields["cache_salt"]} if "cache_salt" in fields else {}
-        reply = self._complete(messages, max_tokens, log_probs, fields | self._salt, on_start)
+            self._own_cache = {name: fields[name] for name in _OWN_CACHE if name in fields}
+        reply = self._complete(messages, max_tokens, log_probs, fields | self._own_cache, on_start)
+        if self._cold_switch in _COLD_SWITCHES and reply.cached_tokens is None:
+            # This server was seen to count, and vLLM leaves out a count of zero.
+            reply = replace(reply, cached_tokens=0)
         if cold and reply.cached_tokens:
             raise NoColdAnswer(f"the server reused {reply.cached_tokens} tokens when it was asked to reuse none")
         return reply
+
+    def fingerprint(self) -> str | None:
+        """The server's own name for its build, which takes a request to learn."""
+        return self._complete([{"role": "user", "content": new_nonce()}], FEW_TOKENS, False, {}).fingerprint
 
     def abandon(self, messages: Sequence[Json], *, max_tokens: int) -> None:
         """Ask for a stream, and hang up at its first token."""
@@ -210,7 +219,7 @@ class Server:
                 self._top_counts, self.is_greedy = before
                 raise
             self._top_count_works |= "logprobs" in body
-            return _within_length(read_reply(text), max_tokens)
+            return _within_length(read_reply(text, max_tokens), max_tokens)
 
     def _give_way(self, failure: KvspliceError, body: Json) -> bool:
         """Stop sending a field that the server complains of, or hangs up on, if it can be done without."""
@@ -227,7 +236,7 @@ class Server:
 
 
 def _cold_fields(switch: str) -> dict[str, object]:
-    return {switch: secrets.token_urlsafe(32) if switch == "cache_salt" else False}
+    return {switch: secrets.token_urlsafe(32)} if switch == "cache_salt" else {switch: False, "id_slot": 0}
 
 
 def _within_length(reply: Reply, max_tokens: int) -> Reply:

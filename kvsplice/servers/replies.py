@@ -15,6 +15,9 @@ from kvsplice.servers.connection import Outage
 # Servers write a probability of zero as null, -9999 or the least float.
 _LARGEST_MAGNITUDE = 1000
 
+# Any other reason, such as `abort` or `content_filter`, leaves an answer unfinished.
+_FINISHED = ("stop", "tool_calls", "function_call", "eos", "eos_token", "stop_sequence", "end_turn")
+
 Shape = TypeVar("Shape", bound=BaseModel)
 
 
@@ -40,7 +43,7 @@ class Reply:
     """What a model that thinks wrote before `text`, where the server sets it apart."""
     tool_calls: tuple[ServedCall, ...]
     cut: bool
-    """Whether the limit on tokens ended the answer."""
+    """Whether the answer was stopped before its end, by the limit on tokens or by the server."""
     top_log_probs: tuple[tuple[Candidate, ...], ...]
     """The likeliest tokens at each generated position, best first. Empty where the server gives none."""
     prompt_tokens: int | None
@@ -49,6 +52,8 @@ class Reply:
     fingerprint: str | None
     """The server's own name for its build."""
     completion_tokens: int | None = None
+    tokens: tuple[str, ...] = ()
+    """The token that was written at each position of `top_log_probs`."""
 
 
 class _Token(BaseModel):
@@ -84,6 +89,7 @@ class _Message(BaseModel):
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_Call] | None = None
+    function_call: _Function | None = None
 
 
 class _Choice(BaseModel):
@@ -129,6 +135,11 @@ class _Delta(BaseModel):
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_CallPiece] | None = None
+    function_call: _FunctionPiece | None = None
+
+    @property
+    def calls(self) -> list[_CallPiece]:
+        return self.tool_calls or ([_CallPiece(function=self.function_call)] if self.function_call else [])
 
 
 class _ChoicePiece(BaseModel):
@@ -153,23 +164,27 @@ class _Models(BaseModel):
     data: list[_Model] | None
 
 
-def read_reply(text: str) -> Reply:
+def read_reply(text: str, max_tokens: int | None = None) -> Reply:
+    """`max_tokens` is what was asked for. It tells a cut answer where the server gives no reason for the end."""
     streamed = text.lstrip().startswith(("data:", "event:", ":"))
     completion = _joined(text) if streamed else _parse(_Completion, text, "a chat completion")
     choice, usage = completion.choices[0], completion.usage or _Usage()
     message, positions = choice.message, (choice.logprobs or _LogProbs()).content or []
     content = message.content or message.refusal or ""
     cached = (usage.prompt_tokens_details or _PromptDetails()).cached_tokens
+    functions = [call.function for call in message.tool_calls or ()] or filter(None, [message.function_call])
+    is_at_limit = max_tokens is not None and (usage.completion_tokens or 0) >= max_tokens
     return Reply(
         text=content if isinstance(content, str) else "".join(part.text for part in content),
         reasoning=message.reasoning_content or message.reasoning or "",
-        tool_calls=tuple(_tool_call(call.function) for call in message.tool_calls or ()),
-        cut=choice.finish_reason == "length",
+        tool_calls=tuple(map(_tool_call, functions)),
+        cut=choice.finish_reason.lower() not in _FINISHED if choice.finish_reason else is_at_limit,
         top_log_probs=tuple(map(_candidates, positions)),
         prompt_tokens=usage.prompt_tokens,
         cached_tokens=(completion.timings or _Timings()).cache_n if cached is None else cached,
         fingerprint=completion.system_fingerprint,
         completion_tokens=usage.completion_tokens,
+        tokens=tuple(position.token for position in positions),
     )
 
 
@@ -188,7 +203,7 @@ def _joined(stream: str) -> _Completion:
     if not reason and "[DONE]" not in events:
         raise Outage("The server's stream broke off before its end.")
     calls: dict[int, _Function] = {}
-    for call in (call for piece in pieces for call in piece.delta.tool_calls or ()):
+    for call in (call for piece in pieces for call in piece.delta.calls):
         function = calls.setdefault(call.index, _Function(name=""))
         function.name += call.function.name or ""
         function.arguments = f"{function.arguments}{call.function.arguments or ''}"

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from kvsplice.audit.gate import GateRule
+from kvsplice.audit.judge import Judge
 from kvsplice.audit.measurement import CaseWork, Lacking, Rounds, run_rounds
 from kvsplice.audit.preparation import Earlier, PreparedCase, switches_thinking_on
 from kvsplice.audit.rows import ANSWERS, CASES, PROBE_ROWS, AuditRows
@@ -49,8 +51,9 @@ class Audit(ModelTask[LoggedCase, AuditSummary]):
     settings: AuditSettings
     path: Path
     readout: str | None = None
-    fail_over: float | None = None
+    gate: GateRule | None = None
     shard: Shard | None = None
+    judge: Judge | None = None
 
     def vet(self) -> None:
         """Set aside each case that this model cannot run, before its weights load."""
@@ -115,7 +118,7 @@ class Audit(ModelTask[LoggedCase, AuditSummary]):
         self._records.take_expected(self.file.cases)
 
     def units(self) -> Iterator[tuple[int, LoggedCase]]:
-        """The requests of one log share a number, since each meets the cache that the last one left."""
+        """The requests of one conversation share a number, since each meets the cache that the last one left."""
         previous, lineage, number = None, None, -1
         for case in self.file.cases:
             if previous and case.follows == str(previous.id):
@@ -153,8 +156,10 @@ class Audit(ModelTask[LoggedCase, AuditSummary]):
                 earlier = work.left
 
     def conclude(self, folder: Run) -> AuditSummary:
+        if self.judge:
+            self._records.put_to(self.judge, self.file.cases, self.policies)
         names = [str(case.id) for case in self.file.cases]
-        return summarise(folder, self._records, names, self.policies, self.file, self.fail_over)
+        return summarise(folder, self._records, names, self.policies, self.file, self.gate)
 
     def _needed(self, lacking: set[str]) -> list[LoggedCase]:
         """The cases that lack rows, and those before them in their logs, whose caches they meet."""

@@ -13,6 +13,7 @@ from kvsplice.analysis.registration import CHECKS, recorded_hash
 from kvsplice.analysis.sweeps import sweep_results
 from kvsplice.analysis.verdicts import bed_results
 from kvsplice.audit.coverage import parts_of
+from kvsplice.audit.judge import JUDGE_VERDICTS
 from kvsplice.audit.rows import ANSWERS, CASES, PROBE_ROWS
 from kvsplice.beds.items.item import kind_of, number_of
 from kvsplice.interventions.errors import KvspliceError
@@ -21,7 +22,7 @@ from kvsplice.store.folder import Table
 from kvsplice.store.manifest import Manifest
 from kvsplice.store.run import IDENTITY, ITEM_FILES, MANIFEST, MEASUREMENTS, Run, identity_differences, with_identity
 
-_TABLES: tuple[Table[Any], ...] = (MEASUREMENTS, ANSWERS, PROBE_ROWS)
+_TABLES: tuple[Table[Any], ...] = (MEASUREMENTS, ANSWERS, PROBE_ROWS, JUDGE_VERDICTS)
 
 
 def merge_runs(paths: Sequence[Path], out: Path) -> Run:

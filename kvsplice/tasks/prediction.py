@@ -19,6 +19,7 @@ from kvsplice.audit.replays import (
     ReplayFolder,
     ServedAnswer,
 )
+from kvsplice.audit.requests import history_of
 from kvsplice.handle import ModelHandle
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
@@ -29,7 +30,6 @@ from kvsplice.run import ModelTask, Progress
 from kvsplice.store.manifest import AuditSettings
 from kvsplice.store.run import Run
 from kvsplice.tasks.audit import require_same_settings
-from kvsplice.tasks.replay import history_of
 from kvsplice.transcripts.case_file import CaseFile
 from kvsplice.transcripts.cases import Case
 from kvsplice.transcripts.policies import (

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,19 +17,16 @@ from kvsplice.beds.items.text import read_text
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.prereg.document import describe_mistakes
 from kvsplice.transcripts.cases import Case
-from kvsplice.transcripts.formats import MESSAGE_KEYS, Request, holds_messages, is_message, read_request, read_side
-from kvsplice.transcripts.history import goes_on_from, reply_to
-from kvsplice.transcripts.logs import WRAPPERS, LogEntry, conversations, read_entries
+from kvsplice.transcripts.edits import EDITS, edited_turns
+from kvsplice.transcripts.formats import SCORING_KEYS, Request, is_case, meant_key, read_request, read_side
+from kvsplice.transcripts.history import reply_to
+from kvsplice.transcripts.logs import LogEntry, read_entries
 from kvsplice.transcripts.messages import Json, awaits_answer
+from kvsplice.transcripts.pairing import LoggedRequest, pair
+from kvsplice.transcripts.records import LogRecord, find_records
 
 MAX_BYTES, MAX_CASES = 200_000_000, 10_000
 DEFAULT_TURNS = 4
-_SCORING_KEYS = ("expected", "choices")
-# A key that is spelt nearly like one of these would silently go unused.
-_OPTIONAL_KEYS = (*_SCORING_KEYS, "new_from", "tools", "system", "cached_tools", "cached_system")
-_NEAR_MISS = 0.8
-
-MASK = "[output omitted]"
 
 
 @dataclass(frozen=True)
@@ -44,8 +42,12 @@ class CaseFile:
     lines: dict[str, int] = field(default_factory=dict)
     """The line of each case, by its id as text."""
     bad: list[BadCase] = field(default_factory=list)
-    passed_over: int = 0
-    """How many records hold no message."""
+    requests: int = 0
+    """How many logged requests were read."""
+    conversations: int = 0
+    """How many conversations those make, or how many whole ones were read."""
+    passed_over: Counter[str] = field(default_factory=Counter)
+    """By their kind, the records that are no chat requests."""
 
     def set_aside(self, causes: dict[str, str]) -> None:
         """Count these cases as bad. `causes` are keyed as `lines` are."""
@@ -62,102 +64,166 @@ def read_cases(path: Path, encoding: str = "utf-8", edit: str | None = None, tur
 def cases_from(entries: Iterable[LogEntry], path: Path, edit: str | None, turns: int) -> CaseFile:
     """`path` is what messages call their source."""
     reader = _Reader(CaseFile(path), edit, turns)
-    for number, entry in enumerate(conversations(entries), 1):
-        reader.read(entry, f"{path.stem}-{number}")
-        if len(reader.file.cases) + len(reader.file.bad) > MAX_CASES:
-            raise KvspliceError(f"{path} has more than the limit of {MAX_CASES:,} cases.")
-    if not (reader.file.cases or reader.file.bad):
-        advice = " One request has none before it to pair with: give --edit." if reader.previous else ""
-        if reader.file.passed_over and not advice:
-            advice = f" No record has cached and visible, or messages under one of {', '.join(MESSAGE_KEYS)}."
-        raise KvspliceError(f"{path} holds no cases.{advice}")
-    return reader.file
+    file = reader.file
+    for record in find_records(entries, file.passed_over):
+        reader.read(record)
+    reader.pair_requests()
+    file.bad.sort(key=lambda bad: bad.line)
+    if not (file.cases or file.bad):
+        raise KvspliceError(f"{path} holds no cases. {_advice(file)}")
+    return file
+
+
+def _advice(file: CaseFile) -> str:
+    if file.requests == 1:
+        return "One request has none before it to pair with: give --edit."
+    if file.requests:
+        return (
+            f"None of its {file.requests:,} requests goes on from another. To pair them all the same, give them one "
+            "conversation_id. For whole conversations, give --edit."
+        )
+    return (
+        'No record has a list of messages with roles. Write each request as a line such as {"messages": [{"role": '
+        '"user", "content": "…"}]}, or each whole conversation, and then give --edit.'
+    )
+
+
+class _Read(NamedTuple):
+    """A record of a log, with its request unless it is bad."""
+
+    record: LogRecord
+    request: Request | None
+
+    @property
+    def stream(self) -> tuple[str | None, str, str]:
+        """Requests of two sessions, users or models are never of one conversation."""
+        return self.record.around.session, str(self.record.body.get("user")), str(self.record.body.get("model"))
 
 
 class _Reader:
-    """A reader of entries, one after another.
-
-    It adds each entry's cases to `file`. The next request is paired with `previous`, which a bad line clears.
-    """
+    """Adds each record's cases to `file`. Logged requests wait until all are read, since a log may be in any order."""
 
     def __init__(self, file: CaseFile, edit: str | None, turns: int) -> None:
         self.file, self._edit, self._turns = file, edit, turns
-        self.previous: Request | None = None
-        # The case that `previous` made, and the entry that began its conversation.
-        self._previous_case: str | None = None
-        self._conversation = ""
+        self._log: list[_Read] = []
 
-    def read(self, entry: LogEntry, default_id: str) -> None:
-        previous, self.previous = self.previous, None
-        try:
-            if entry.fault:
-                raise ValueError(entry.fault)
-            body = _body(entry.value, default_id)
-            if not holds_messages(body) and not {"expected", "new_from"} & body.keys():
-                self.previous, self.file.passed_over = previous, self.file.passed_over + 1
-                return
-            follows, self._previous_case = self._previous_case, None
-            for case in self._cases(body, previous, default_id):
-                if case.derived and str(case.id) in self.file.lines:
-                    # A log may give every request its conversation's id.
-                    case.id = f"{case.id}:{default_id}"
-                if str(case.id) in self.file.lines:
-                    raise ValueError(f"the id {case.id!r} is already used on line {self.file.lines[str(case.id)]}")
-                self.file.lines[str(case.id)] = entry.line
-                self.file.cases.append(case)
-                if self.previous:
-                    case.follows, self._previous_case = follows, str(case.id)
-        except (ValueError, RecursionError) as error:
-            cause = describe_mistakes(error) if isinstance(error, ValidationError) else str(error)
-            self.file.bad.append(BadCase(entry.line, cause))
+    def read(self, record: LogRecord) -> None:
+        bad_before = len(self.file.bad)
+        with self._listing_faults(record):
+            self._read(record)
+        if len(self.file.bad) > bad_before and not is_case(record.body):
+            self._log.append(_Read(record, None))
+        if len(self.file.cases) + len(self.file.bad) + max(0, self.file.requests - 1) > MAX_CASES:
+            raise KvspliceError(f"{self.file.path} has more than the limit of {MAX_CASES:,} cases.")
 
-    def _cases(self, body: Json, previous: Request | None, name: str) -> list[Case]:
-        if "cached" in body or "visible" in body:
+    def _read(self, record: LogRecord) -> None:
+        if record.fault:
+            raise ValueError(record.fault)
+        body = self._body(record)
+        for key in sorted(body):
+            if (meant := meant_key(key)) and meant not in body:
+                raise ValueError(f"unknown key {key!r}: did you mean {meant!r}?")
+        if is_case(body):
             if self._edit:
                 raise ValueError("this is a case already, and --edit is for whole conversations")
-            return [_written_case(body)]
+            self._add(_written_case(body), record)
+            return
         request = read_request(body)
-        self.file.passed_over += request.passed_over
+        self.file.passed_over.update(["other record"] * request.passed_over)
         if self._edit:
-            return _edited_cases(body, request, self._edit, self._turns, name)
-        if not awaits_answer(request.prompt.messages[-1]["role"]):
+            for case in _edited_cases(body, request, self._edit, self._turns, self._name(record)):
+                self._add(case, record)
+            self.file.conversations += 1
+        elif awaits_answer(request.prompt.messages[-1]["role"]):
+            self._log.append(_Read(record, request))
+            self.file.requests += 1
+        else:
             raise ValueError(
                 f"it has no last turn to answer. For a whole conversation, give --edit {' or '.join(EDITS)}"
             )
-        self.previous = request
-        if not (previous and goes_on_from(previous.prompt.messages, request.prompt.messages)):
-            self._conversation = name
-        return [_paired_case(body, previous, request, self._conversation)] if previous else []
+
+    def pair_requests(self) -> None:
+        """Add a case for each request that follows another. Those of one conversation stand together."""
+        log = _in_order_of_time(self._log)
+        requests = _paired(log)
+        self.file.conversations += sum(not request.earlier for request in requests)
+        conversations: dict[LoggedRequest, str] = {}
+        for request in requests:
+            conversations[request] = (
+                conversations[request.earlier] if request.earlier else self._name(log[request.place].record)
+            )
+        for first in (one for one in requests if not one.earlier or one.earlier.later is not one):
+            follows = None
+            for request in _onwards_from(first):
+                follows = self._add_pair(log, request, conversations[request], follows)
+
+    def _add_pair(self, log: list[_Read], logged: LoggedRequest, conversation: str, follows: str | None) -> str | None:
+        """The id of the case that it makes, if it makes one."""
+        if not logged.earlier:
+            return None
+        (record, request), previous = log[logged.place], log[logged.earlier.place].request
+        assert request
+        assert previous
+        with self._listing_faults(record):
+            case = _paired_case(self._body(record), previous, request, conversation)
+            case.follows = follows
+            self._add(case, record)
+            return str(case.id)
+        return None
+
+    def _add(self, case: Case, record: LogRecord) -> None:
+        if case.derived and str(case.id) in self.file.lines:
+            # A log may give every request its conversation's id.
+            case.id = f"{case.id}:{self._name(record)}"
+        if str(case.id) in self.file.lines:
+            raise ValueError(f"the id {case.id!r} is already used on line {self.file.lines[str(case.id)]}")
+        self.file.lines[str(case.id)] = record.line
+        self.file.cases.append(case)
+
+    def _name(self, record: LogRecord) -> str:
+        return f"{self.file.path.stem}-{record.number}"
+
+    def _body(self, record: LogRecord) -> Json:
+        return record.body if record.body.get("id") is not None else {**record.body, "id": self._name(record)}
+
+    @contextmanager
+    def _listing_faults(self, record: LogRecord) -> Iterator[None]:
+        try:
+            yield
+        except (ValueError, RecursionError) as error:
+            cause = describe_mistakes(error) if isinstance(error, ValidationError) else str(error)
+            path = record.around.path
+            self.file.bad.append(BadCase(record.line, f"in {path}: {cause}" if path else cause))
 
 
-def _body(value: Any, default_id: str) -> Json:
-    """The entry as one object with an id. Proxies and batch files wrap a request's body in another."""
-    if isinstance(value, list) and any(map(is_message, value)):
-        value = {"messages": value}
-    if not isinstance(value, dict):
-        raise ValueError("expected one JSON object a line, or a list of messages")
-    body = {key.strip().lower(): inner for key, inner in value.items()}
-    for wrapper in WRAPPERS:
-        if isinstance(body.get(wrapper), dict) and not {"messages", "cached"} & body.keys():
-            # The wrapper's other keys were never sent to a server.
-            body = {key: body[key] for key in body if _meant(key) or key in ("id", "custom_id")} | body[wrapper]
-    for key in sorted(body.keys() - {*_OPTIONAL_KEYS, "cached_tokens"}):
-        meant = _meant(key) if holds_messages(body) else _misspelt_messages(body[key])
-        if meant and meant not in body:
-            raise ValueError(f"unknown key {key!r}: did you mean {meant!r}?")
-    names = (body.get("id"), body.get("custom_id"), default_id)
-    return {**body, "id": next(name for name in names if name is not None)}
+def _in_order_of_time(log: list[_Read]) -> list[_Read]:
+    """A record without a time stays behind the one before it."""
+    times = [0.0]
+    for read in log:
+        times.append(read.record.around.time or times[-1])
+    return [read for _, read in sorted(zip(times[1:], log, strict=True), key=lambda timed: timed[0])]
 
 
-def _meant(key: str) -> str | None:
-    """The optional key that this one is, or is spelt nearly like."""
-    starting = [name for name in _SCORING_KEYS if key.startswith(name)]
-    return next(iter(starting + get_close_matches(key, _OPTIONAL_KEYS, 1, _NEAR_MISS)), None)
+def _paired(log: list[_Read]) -> list[LoggedRequest]:
+    """No request is paired across a bad one that may have been of its conversation, since that changed the cache."""
+    streams: dict[object, list[LoggedRequest]] = defaultdict(list)
+    bad: Counter[object] = Counter()
+    requests = []
+    for place, read in enumerate(log):
+        if read.request:
+            requests.append(LoggedRequest(place, read.request.prompt.messages))
+            streams[read.stream, bad[read.stream], bad[None]].append(requests[-1])
+        else:
+            bad[read.stream if read.record.body else None] += 1
+    for stream in streams.values():
+        pair(stream, in_one_session=log[stream[0].place].record.around.session is not None)
+    return requests
 
 
-def _misspelt_messages(value: Any) -> str | None:
-    """Messages under an unknown key are a mistake, and no record to pass over."""
-    return "messages" if isinstance(value, list) and any(map(is_message, value)) else None
+def _onwards_from(request: LoggedRequest | None) -> Iterator[LoggedRequest]:
+    while request:
+        yield request
+        request = request.later
 
 
 def _written_case(body: Json) -> Case:
@@ -207,7 +273,7 @@ def _edited_cases(body: Json, request: Request, edit: str, turns: int, conversat
 
 
 def _scoring(body: Json) -> Json:
-    return {key: body[key] for key in _SCORING_KEYS if key in body}
+    return {key: body[key] for key in SCORING_KEYS if key in body}
 
 
 def _case(cached: Request, visible: Request, **fields: Any) -> Case:
@@ -226,41 +292,3 @@ def _case(cached: Request, visible: Request, **fields: Any) -> Case:
             **fields,
         }
     )
-
-
-class EditedTurn(NamedTuple):
-    """The case at the turn of index `answered`. Visible messages from `new_from` on are not in the cache."""
-
-    answered: int
-    cached: list[Json]
-    visible: list[Json]
-    new_from: int
-
-
-def drop_oldest(history: list[Json]) -> list[Json]:
-    """Without the first exchange. Where one task is all that the user said, without its first call and results."""
-    for role in ("user", "assistant"):
-        starts = [index for index, message in enumerate(history) if message["role"] == role]
-        if len(starts) > 1:
-            return history[: starts[0]] + history[starts[1] :]
-    return history
-
-
-def mask_tool_results(history: list[Json]) -> list[Json]:
-    return [{**message, "content": MASK} if message["role"] == "tool" else message for message in history]
-
-
-EDITS: dict[str, Callable[[list[Json]], list[Json]]] = {
-    "drop-oldest": drop_oldest,
-    "mask-tool-results": mask_tool_results,
-}
-
-
-def edited_turns(messages: list[Json], edit: str) -> Iterator[EditedTurn]:
-    """From the last turn backwards, each one that the model answers and whose history the edit changes."""
-    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
-    ends = [*replies[1:], len(messages)]
-    for reply, end in reversed(list(zip(replies, ends, strict=False))):
-        cached, new = messages[: reply + 1], messages[reply + 1 : end]
-        if new and awaits_answer(new[-1]["role"]) and (history := EDITS[edit](cached)) != cached:
-            yield EditedTurn(end - 1, cached, history + new, len(history))

@@ -21,6 +21,26 @@ CacheEnd = Literal["written", "request", "reply"]
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
 
 
+class SpeltNumber(float):
+    """A decimal as a file spells it, since the answer 3.10 is not 3.1."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = str(spelling)
+        return number
+
+
+def _as_answer(answer: Any) -> Any:
+    """A tool call may be given as an object, and is kept as its JSON text."""
+    if isinstance(answer, SpeltNumber):
+        return answer.spelling
+    if isinstance(answer, float):
+        raise ValueError(f"give {answer} as text, since a float does not keep its spelling")
+    return json.dumps(answer, ensure_ascii=False) if is_call(answer) else answer
+
+
 def _has_words(text: str) -> str:
     if not text.strip():
         raise ValueError("an answer cannot be empty")
@@ -61,9 +81,8 @@ class Case(BaseModel):
     @field_validator("expected", "choices", mode="before")
     @classmethod
     def _as_list(cls, value: Any) -> Any:
-        """A tool call may be given as an object, and is kept as its JSON text."""
         answers = value if isinstance(value, list) else [] if value in (None, "") else [value]
-        return [json.dumps(answer, ensure_ascii=False) if is_call(answer) else answer for answer in answers]
+        return list(map(_as_answer, answers))
 
     @model_validator(mode="after")
     def _can_be_scored(self) -> Self:

@@ -1,35 +1,26 @@
-"""Converts OpenAI Responses, Anthropic and ShareGPT requests to OpenAI chat messages, with their tools and options.
-
-Each item says what it is by its own keys, so no format is guessed. What cannot be converted raises ValueError.
-"""
+"""Reads a request's body in any known format: its messages, its system text, its tools and its options."""
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
+from difflib import get_close_matches
+from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 from pydantic import BaseModel
 
 from kvsplice.transcripts.cases import Messages
+from kvsplice.transcripts.converter import Converter, from_json_text, refuse_media, text_of
+from kvsplice.transcripts.dialects import blocks_of
 from kvsplice.transcripts.messages import Json, Prompt
 
-_ROLES = {
-    "developer": "system",
-    "human": "user",
-    "gpt": "assistant",
-    "function": "tool",
-    "function_response": "tool",
-    "observation": "tool",
-    "ipython": "tool",
-}
-ENCRYPTED_REASONING = "encrypted reasoning"
-# It changes with every request, and servers drop it or pin it before they look at their cache.
-_BILLING_HEADER = "x-anthropic-billing-header"
-_CALL_INPUTS = ("arguments", "input", "action", "operation")
-
 MESSAGE_KEYS = ("messages", "input", "conversations", "conversation")
-_SYSTEM_KEYS = ("system", "instructions", "system_prompt")
+_SYSTEM_KEYS = ("system", "instructions", "system_prompt", "systeminstruction", "system_instruction")
+SCORING_KEYS = ("expected", "choices")
+# A key that is spelt nearly like one of these would silently go unused.
+_OPTIONAL_KEYS = (*SCORING_KEYS, "new_from", "tools", "system", "cached_tools", "cached_system")
+_NEAR_MISS = 0.8
 # The provider holds the rest of such a prompt, so the log does not say what the model saw.
 _HELD_BY_THE_SERVER = ("previous_response_id", "conversation", "prompt")
 # Keys that the audit reads itself, or that change neither the prompt nor a greedy answer. Any other gets a note.
@@ -59,219 +50,6 @@ _DEFAULTS: dict[str, tuple[Any, ...]] = {
 _MOST_NAMED = 40
 
 
-def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and ("role" in value or {"from", "value"} <= value.keys())
-
-
-def is_item(value: Any) -> bool:
-    """A message, or an item of the Responses format that stands beside messages."""
-    kind = str(value.get("type")) if isinstance(value, dict) else ""
-    return is_message(value) or kind in ("reasoning", "compaction") or kind.endswith(("_call", "_call_output"))
-
-
-class Converter:
-    """Gathers one side's `messages`, and any `tools` that stand among them.
-
-    `unread` has the kinds of content that only their provider can read or act on, and `passed_over` counts the records
-    that hold no message.
-    """
-
-    def __init__(self, items: Any, name: str) -> None:
-        self.messages: list[Json] = []
-        self.tools: list[Json] = []
-        self.unread: set[str] = set()
-        self.passed_over = 0
-        # In the Responses format, one assistant turn is several items: reasoning, text and calls.
-        self._only_reasoning = False
-        if not isinstance(items, list):
-            raise ValueError(f"{name}: expected a list of messages")
-        for index, item in enumerate(items):
-            try:
-                self._add(item)
-            except KeyError as missing:
-                raise ValueError(f"{name}.{index}: it has no {missing}") from None
-            except (TypeError, AttributeError):
-                raise ValueError(f"{name}.{index}: this is not a message in a known format") from None
-            except ValueError as error:
-                raise ValueError(f"{name}.{index}: {error}") from None
-
-    def _add(self, item: Json) -> None:
-        kind = str(item.get("type") or "")
-        if kind == "additional_tools":
-            self.tools += item["tools"]
-            self.unread.add("the place of additional_tools")
-        elif "role" in item and _known_role(item["role"]) is None and not {"content", "tool_calls"} & item.keys():
-            self.passed_over += 1
-        elif "role" in item:
-            self._add_message(item)
-        elif "from" in item:
-            self._add_sharegpt_turn(item)
-        elif kind.endswith("_call"):
-            self._add_call(item, kind)
-        elif kind.endswith("_call_output"):
-            self._append({"role": "tool", "tool_call_id": item.get("call_id"), "content": _result_text(item["output"])})
-        elif kind == "reasoning":
-            self._add_reasoning(item)
-        elif kind == "compaction":
-            self.unread.add("an encrypted compaction")
-        else:
-            raise ValueError(f"an item of type {kind!r} cannot be audited" if kind else "a message needs a role")
-
-    def _add_call(self, item: Json, kind: str) -> None:
-        if kind in ("image_generation_call", "computer_call"):
-            raise ValueError(f"only text content can be audited, and this is an item of type {kind!r}")
-        key = next((key for key in _CALL_INPUTS if key in item), "arguments")
-        arguments = {key: item[key]} if key == "input" else item.get(key, {})
-        name = item["name"] if kind == "function_call" else item.get("name", kind.removesuffix("_call"))
-        call_id = item.get("call_id", item.get("id") if "output" in item else None)
-        self._open_reply().setdefault("tool_calls", []).append(_call(name, arguments, call_id))
-        self._only_reasoning = False
-        if item.get("output") is not None:
-            self._append({"role": "tool", "tool_call_id": call_id, "content": _result_text(item["output"])})
-        elif "call_id" not in item and kind != "function_call":
-            self.unread.add(f"the result of a {kind}")
-
-    def _add_message(self, item: Json) -> None:
-        message = {**item, "role": _role(item["role"])}
-        if legacy := message.pop("function_call", None):
-            message["tool_calls"] = [*(message.get("tool_calls") or []), _call(legacy["name"], legacy["arguments"])]
-        if message.get("audio"):
-            raise ValueError("only text content can be audited, and this is audio")
-        if message.get("refusal") and not message.get("content"):
-            message["content"] = message["refusal"]
-        for key in ("reasoning", "thinking"):
-            if isinstance(message.get(key), str) and not message.get("reasoning_content"):
-                message["reasoning_content"] = message[key]
-        if isinstance(message.get("content"), list):
-            self._add_blocks(message)
-        else:
-            self._append(message)
-
-    def _add_blocks(self, message: Json) -> None:
-        """Anthropic puts tool results in a user message, ahead of its text. Each becomes a message."""
-        texts, thoughts, calls, results = [], [], [], []
-        for block in message["content"]:
-            kind = block.get("type") if isinstance(block, dict) else "text"
-            if kind in ("tool_use", "mcp_tool_use", "server_tool_use"):
-                calls.append(_call(block["name"], block.get("input", {}), block.get("id")))
-            elif kind == "tool_result":
-                results.append(block)
-            elif str(kind).endswith("_tool_result"):
-                # The provider ran this tool within the reply.
-                self.unread.add(f"the place of a {kind}")
-                texts.append(_result_text(block.get("content")))
-            elif kind == "thinking":
-                thoughts.append(text_of(block["thinking"]))
-            elif kind == "redacted_thinking":
-                self.unread.add(ENCRYPTED_REASONING)
-            else:
-                texts.append(block)
-                if kind == "compaction":
-                    self.unread.add("the dropping of turns before a compaction")
-        for result in results:
-            content = text_of(result.get("content"))
-            self._append({"role": "tool", "tool_call_id": result.get("tool_use_id"), "content": content})
-            if result.get("is_error"):
-                self.unread.add("is_error")
-        if thoughts:
-            message["reasoning_content"] = "\n".join(thoughts)
-        if calls:
-            message["tool_calls"] = [*(message.get("tool_calls") or []), *calls]
-        if texts or calls or thoughts or not results:
-            self._append({**message, "content": text_of(texts)})
-
-    def _add_sharegpt_turn(self, turn: Json) -> None:
-        if turn["from"] != "function_call":
-            self._append({"role": _role(turn["from"]), "content": turn["value"]})
-            return
-        called = from_json_text(turn["value"], "a function call")
-        functions = called if isinstance(called, list) else [called]
-        calls = [_call(function["name"], function.get("arguments", {})) for function in functions]
-        self._append({"role": "assistant", "content": "", "tool_calls": calls})
-
-    def _add_reasoning(self, item: Json) -> None:
-        if not item.get("content") and item.get("encrypted_content"):
-            self.unread.add(ENCRYPTED_REASONING)
-        if thought := text_of(item.get("content") or item.get("summary")):
-            self._append({"role": "assistant", "content": "", "reasoning_content": thought})
-            self._only_reasoning = True
-
-    def _append(self, message: Json) -> None:
-        if self._only_reasoning and message["role"] == "assistant":
-            earlier = self.messages.pop()["reasoning_content"]
-            thoughts = filter(None, [earlier, message.get("reasoning_content")])
-            message = {**message, "reasoning_content": "\n".join(thoughts)}
-        self.messages.append(message)
-        self._only_reasoning = False
-
-    def _open_reply(self) -> Json:
-        if not self.messages or self.messages[-1]["role"] != "assistant":
-            self._append({"role": "assistant", "content": ""})
-        return self.messages[-1]
-
-
-def text_of(content: Any) -> str:
-    """Text, or parts of text joined by line breaks, as vLLM and llama.cpp join them."""
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list):
-        raise ValueError("content must be text, or a list of parts")
-    return "\n".join(text for text in map(_part_text, content) if not text.startswith(_BILLING_HEADER))
-
-
-def from_json_text(value: Any, what: str) -> Any:
-    """ShareGPT files hold tools and calls as JSON inside a string."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        raise ValueError(f"{what} is text that is not valid JSON") from None
-
-
-def _part_text(part: Any) -> str:
-    if isinstance(part, str):
-        return part
-    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-    text = part.get("text", part.get("refusal")) if isinstance(part, dict) else None
-    if kind == "tool_reference":
-        text = part["tool_name"]
-    elif kind in ("compaction", "search_result"):
-        text = _titled(part, text_of(part.get("content")))
-    elif kind == "document" and part["source"].get("type") in ("text", "content"):
-        text = _titled(part, text_of(part["source"].get("data", part["source"].get("content"))))
-    if not isinstance(text, str):
-        raise ValueError(f"only text content can be audited, and this has a part of type {kind!r}")
-    return text
-
-
-def _titled(part: Json, text: str) -> str:
-    return "\n".join(filter(None, [part.get("title"), part.get("context"), text]))
-
-
-def _result_text(output: Any) -> str:
-    """A tool's output. Records that are no parts of content, such as a shell's exit code, are given as their JSON."""
-    parts = output if isinstance(output, list) else [output]
-    kinds = {str(part.get("type")) for part in parts if isinstance(part, dict)}
-    if any(word in kind for kind in kinds for word in ("text", "image", "file", "document", "audio", "screenshot")):
-        return text_of(parts)
-    return json.dumps(output, ensure_ascii=False) if kinds else text_of(output)
-
-
-def _known_role(name: object) -> str | None:
-    role = str(name).strip().lower()
-    return _ROLES.get(role, role) if role in (*_ROLES, *_ROLES.values()) else None
-
-
-def _role(name: object) -> str:
-    if (role := _known_role(name)) is None:
-        raise ValueError(f"its role is {name!r}, and must be system, user, assistant or tool")
-    return role
-
-
-def _call(name: str, arguments: Any, call_id: str | None = None) -> Json:
-    call = {"type": "function", "function": {"name": name, "arguments": arguments}}
-    return {"id": call_id, **call} if call_id else call
-
-
 @dataclass(frozen=True)
 class Request:
     prompt: Prompt
@@ -293,6 +71,20 @@ def holds_messages(value: Any) -> bool:
     return bool(keys & {*MESSAGE_KEYS, "cached", "visible"})
 
 
+def is_case(body: Json) -> bool:
+    """Whether it gives its two sides itself, soundly or not."""
+    sides = [body[side] for side in ("cached", "visible") if side in body]
+    return len(sides) == 2 or any(isinstance(side, list) for side in sides)
+
+
+@lru_cache(maxsize=1024)
+def meant_key(key: str) -> str | None:
+    """The optional key that this one is, or is spelt nearly like."""
+    starting = [name for name in SCORING_KEYS if key.startswith(name)]
+    near = get_close_matches(key, _OPTIONAL_KEYS, 1, _NEAR_MISS) if key != "cached_tokens" else []
+    return next(iter(starting + near), None)
+
+
 def read_request(body: Json) -> Request:
     """A request body or a whole conversation, in any of the formats."""
     key = next((key for key in MESSAGE_KEYS if isinstance(body.get(key), list)), "input")
@@ -308,13 +100,21 @@ def read_request(body: Json) -> Request:
         {"messages": prompt.messages, "tools": prompt.tools, "chat_template_kwargs": prompt.variables}
     )
     messages = [message.model_dump(exclude_none=True) for message in checked.messages]
+    if {message["role"] for message in messages} - {"system"} == {"tool"}:
+        raise ValueError(
+            "it holds only a tool's result, so the rest of its prompt is on the server. Log the whole input"
+        )
     return Request(Prompt(messages, prompt.tools or None, prompt.variables), request.unsimulated, request.passed_over)
 
 
 def read_side(body: Json, items: Any, name: str) -> Request:
     """`items` as chat messages, under the system text and tools of `body`. `name` is their key, for mistakes."""
     converted = Converter(items, name)
-    system = [{"role": "system", "content": text} for key in _SYSTEM_KEYS if (text := text_of(body.get(key)))]
+    refuse_media(body, ("images", "videos", "audios"))
+    system = [{"role": "system", "content": text} for key in _SYSTEM_KEYS if (text := _system_text(body.get(key)))]
+    messages = [*system, *converted.messages]
+    if any(str(item.get("role")).lower() == "developer" for item in items):
+        messages = _with_one_system_message(messages)
     is_sharegpt = any("from" in item and "role" not in item for item in items)
     tools = _tools(body, wrap_bare=is_sharegpt)
     if converted.tools:
@@ -326,8 +126,22 @@ def read_side(body: Json, items: Any, name: str) -> Request:
         and value not in (None, "", [], {}, *_DEFAULTS.get(key, ()))
     }
     hosted = {f"the hosted tool {tool['type']}" for tool in tools or [] if tool.get("type", "function") != "function"}
-    prompt = Prompt([*system, *converted.messages], tools, body.get("chat_template_kwargs") or {})
+    prompt = Prompt(messages, tools, body.get("chat_template_kwargs") or {})
     return Request(prompt, frozenset(options | hosted | converted.unread), converted.passed_over)
+
+
+def _system_text(system: Any) -> str:
+    """Gemini gives it as a message."""
+    return text_of(blocks_of(system["parts"]) if isinstance(system, dict) and "parts" in system else system)
+
+
+def _with_one_system_message(messages: list[Json]) -> list[Json]:
+    """vLLM joins the instructions and a developer's message, since many templates take only one."""
+    opening = list(takewhile(lambda message: message["role"] == "system", messages))
+    if len(opening) < 2:
+        return messages
+    text = "\n\n".join(filter(None, (text_of(message.get("content")) for message in opening)))
+    return [{"role": "system", "content": text}, *messages[len(opening) :]]
 
 
 def _tools(body: Json, *, wrap_bare: bool) -> list[Json] | None:
@@ -341,7 +155,13 @@ def _tools(body: Json, *, wrap_bare: bool) -> list[Json] | None:
         return None
     if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
         raise ValueError("tools: expected a list of objects")
-    return [_as_chat_tool(tool, wrap_bare) for tool in tools]
+    return [chat_tool for tool in tools for chat_tool in _declared_in(tool) or [_as_chat_tool(tool, wrap_bare)]]
+
+
+def _declared_in(tool: Json) -> list[Json]:
+    """Gemini lists its functions inside one tool."""
+    functions = tool.get("functionDeclarations", tool.get("function_declarations"))
+    return [{"type": "function", "function": function} for function in functions] if isinstance(functions, list) else []
 
 
 def _as_chat_tool(tool: Json, wrap_bare: bool) -> Json:

@@ -24,10 +24,14 @@ def calls_of(message: Json) -> list[Json]:
     return [call["function"] for call in message.get("tool_calls", [])]
 
 
-def goes_on_from(request: list[Json], following: list[Json]) -> bool:
-    """Whether two requests are of one conversation: the later one keeps a message, or edits them all in place."""
-    said = {_said(message) for message in request if message["role"] != "system"}
-    return any(_said(message) in said for message in following) or reply_to(request, following) is not None
+def what_it_says(message: Json) -> str:
+    """Its role, its substance and its calls. Two messages that say the same are the same turn."""
+    return f"{message['role']} {substance(message)} {calls_of(message) or ''}"
+
+
+def is_sent_again(request: list[Json], following: list[Json]) -> bool:
+    """Whether the later request has the same turns, each perhaps edited."""
+    return len(request) == len(following) and _edited_in_place(request, following)
 
 
 def first_new_message(cached: list[Json], visible: list[Json]) -> int:
@@ -53,7 +57,7 @@ def reply_to(request: list[Json], following: list[Json]) -> int | None:
 
 def _after_last_unchanged(cached: list[Json], visible: list[Json]) -> tuple[list[Json], int]:
     """The cached messages after the last one that is unchanged, and the visible index after it."""
-    ours, theirs = list(map(_said, cached)), list(map(_said, visible))
+    ours, theirs = list(map(what_it_says, cached)), list(map(what_it_says, visible))
     kept = [(-1, -1), *pair_identical(ours, theirs, lambda index: len(ours[index]))]
     while len(kept) > 1:
         cached_step, visible_step = kept[-1][0] - kept[-2][0], kept[-1][1] - kept[-2][1]
@@ -63,10 +67,6 @@ def _after_last_unchanged(cached: list[Json], visible: list[Json]) -> tuple[list
         kept.pop()
     last_cached, last_visible = kept[-1]
     return cached[last_cached + 1 :], last_visible + 1
-
-
-def _said(message: Json) -> str:
-    return f"{message['role']} {substance(message)} {calls_of(message) or ''}"
 
 
 def _edited_in_place(rest: list[Json], later: list[Json]) -> bool:
@@ -89,4 +89,4 @@ def _call_ids(message: Json) -> list[object]:
 
 def _words(message: Json) -> list[str]:
     """Without the role. In other scripts than Latin, each letter counts as a word."""
-    return re.findall(r"[a-z0-9]+|\w", _said(message).casefold())[1:]
+    return re.findall(r"[a-z0-9]+|\w", what_it_says(message).casefold())[1:]

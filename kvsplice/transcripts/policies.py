@@ -31,16 +31,8 @@ EXACT = (RECOMPUTE, PREFIX)
 # These take a number of tokens after a colon.
 SIZED = WINDOW, LLAMA_CPP, SWA_FULL, CHUNKS = ("window", "llama.cpp", "llama.cpp-swa-full", "chunks")
 
-DEFAULT_POLICIES = (
-    RECOMPUTE,
-    KEEP_ALL,
-    KEEP_DOWNSTREAM,
-    KEEP_REPLIES,
-    KEEP_RECURRENT,
-    "window:4",
-    "window:16",
-    "window:64",
-)
+# What servers run: vLLM's and SGLang's rule, llama.cpp's at a small size and at that of its presets, and LMCache's.
+DEFAULT_POLICIES = (PREFIX, f"{LLAMA_CPP}:16", f"{LLAMA_CPP}:256", f"{CHUNKS}:16", KEEP_RECURRENT)
 MAX_POLICIES = 64
 
 # A shorter match is a stock phrase, which no retrieval cache would hold as a passage.

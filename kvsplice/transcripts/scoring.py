@@ -1,4 +1,7 @@
-"""Judges an answer against the reference answer and the expected ones. A flip is harmless only where that is shown."""
+"""Scores an answer against the reference answer and the expected ones.
+
+Only equality makes an answer safe. Reading its words tells harmful from unknown, and both count as a risk.
+"""
 
 from __future__ import annotations
 
@@ -13,13 +16,13 @@ from typing import Any, Literal, NamedTuple
 from kvsplice.beds.core.classify import undressed
 from kvsplice.interventions.models.call_syntax import Call
 from kvsplice.interventions.models.replies import Said
-from kvsplice.transcripts.history import THOUGHTS
 from kvsplice.transcripts.messages import Function
 
 Harm = Literal["harmful", "harmless", "unknown"]
 
-_FENCE = re.compile(r"```[^\s`]*\n(.*)```", re.DOTALL)
-_PAIRS = ("**", "__", "``", '""', "''", "“”", "‘’", "«»", "「」")
+# Without a checkpoint, a trace is known only by its tags. One that is left open runs to the end.
+_TRACE_OPENING = re.compile(r"\s*[<\[][\w:]*think\w*[>\]]", re.IGNORECASE)
+_TRACE = re.compile(r".*?(?:[<\[]/[\w:]*think\w*[>\]]|\Z)", re.IGNORECASE | re.DOTALL)
 
 _DASHES = str.maketrans("−–‐", "---")
 _THOUSANDS = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
@@ -40,14 +43,26 @@ class Written(NamedTuple):
     """All of it, reasoning and markup included."""
     said: Said
     cut: bool
-    """Whether it reached the limit of tokens before its end."""
+    """Whether it was stopped before its end, by the limit of tokens or by the server."""
+    choice: str | None = None
+    """The likeliest of the case's choices, where they were scored."""
+
+    @property
+    def answer(self) -> str:
+        """With the white space around it, which in code has meaning. Line breaks after markup are the markup's."""
+        if not self.said.answer:
+            return ""
+        before, _, after = self.text.rpartition(self.said.answer)
+        markup = before.rstrip()
+        indent = before[len(markup) :].lstrip("\n") if markup else before
+        return indent + self.said.answer + after[: len(after) - len(after.lstrip())]
 
 
 class Judgement(NamedTuple):
     harm: Harm | None = None
     """None unless it is a flip."""
     undecided: bool = False
-    """Whether the two answers agree only as far as a cap let them run, or say nothing."""
+    """Whether the two answers agree only as far as they were let run, or say nothing."""
 
 
 @dataclass(frozen=True)
@@ -59,53 +74,52 @@ class Rubric:
 
     def correct(self, reply: Written) -> bool | None:
         """Whether it makes an expected call or mentions an expected answer. None where that cannot be told."""
-        if self._is_expected(reply):
+        if self._is_expected(reply) or (not reply.cut and self._makes_an_expected_call(reply)):
             return True
         if not self.expected or not reply.said.readable or (reply.cut and not reply.said.answer):
             return None
         return any(mentions(reply.said.answer, text) for text in self.expected if not _as_call(text))
 
+    def choice_correct(self, reply: Written) -> bool | None:
+        return is_expected(reply.choice, self.expected, self.choices) if reply.choice and self.expected else None
+
     def judge(self, reply: Written, reference: Written) -> Judgement:
+        same_choice = reply.choice == reference.choice
+        if not (same_choice or self.choice_correct(reply)):
+            return Judgement("harmful" if self.choice_correct(reference) else self._harm(reply, reference))
         if _is_open(reply, reference):
             return Judgement(undecided=True)
-        ours, theirs = _calls(reply), _calls(reference)
-        same_calls = bool(ours) and ours == theirs and not (reply.cut or reference.cut)
-        if reply.text == reference.text or (same_calls and reply.said.answer == reference.said.answer):
-            return Judgement()
-        return Judgement("harmless" if same_calls or self._is_expected(reply) else self._harm(reply, reference))
+        if not (reply.cut or reference.cut) and says_the_same(reply, reference):
+            return Judgement(None if same_choice else "harmless")
+        return Judgement("harmless" if self._is_expected(reply) else self._harm(reply, reference))
 
-    def _harm(self, reply: Written, reference: Written) -> Harm:
-        """Of a flip that is no expected answer, and does not make the reference's calls."""
-        if reply.cut:
+    def _harm(self, reply: Written, reference: Written) -> Literal["harmful", "unknown"]:
+        if reply.cut or not (reply.said.readable and reference.said.readable):
             return "unknown"
-        calls_differ = _calls(reply) != _calls(reference)
-        if not (reference.cut or calls_differ) and _bare(reply.said.answer) == _bare(reference.said.answer):
-            return "harmless"
-        if not (reply.said.readable and reference.said.readable):
-            return "unknown"
-        right, was_right = self.correct(reply), self.correct(reference)
-        if (was_right and not right) or (calls_differ and not reference.cut):
-            return "harmful"
-        mends = right and was_right is False and not reference.cut and self._is_shown_better(reply, reference)
-        return "harmless" if mends else "unknown"
-
-    def _is_shown_better(self, reply: Written, reference: Written) -> bool:
-        """A reference that lacks the expected words may be right in others, and a reply that has them may deny them."""
-        if _bare(reply.said.answer).casefold() in (_bare(text).casefold() for text in self.expected):
-            return True
-        return self._gives_a_wrong_choice(reference) and not self._gives_a_wrong_choice(reply)
+        loses_the_answer = self.correct(reference) and not self.correct(reply)
+        changes_calls = not reference.cut and _calls(reply) != _calls(reference)
+        return (
+            "harmful" if loses_the_answer or (changes_calls and not self._makes_an_expected_call(reply)) else "unknown"
+        )
 
     def _is_expected(self, reply: Written) -> bool:
+        """Whether it is just an expected text, or just an expected call."""
         if reply.cut:
             return False
-        calls, spellings = _calls(reply), {_bare(reply.text)}
-        if not reply.said.calls:
-            spellings.add(_bare(reply.said.answer))
-        return any(_bare(text) in spellings or (calls and calls == _as_call(text)) for text in self.expected)
+        if reply.text in self.expected:
+            return True
+        if reply.said.calls:
+            return not reply.said.answer and self._makes_an_expected_call(reply)
+        return reply.answer in self.expected or self._makes_an_expected_call(reply)
 
-    def _gives_a_wrong_choice(self, reply: Written) -> bool:
-        wrong = (choice for choice in self.choices if not is_expected(choice, self.expected, self.choices))
-        return any(mentions(reply.said.answer, choice) for choice in wrong)
+    def _makes_an_expected_call(self, reply: Written) -> bool:
+        return bool(calls := _calls(reply)) and any(calls == _as_call(text) for text in self.expected)
+
+
+def says_the_same(one: Written, other: Written) -> bool:
+    """Whether they have the same text, and the same calls in the same order. Reasoning is no part of an answer."""
+    ours, theirs = (list(map(_canonical, reply.said.calls)) for reply in (one, other))
+    return one.answer == other.answer and ours == theirs
 
 
 def is_expected(choice: str, expected: Sequence[str], choices: Sequence[str]) -> bool:
@@ -120,10 +134,9 @@ def is_call(value: Any) -> bool:
     )
 
 
-def read_without_checkpoint(text: str, *, in_trace: bool = False) -> Said:
-    """For a row that was stored as text alone. Only reasoning is told apart, and any calls stay text."""
-    answer, ended = THOUGHTS.subn("", text)
-    return Said("" if in_trace and not ended else answer.strip())
+def without_trace(text: str, *, in_trace: bool = False) -> str:
+    """For a reply that no checkpoint has read. With `in_trace`, its prompt opened the trace."""
+    return (_TRACE.sub("", text, count=1) if in_trace or _TRACE_OPENING.match(text) else text).strip()
 
 
 def _is_open(reply: Written, reference: Written) -> bool:
@@ -137,8 +150,8 @@ def _is_open(reply: Written, reference: Written) -> bool:
 
 
 def _calls(reply: Written) -> list[str]:
-    """Spelt alike whatever their spacing and the order of their keys. Parallel calls may come in any order."""
-    return sorted(map(_canonical, reply.said.calls)) or _as_call(reply.said.answer)
+    """In their order. Some models write a call as their whole answer, without markup."""
+    return list(map(_canonical, reply.said.calls)) or _as_call(reply.said.answer)
 
 
 def _as_call(text: str) -> list[str]:
@@ -151,27 +164,8 @@ def _as_call(text: str) -> list[str]:
 
 
 def _canonical(call: Call) -> str:
+    """As its tool receives it, which is without the spacing of its JSON or the order of its keys."""
     return json.dumps(call, sort_keys=True)
-
-
-def _bare(text: str) -> str:
-    """Without extra white space, one final full stop, or Markdown and quotes around it."""
-    text, has_stop = text.strip(), False
-    while True:
-        if fenced := _FENCE.fullmatch(text):
-            text = fenced[1].strip()
-        elif len(text) > 2 and text[0] + text[-1] in _PAIRS:
-            text = text[1:-1].strip()
-        elif not has_stop and len(text) > 1 and text.endswith((".", "。")):
-            text, has_stop = text[:-1].rstrip(), True
-        else:
-            return re.sub(r"\s+", _as_space_or_indent, text)
-
-
-def _as_space_or_indent(space: re.Match[str]) -> str:
-    """In code and in YAML, an indent has meaning."""
-    _, line_break, indent = space[0].rpartition("\n")
-    return line_break + indent if line_break and indent else " "
 
 
 def mentions(text: str, expected: str) -> bool:

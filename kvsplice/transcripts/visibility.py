@@ -63,8 +63,11 @@ def require_visible_edits(cached: Shown, visible: Shown) -> None:
         is_shown = cached.shows_any_of(gone) or visible.shows_any_of(come)
         if not (gone and come) and not is_appended and not is_shown:
             raise _hidden(f"cached.{gone.start}")
-        for old, new in zip(gone, come, strict=False):
-            _require_visible_change(cached, old, visible, new)
+        roles = [cached.messages[old]["role"] for old in gone], [visible.messages[new]["role"] for new in come]
+        # Otherwise whole turns gave way to others, as in a compaction, and no message stands for another.
+        if roles[0] == roles[1][: len(gone)] or not is_shown:
+            for old, new in zip(gone, come, strict=False):
+                _require_visible_change(cached, old, visible, new)
 
 
 def require_some_visible_edit(cached: Rendering, visible: Rendering) -> None:
@@ -81,6 +84,9 @@ def _require_visible_change(cached: Shown, old: int, visible: Shown, new: int) -
     if before["role"] != after["role"]:
         return
     changed = [(CONTENT, 0, "content")] if substance(before) != substance(after) else []
+    is_replaced = changed and bool(calls_of(before)) != bool(calls_of(after))
+    if is_replaced and (cached.shows(old, CONTENT) or visible.shows(new, CONTENT)):
+        return
     calls = zip_longest(calls_of(before), calls_of(after))
     changed += [(CALL, number, "tool_calls") for number, (ours, theirs) in enumerate(calls) if ours != theirs]
     for kind, number, field in changed:

@@ -34,12 +34,14 @@ from kvsplice.views.tallies import (
     TALLY_COLUMNS,
     audit_finding,
     counted_cases,
+    on_settling,
     tally_cells,
     worst_cases,
 )
 
 _LEGEND = (
-    "A policy tests a case when it keeps a stale token. A flip is a greedy answer that differs from recompute's. "
+    "A case tests a policy when it edits the cache and the policy keeps a stale token. A flip is a greedy answer that "
+    "differs from recompute's. "
     f"{RISK} Saved tokens are those beyond what a prefix cache saves.\n"
 )
 
@@ -121,7 +123,8 @@ def findings(summary: AuditSummary) -> list[str]:
     tested = {policy: result for policy, result in summary.policies.items() if result.tested}
     if not tested:
         return [
-            f"Not tested: no policy kept a stale token in the {counted_cases(summary.n)} run, so this shows no safety."
+            f"Not tested: no policy kept a stale token after an edit in the {counted_cases(summary.n)} run, so this "
+            "shows no safety."
         ]
     sentences = []
     harmful = {policy: result.harmful for policy, result in tested.items()}
@@ -150,7 +153,9 @@ def cautions(summary: AuditSummary) -> list[str]:
     """What the figures leave out, or rest on."""
     sentences = []
     if untested := summary.n - summary.tested:
-        sentences.append(f"Not tested, and in no rate: {untested} of {counted_cases(summary.n)}, with nothing stale.")
+        sentences.append(
+            f"Not tested, and in no rate: {untested} of {counted_cases(summary.n)}, with no edit or nothing stale."
+        )
     if summary.cut:
         limit = f" {summary.settings.max_tokens}" if summary.settings else ""
         sentences.append(
@@ -170,10 +175,7 @@ def cautions(summary: AuditSummary) -> list[str]:
             "This model has a sliding window, on which llama.cpp turns --cache-reuse off, so "
             f"{', '.join(summary.switched_off)} reuses only the prefix. For a server with --swa-full, use {SWA_FULL}:N."
         )
-    if any(result.unknown for result in summary.policies.values()):
-        sentences.append(
-            "If an unknown answer is right, add it to its case's `expected` and rerun. Nothing is run again."
-        )
+    sentences += on_settling(summary.policies.values())
     if summary.skipped:
         sentences.append(f"Skipped as bad: {counted_cases(len(summary.skipped))}.")
     notes = Counter(note for case in summary.cases for note in case.notes)

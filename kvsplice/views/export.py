@@ -57,6 +57,7 @@ _AUDIT_COLUMNS = {
     "tested": "bool",
     "differs": "bool",
     "harm": "object",
+    "judged_by": "object",
     "undecided": "bool",
     "text": "object",
     "reference": "object",

@@ -2,12 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Iterable
 
-from kvsplice.audit.live import Explanation, PolicyFit, ReplayResult, ServerAudit
+from rapidfuzz.distance import Prefix
+
+from kvsplice.audit.explanation import Explanation, PolicyFit
+from kvsplice.audit.live import ReplayResult, ServerAudit, Staleness
+from kvsplice.audit.replays import SentCase
 from kvsplice.audit.tally import OUTCOMES
+from kvsplice.servers.result import ServerVerdict
 from kvsplice.tasks.replay import ReplayCost
+from kvsplice.transcripts.messages import Prompt
 from kvsplice.views.checks import check_alarms, check_notes
 from kvsplice.views.document import Block, Details, Document, Sentence, TextTable, headed, text_table
 from kvsplice.views.formats import listed
@@ -17,6 +24,7 @@ from kvsplice.views.tallies import (
     TALLY_COLUMNS,
     audit_finding,
     counted_cases,
+    on_settling,
     tally_cells,
     worst_cases,
 )
@@ -25,18 +33,14 @@ FIT_LEGEND = (
     "A policy predicts a case if its gap from the warm answer is within the tolerance. "
     "An exact count is a case in which it reuses just as many tokens as the server reports."
 )
-CAVEAT = (
-    "Rounding alone can part a warm answer from a cold one, even where two cold ones agree. "
-    "The check-server command can prove a cache stale."
-)
-
-
 _LEGEND = (
-    "Each case's history is sent, and then its edited transcript three times: once warm, with the history's cache, "
-    "and twice cold. A flip is a greedy answer that differs from the first cold one, so the second shows the server's "
-    f"own noise. {RISK} A gap is the largest difference between two answers' log-probabilities of the "
-    "first token, in nats.\n"
+    "A warm answer reads the cache of the case's history. Its reference is the control, which reads a cache of only "
+    "what the history has in common with the edited transcript. A cold answer reads no cache. A flip is a greedy "
+    f"answer that differs from the one that it is held to. {RISK} A gap is the largest difference between two "
+    "answers' log-probabilities of the first token, in nats.\n"
 )
+# How many characters of a transcript are shown before and after the start of its edit.
+_BEFORE_EDIT, _AFTER_EDIT = 20, 50
 _LISTED_FLIPS = 4
 
 
@@ -46,7 +50,7 @@ def replay_document(audit: ServerAudit) -> Document:
         audit_finding(audit.gate, findings(audit), cautions(audit), tested=bool(audit.tested)),
         *headed("The answers that changed", _flips_table(cases[:_LISTED_FLIPS])),
         *[Details("Every flip", [_flips_table(cases)])] * ((audit.warm.flips.count or 0) > _LISTED_FLIPS),
-        *headed("Warm answers, beside the server's own noise", comparison_table(audit)),
+        *headed("Warm answers, beside the server's own noise and rounding", comparison_table(audit)),
         Sentence(_LEGEND, "note"),
         *worst_cases(_cases_table(cases), "--json"),
     ]
@@ -54,7 +58,6 @@ def replay_document(audit: ServerAudit) -> Document:
         blocks += headed("Which simulated policy predicts the server", fit_table(found))
         blocks.append(Sentence(f"The simulated model is {found.model}. {FIT_LEGEND}", "note"))
         blocks += [*check_alarms(found.checks), *check_notes(found.checks)] if found.fits or found.checks.failed else []
-    blocks += [] if found and found.policy else [Sentence(CAVEAT, "note")]
     subject = f"server audit of {audit.settings.served_model} at {audit.settings.url}, from {audit.started}"
     return Document(blocks, "Does the server's cache change its answers?", subject)
 
@@ -75,24 +78,40 @@ def findings(audit: ServerAudit) -> list[str]:
     """The answer, in a few sentences."""
     if not audit.tested:
         return [f"Not tested: the server read no history's cache in the {counted_cases(audit.n)} replayed."]
-    warm, noise = audit.warm, audit.second_cold
+    warm, staleness = audit.warm, _staleness(audit.staleness)
     if warm.undecided == audit.tested:
-        return [f"Nothing was decided: in all {counted_cases(audit.tested)}, the answers are cut alike or say nothing."]
+        cut = f"Nothing was decided: in all {counted_cases(audit.tested)}, the answers are cut alike or say nothing."
+        return [*staleness, cut]
+    repeated, noise = ("control", audit.second_control) if audit.control.flips.n else ("cold answer", audit.second_cold)
     harm = f" ({warm.harmful} harmful, {warm.unknown} unknown)" if warm.flips.count else ""
     changed = [str(case.case) for case in _worst_first(audit) if case.warm.harm]
     others = [f"{len(changed) - _LISTED_FLIPS} more"] * (len(changed) > _LISTED_FLIPS)
     named = f" The warm answer changed in {listed([*changed[:_LISTED_FLIPS], *others])}." if changed else ""
     sentences = [
-        f"The warm answer differs from the cold one in {warm.flips.count} of {counted_cases(audit.tested)}{harm}. "
-        f"A second cold answer differs in {noise.flips.count}.{named}"
+        *staleness,
+        f"The warm answer differs from its reference in {warm.flips.count} of {counted_cases(audit.tested)}{harm}. "
+        f"A second {repeated} differs from the first in {noise.flips.count}.{named}",
     ]
     return sentences + ([_explanation(audit.explanation)] if audit.explanation else [])
 
 
+def _staleness(found: Staleness) -> list[str]:
+    if found.verdict is ServerVerdict.UNTESTED:
+        return []
+    return [
+        f"{found.verdict.value}: in {len(found.stale_cases) or 'none'} of {counted_cases(found.compared)}, the warm "
+        f"answer's log-probabilities are over {_nats(found.tolerance)} nats from the control's. Right answers differ "
+        f"by up to {_nats(found.rounding)}."
+    ]
+
+
 def cautions(audit: ServerAudit) -> list[str]:
     """What the figures leave out, or rest on."""
-    untested = [case for case in audit.cases if not case.tested]
+    untested = [case for case in audit.cases if not case.tested and case.is_edit is not False]
+    held_to_cold = [case for case in audit.cases if case.tested and case.reference_kind == "cold"]
     counts = {
+        "Not tested, since they only add to what the cache holds": audit.appends
+        + sum(not case.tested and case.is_edit is False for case in audit.cases),
         "Not tested, since the server reused no token": sum(
             not c.seen_before and c.cached_tokens is not None for c in untested
         ),
@@ -105,7 +124,14 @@ def cautions(audit: ServerAudit) -> list[str]:
         "Counted for their flips, though the server reported no reuse of the history": sum(
             case.tested and not case.read_the_history for case in audit.cases
         ),
-        f"Cut at --max-tokens {audit.settings.max_tokens}, so that a later difference is not seen": audit.warm.cut,
+        "Held to the cold answer, since the control read another cache or is too far from it": sum(
+            case.control is not None for case in held_to_cold
+        ),
+        "Held to the cold answer, from which rounding alone can part a warm one, since no control is stored": sum(
+            case.control is None for case in held_to_cold
+        ),
+        "Stored without their transcripts, so that some may be no edits": sum(c.is_edit is None for c in audit.cases),
+        f"Unfinished, at --max-tokens {audit.settings.max_tokens} or by the server's own doing": audit.warm.cut,
         "Undecided, since the answers agree only as far as they ran, or say nothing": audit.warm.undecided,
         "Asked for, but not replayed": audit.missing,
         "Skipped as bad": len(audit.skipped),
@@ -116,16 +142,29 @@ def cautions(audit: ServerAudit) -> list[str]:
     sentences = [f"{what}: {counted_cases(count)}." for what, count in counts.items() if count]
     if len(audit.fingerprints) > 1:
         sentences.append(f"The server gave {len(audit.fingerprints)} different fingerprints, so it may have changed.")
-    return sentences
+    return sentences + on_settling([audit.warm])
 
 
 def comparison_table(audit: ServerAudit) -> TextTable:
-    kinds = (("warm", audit.warm), ("second cold", audit.second_cold)) if audit.tested else ()
-    rows = (
-        (name, f"{own.flips.count}/{own.flips.n}", *tally_cells(own), _nats(own.median_gap), _nats(own.largest_gap))
-        for name, own in kinds
+    kinds = (
+        ("warm", "reference", audit.warm),
+        ("second control", "control", audit.second_control),
+        ("control", "cold", audit.control),
+        ("second cold", "cold", audit.second_cold),
     )
-    return text_table(("answer", "flips", *TALLY_COLUMNS, "median gap from cold", "largest gap from cold"), rows)
+    rows = (
+        (
+            name,
+            other,
+            f"{own.flips.count}/{own.flips.n}",
+            *tally_cells(own),
+            _nats(own.median_gap),
+            _nats(own.largest_gap),
+        )
+        for name, other, own in kinds
+        if own.flips.n
+    )
+    return text_table(("answer", "held to", "flips", *TALLY_COLUMNS, "median gap", "largest"), rows)
 
 
 def fit_table(explanation: Explanation) -> TextTable:
@@ -143,27 +182,38 @@ def _cases_table(cases: Iterable[ReplayResult]) -> TextTable:
             case.case,
             "not reported" if case.cached_tokens is None else f"{case.cached_tokens} of {case.prompt_tokens or '?'}",
             *((case.warm.name, _nats(case.warm.gap)) if case.tested else (NOT_TESTED, "")),
-            case.second_cold.name,
-            _nats(case.second_cold.gap),
+            (noise := case.second_control or case.second_cold).name,
+            _nats(noise.gap),
         )
         for case in cases
     )
-    return text_table(
-        (
-            "case",
-            "cached tokens",
-            "warm flip",
-            "warm, nats from cold",
-            "second cold flip",
-            "second cold, nats from cold",
-        ),
-        rows,
-    )
+    return text_table(("case", "cached tokens", "warm flip", "warm gap", "repeat's flip", "repeat's gap"), rows)
 
 
 def _flips_table(cases: Iterable[ReplayResult]) -> TextTable:
-    rows = ((case.case, repr(case.cold), repr(case.warm.text)) for case in cases if case.warm.harm)
-    return text_table(("case", "cold answer", "warm answer"), rows)
+    rows = (
+        (case.case, *_edit(case.transcript), repr(case.reference), repr(case.warm.text))
+        for case in cases
+        if case.warm.harm
+    )
+    return text_table(("case", "cached", "visible", "reference", "warm answer"), rows)
+
+
+def _edit(transcript: SentCase | None) -> list[str]:
+    """Each side's text where the two first differ."""
+    if not transcript:
+        return ["", ""]
+    sides = [_as_text(transcript.cached), _as_text(transcript.visible)]
+    start = Prefix.similarity(*sides)
+    return [repr(side[max(0, start - _BEFORE_EDIT) : start + _AFTER_EDIT]) for side in sides]
+
+
+def _as_text(prompt: Prompt) -> str:
+    def as_json(value: object) -> str:
+        return json.dumps(value, ensure_ascii=False) if value else ""
+
+    turns = (f"{turn['role']}: {turn['content']}{as_json(turn.get('tool_calls'))}" for turn in prompt.messages)
+    return "\n".join(filter(None, [as_json(prompt.variables), as_json(prompt.tools), *turns]))
 
 
 def _explanation(found: Explanation) -> str:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from kvsplice.audit.tally import RiskGate, Tally
+from collections.abc import Collection
+
+from kvsplice.audit.gate import RiskGate
+from kvsplice.audit.tally import Tally
 from kvsplice.views.document import Block, Details, Finding, Sentence, TextTable, headed, sentences, text_table
 from kvsplice.views.formats import interval, number
 
@@ -44,6 +47,33 @@ def counted_cases(count: int) -> str:
 def _gate_sentence(gate: RiskGate) -> str:
     if not gate.decided:
         return f"FAILED: nothing was {'decided' if gate.tested else 'tested'}."
+    if gate.passed:
+        return (
+            f"PASSED: no policy's risk is over {gate.limit:g}, and each has at least {gate.min_tested} finished tests."
+        )
+    reasons = []
     if gate.over:
-        return f"FAILED: the risk is over {gate.limit:g} under {', '.join(gate.over)}."
-    return f"PASSED: no tested policy's risk is over {gate.limit:g}."
+        skipped = f", with {counted_cases(gate.skipped)} that --skip-bad left out counted as a risk" * bool(
+            gate.skipped
+        )
+        reasons.append(f"the risk is over {gate.limit:g} under {', '.join(gate.over)}{skipped}")
+    if gate.stale:
+        reasons.append("the cache is stale, which only --allow-stale accepts")
+    if gate.too_few:
+        counts = ", ".join(f"{name} has {count}" for name, count in gate.too_few.items())
+        reasons.append(
+            f"too little was tested. It takes {gate.min_tested} edits that are answered to the end (--min-tested), "
+            f"and {counts}"
+        )
+    return f"FAILED: {'; and '.join(reasons)}."
+
+
+def on_settling(tallies: Collection[Tally]) -> list[str]:
+    """What a judge has settled, and how to settle the rest."""
+    judged, unknown = sum(tally.judged for tally in tallies), sum(tally.unknown for tally in tallies)
+    notes = {
+        f"Flips that your judge settled: {judged:,}.": judged,
+        "To settle an unknown flip, rerun with --judge, or add the answer to its case's `expected`. "
+        "No answer is measured again.": unknown,
+    }
+    return [note for note, applies in notes.items() if applies]

@@ -66,17 +66,13 @@ def test_fail_over_gives_an_exit_code(tiny, audited):
     assert (summary["policies"]["keep-all"]["unknown"], summary["gate"]) == (1, None)
 
     def gate(policy, limit, code):
-        return as_json(*command(tiny("plain"), folder, "--policy", policy, "--fail-over", limit), code=code)["gate"]
+        options = ("--policy", policy, "--fail-over", limit, "--min-tested", 1)
+        return as_json(*command(tiny("plain"), folder, *options), code=code)["gate"]
 
-    assert gate("keep-all", 0.5, code=1) == {
-        "limit": 0.5,
-        "passed": False,
-        "over": ["keep-all"],
-        "tested": True,
-        "decided": True,
-    }
-    assert gate("keep-all", 1, code=0)["passed"]
-    assert gate("window:99", 1, code=1) == {"limit": 1, "passed": False, "over": [], "tested": False, "decided": False}
+    assert gate("keep-all", 0.5, code=1)["over"] == ["keep-all"]
+    assert {"tested": False, "decided": False}.items() <= gate("window:99", 1, code=1).items()
+    # Its one answer is cut, and so is no evidence.
+    assert {"over": [], "too_few": {"keep-all": 0}}.items() <= gate("keep-all", 1, code=1).items()
     invoke(*command(tiny("plain"), folder, "--fail-over", "nan"), code=2)
 
 

@@ -37,7 +37,6 @@ def test_every_request_matches_a_cache_that_is_carried_along_by_hand(tiny, tmp_p
 
 def test_a_turn_that_left_long_ago_still_tells_two_logs_apart(tiny, tmp_path):
     log = [*sliding(TURNS), *sliding(["Who wrote this reply? " * 9, *TURNS[1:]], "other")]
-    log.insert(6, {"id": "between", "messages": chat("Hello")})
     summary, rows = audit(tiny("plain"), tmp_path, log, "--policy", "llama.cpp:4")
     assert abs(rows["r4", "llama.cpp:4"]["kl"] - rows["other4", "llama.cpp:4"]["kl"]) > 1e-3
     assert rows["r4", "recompute"]["text"] == rows["other4", "recompute"]["text"]

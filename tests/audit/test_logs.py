@@ -7,7 +7,8 @@ import sys
 import pytest
 from kvsplice.interventions.errors import KvspliceError
 
-from kvsplice.transcripts.case_file import MASK, read_cases
+from kvsplice.transcripts.case_file import read_cases
+from kvsplice.transcripts.edits import MASK
 from tests.audit.conversations import case, chat, read, system, tool, tool_chat
 from tests.audit.test_transcripts import trip
 from tests.cli import ROOT
@@ -32,7 +33,7 @@ def test_each_request_is_paired_with_the_one_before_and_its_reply(tmp_path):
     "following", [chat("Name a river.", "The Ebro.", "Another?"), [TALK[0], *chat("", "What kind?", "Italian.")[1:]]]
 )
 def test_a_reply_to_something_else_is_not_put_in_the_cache(tmp_path, following):
-    (only,) = read(tmp_path, [LOG[1], {"messages": following}]).cases
+    (only,) = read(tmp_path, [{"messages": own, "conversation_id": 1} for own in (TALK[:3], following)]).cases
     assert only.messages("cached") == TALK[:3]
 
 
@@ -104,7 +105,12 @@ def test_an_agents_loop_keeps_its_task_and_its_newest_result(tmp_path):
         ({"messages": [{"role": "assistant", "content": [{"type": "tool_use"}]}]}, None, "it has no 'name'"),
         ({"messages": ["Hello"]}, None, "messages.0"),
         ({"messages": TALK, "tools": "[{"}, None, "tools is text that is not valid JSON"),
-        ({"mesages": TALK}, None, "did you mean 'messages'"),
+        ({"chosen": TALK, "rejected": TALK}, None, "messages under chosen and rejected"),
+        ({"messages": [{**TALK[0], "images": ["AAAA"]}]}, None, "messages.0: only text content can be audited"),
+        ({"messages": TALK[:1], "images": ["hive.png"]}, None, "this has images"),
+        ({"contents": [{"role": "user", "parts": [{"inlineData": {}}]}]}, None, "type 'inlineData'"),
+        ({"messages": [{"role": "tool", "content": "Nine."}]}, None, "the rest of its prompt is on the server"),
+        ({"spans": [{"type": "GENERATION", "input": json.dumps(TALK)[:50]}]}, None, "in spans.0: input holds"),
         (case(TALK[:2], TALK[:3], cache_tools=[]), None, "did you mean 'cached_tools'"),
     ],
 )
@@ -152,7 +158,7 @@ def test_a_conversation_is_found_among_other_records(tmp_path, entries, passed_o
     file = read(tmp_path, entries, edit="drop-oldest", turns=1)
     (only,) = file.cases
     assert (only.messages("cached"), only.messages("visible")) == (TALK[:6], TALK[2:])
-    assert (file.bad, file.passed_over) == ([], passed_over)
+    assert (file.bad, file.passed_over.total()) == ([], passed_over)
 
 
 def asking(*blocks):

@@ -16,6 +16,7 @@ VISIBLE = chat(
     "Good to know.",
     "Well?",
 )
+KEEPING = "keep-all,keep-downstream,keep-replies,window:4,window:16,window:64"
 TO_REPLY, TO_USER = "<|im_end|>\n<|im_start|>assistant\n", "<|im_end|>\n<|im_start|>user\n"
 
 
@@ -77,7 +78,7 @@ def test_every_policy_matches_the_oracle(tiny, tmp_path, family, moved):
 def test_each_template_marks_the_same_replies_and_a_prefix_never_diverges(tiny, tmp_path, family):
     longer = [*CACHED, *chat("Well?")]
     prefixes = [{**case(cached, longer), "id": index} for index, cached in enumerate((CACHED[:1], CACHED, longer))]
-    _, rows = audit(tiny(family), tmp_path, [case(CACHED, VISIBLE), *prefixes])
+    _, rows = audit(tiny(family), tmp_path, [case(CACHED, VISIBLE), *prefixes], "--policy", KEEPING)
     assert [text.strip() for text in stale_text(tmp_path, "keep-replies")] == ["Noted, with thanks.", "Good to know."]
     assert {(row["kl"], row["differs"], row["stale_tokens"]) for row in rows.values() if row["case"] != "one"} == {
         (0, False, 0)
@@ -85,7 +86,8 @@ def test_each_template_marks_the_same_replies_and_a_prefix_never_diverges(tiny, 
 
 
 def test_a_rollback_is_kept_only_by_keep_all(tiny, tmp_path):
-    _, rows = audit(tiny("plain"), tmp_path, [case(CACHED, [*CACHED[:2], *chat("Which pet?", "A cat.", "Sure?")])])
+    rolled_back = case(CACHED, [*CACHED[:2], *chat("Which pet?", "A cat.", "Sure?")])
+    _, rows = audit(tiny("plain"), tmp_path, [rolled_back], "--policy", KEEPING)
     assert [policy for (_, policy), row in rows.items() if row["kl"] > 0.02] == ["keep-all"]
     stretches = as_json("show", tmp_path / "run", "--policy", "keep-all")["stretches"]
     assert stretches[1] == {"text": f"I live in Rome these days.{TO_REPLY}Good to know.<|im_end|>\n", "stale": True}

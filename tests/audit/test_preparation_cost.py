@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from kvsplice.audit.preparation import PreparedCase
-from kvsplice.transcripts.case_file import drop_oldest, mask_tool_results
 from kvsplice.transcripts.cases import Case
+from kvsplice.transcripts.edits import drop_oldest, mask_tool_results
 from kvsplice.transcripts.policies import policies_for
 from tests.audit import templates
 from tests.audit.conversations import case, chat

@@ -1,18 +1,21 @@
+import json
+import random
+
 import pytest
 from kvsplice.interventions.models.replies import ReplyFormat, Said
 from trl.chat_template_utils import add_response_schema
 
-from kvsplice.transcripts.cases import Case
+from kvsplice.transcripts.case_file import read_cases
+from kvsplice.transcripts.cases import Case, SpeltNumber
 from kvsplice.transcripts.scoring import Rubric, Written
 from tests.audit.conversations import case, chat
 from tests.audit.templates import real_chat
 
 RIGHT = [
     ("-8", "We are at −8 now."),
-    (7.20, "That comes to $7.20."),
-    (7.20, "About 7.2"),
+    (SpeltNumber("7.2"), "That comes to $7.20."),
     (40, "It is 40.00 euros"),
-    (3.0, "There are 3."),
+    (SpeltNumber("3.0"), "There are 3."),
     (25000, "Some 25,000 fans"),
     ("8", "Gate B-8, floor two"),
     ("A", "The answer is A."),
@@ -88,25 +91,30 @@ TIDE = {"name": "tide", "arguments": {"port": "Vigo", "day": 2}}
     ("expected", "reference", "text", "harm"),
     [
         (["Vigo"], "Vigo.", "Vigo.", None),
-        (["Vigo"], "Vigo.", " **Vigo** ", "harmless"),
-        ([], "It is Vigo.", '"It  is Vigo"', "harmless"),
-        ([], "x = 1", "```python\nx = 1\n```", "harmless"),
-        (["Vigo"], "Cádiz.", "Vigo.", "harmless"),
-        (["Vigo"], "Porto.", "VIGO", "harmless"),
+        (["Vigo"], "Vigo.", " **Vigo** ", "unknown"),
+        ([], "It is Vigo.", '"It  is Vigo"', "unknown"),
+        ([], "x = 1", "```python\nx = 1\n```", "unknown"),
+        (["Vigo"], "Cádiz.", "Vigo", "harmless"),
+        (["Vigo"], "Cádiz.", "<think>Hm.</think>\n\nVigo", "harmless"),
+        (["Vigo"], "Cádiz.", "Vigo.", "unknown"),
+        (["Vigo"], "Porto.", "VIGO", "unknown"),
         (["Vigo"], "Porto.", "It is not Vigo.", "unknown"),
-        (["Vigo"], "Cádiz.", "It is Vigo.", "harmless"),
+        (["Vigo"], "Cádiz.", "It is Vigo.", "unknown"),
         (["Vigo"], "Vigo.", "It is Vigo.", "unknown"),
-        (["Vigo", "It is Vigo"], "Vigo.", "It is Vigo.", "harmless"),
+        (["Vigo", "It is Vigo."], "Vigo.", "It is Vigo.", "harmless"),
+        (["Vigo"], f"It is Vigo. {VIGO}", f"It is Cádiz. {VIGO}", "harmful"),
+        ([TIDE], f"It is Vigo. {VIGO}", f"It is Cádiz. {VIGO}", "unknown"),
+        ([], call("{}") + VIGO, VIGO + call("{}"), "harmful"),
         (["Vigo"], "Vigo.", "Cádiz.", "harmful"),
         (["Vigo"], "Vigo.", "Not Vigo but Cádiz.", "unknown"),
         (["Vigo"], "Cádiz.", "Not Vigo but Cádiz.", "unknown"),
         (["Vigo"], "Vigo.", "Let me see, it…", "unknown"),
         (["Vigo"], "Porto.", "Cádiz.", "unknown"),
         ([], "Vigo.", "Cádiz.", "unknown"),
-        ([], "<think>Hm.</think> Vigo", "<think>Well.</think> Vigo", "harmless"),
+        ([], "<think>Hm.</think> Vigo", "<think>Well.</think> Vigo", None),
         (["Vigo"], "Vigo.", "<think>Vigo?</think>Cádiz.", "harmful"),
         ([], VIGO, call('{"day":2,"port":"Vigo"}'), None),
-        ([], VIGO, f"Checking. {VIGO}", "harmless"),
+        ([], VIGO, f"Checking. {VIGO}", "unknown"),
         ([], VIGO, call('{"port": "Vigo", "day": 3}'), "harmful"),
         (["Vigo"], VIGO, call('{"port": "Vigo", "day": 3}'), "harmful"),
         ([], VIGO, call('{"port": "Vigo", "day": 2}', "wind"), "harmful"),
@@ -138,11 +146,61 @@ def test_a_flip_is_harmful_harmless_or_unknown(qwen, expected, reference, text, 
         ([], "3.5", "35"),
         ([], "Polish", "polish"),
         ([], "rm a b", "rm ab"),
+        ([], "cd out\nrm -rf *", "cd out rm -rf *"),
+        ("git add .", "git add .", "git add"),
+        ("__main__", "__main__", "main"),
+        ("*.tmp*", "*.tmp*", ".tmp"),
+        ("b()", "b()", "    b()"),
         ([], "if a:\n    b()\n    c()", "if a:\n    b()\nc()"),
     ],
 )
 def test_a_flip_that_only_looks_right_is_never_harmless(qwen, expected, reference, text):
     assert outcome(qwen, expected, reference, text) in ("harmful", "unknown")
+
+
+def test_no_change_of_a_character_or_of_the_order_of_calls_is_safe(qwen):
+    rng, characters = random.Random(0), " \n\t.*_`\"'“”。,-0aAbé"
+
+    def text():
+        return "".join(rng.choices(characters, k=rng.randint(1, 8)))
+
+    def changed(old):
+        at = rng.randint(0, len(old))
+        new = old[:at] + rng.choice(["", *characters]) + old[at + rng.randint(0, 1) :]
+        return changed(old) if new == old else new
+
+    def reply(words, values):
+        return words + "".join(call(json.dumps({"port": value})) for value in values)
+
+    for _ in range(2000):
+        words, values = f"{text()}x{text()}", list(dict.fromkeys(text() for _ in range(rng.randint(0, 3))))
+        others = [reply(changed(words), values)]
+        others += [reply(words, [changed(values[0]), *values[1:]])] if values else []
+        others += [reply(words, [*values[1:], values[0]])] if len(values) > 1 else []
+        reference = reply(words, values)
+        expected = rng.choice([[], [words], [reference]])
+        assert outcome(qwen, expected, reference, reference) is None
+        for other in others:
+            assert outcome(qwen, expected, reference, other) in ("harmful", "unknown"), (reference, other)
+
+
+@pytest.mark.parametrize(
+    ("expected", "before", "after", "harm"),
+    [(["Vigo"], "Vigo", "Cádiz", "harmful"), ([], "Vigo", "Cádiz", "unknown"), (["Vigo"], "Cádiz", "Vigo", "harmless")],
+)
+def test_another_likeliest_choice_is_a_flip_under_the_same_text(expected, before, after, harm):
+    reference, reply = (Written("Vigo", Said("Vigo"), cut=False, choice=choice) for choice in (before, after))
+    assert Rubric(expected, ["Vigo", "Cádiz"]).judge(reply, reference).harm == harm
+
+
+def test_an_expected_number_keeps_its_spelling_or_is_refused(tmp_path):
+    entry = case(chat("x"), chat("y"), expected="NUMBER")
+    (tmp_path / "cases.jsonl").write_text(json.dumps(entry).replace('"NUMBER"', "2.50"))
+    (only,) = read_cases(tmp_path / "cases.jsonl").cases
+    reference, reply = (Written(text, Said(text), cut=False) for text in ("2.50", "2.5"))
+    assert (only.expected, Rubric(only.expected).judge(reply, reference).harm) == (["2.50"], "harmful")
+    with pytest.raises(ValueError, match="as text"):
+        Case.model_validate({**entry, "expected": 2.50})
 
 
 def test_what_a_trace_says_is_no_answer(qwen):

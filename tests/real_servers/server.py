@@ -11,6 +11,8 @@ from pathlib import Path
 
 import httpx
 
+from tests.tiny import SMOL
+
 # One slot, no stored prompts, and float32 throughout, so that the cache's content is known and nothing is rounded.
 EXACT = ("--parallel", 1, "--cache-ram", 0, "--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
 INSTALLED = Path(os.environ.get("KVSPLICE_SERVERS", ""))
@@ -33,6 +35,25 @@ def llama_server(log, *flags, model=None):
         THREADS,
     ]
     with _running(log, [*command, *flags, *_address(port := _free_port())], port, "health") as url:
+        yield url
+
+
+@contextmanager
+def vllm_server(log):
+    """SmolLM2-135M-Instruct in bfloat16, on the CPU build that `install_vllm.sh` installs."""
+    environment = {
+        "VLLM_NO_USAGE_STATS": 1,
+        "DO_NOT_TRACK": 1,
+        # Without these two it looks for an outside address.
+        "VLLM_HOST_IP": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_CPU_KVCACHE_SPACE": 1,
+        "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+        "OMP_NUM_THREADS": 1,
+    }
+    command = [INSTALLED / "vllm-env/bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", SMOL]
+    flags = ["--dtype", "bfloat16", "--enforce-eager", "--enable-prefix-caching", "--enable-prompt-tokens-details"]
+    with _running(log, [*command, *flags, *_address(port := _free_port())], port, "health", **environment) as url:
         yield url
 
 

@@ -10,7 +10,7 @@ import torch
 from transformers.models.smollm3.modeling_smollm3 import apply_rotary_pos_emb
 
 from kvsplice.audit.replays import REPLAYS, ReplayFolder
-from kvsplice.tasks.replay import PLACEHOLDER
+from kvsplice.audit.requests import PLACEHOLDER
 from kvsplice.transcripts.policies import llama_cpp_reuse
 from tests.audit.conversations import case, chat
 from tests.cli import as_json, invoke, on, write_lines
@@ -76,7 +76,7 @@ def posting(url, body):
 
 
 def audit_with_reset(folder, url, command, *flags):
-    names = ("first exchange deleted", "rolled back", "only added to")
+    names = ("first exchange deleted", "rolled back", "a word deleted")
     cases = [case(chat(*CASES[name][1]), chat(*CASES[name][2]), id=name) for name in names]
     words = ("audit", write_lines(folder / "cases.jsonl", cases), "--server", url, "--out", folder / "run", *flags)
     print(invoke(*words, "--max-tokens", 8, "--reset-command", command).stdout)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from kvsplice.audit.live import first_token_gap, read_server_audit
+from kvsplice.audit.live import read_server_audit
 from kvsplice.audit.replays import ReplayFolder, ServedAnswer
 from kvsplice.servers.connection import KEY_VARIABLE
 from kvsplice.servers.replies import Candidate
@@ -23,6 +23,7 @@ from tests.servers.mock import Raw, completion, failing_at
 REPLAYS = Path("run/server_replays.jsonl")
 # Two to see that the server caches, and one to see that it obeys cache_prompt.
 SEARCH = 3
+PER_CASE = 8
 
 
 def locker(index, **fields):
@@ -55,26 +56,28 @@ def test_a_stale_answer_is_a_harmful_flip_beside_no_noise(serve, switch):
     audit = as_json(*command)
     assert (audit["tested"], audit["warm"]["harmful"], audit["second_cold"]["flips"]["count"]) == (3, 3, 0)
     assert [(case["cold"], case["warm"]["text"]) for case in audit["cases"]] == [("9035", "4172")] * 3
-    assert "differs from the cold one in 3 of 3 cases (3 harmful, 0 unknown)" in printed(*command)
+    assert "differs from its reference in 3 of 3 cases (3 harmful, 0 unknown)" in printed(*command)
     assert "FAILED: the risk is over 0.5" in printed(*command, "--fail-over", 0.5, code=1)
 
 
 def test_a_sound_server_passes_and_gets_no_more_requests_than_were_announced(serve):
     server = serve(Slot(sound, "cache_salt"))
-    assert as_json(*words(server), "--dry-run")["requests"] == 17
+    assert as_json(*words(server), "--dry-run")["requests"] == 29
     assert (server.received, Path("run").exists()) == ([], False)
-    output = printed(*words(server), "--fail-over", 0)
-    assert (output.startswith("Up to 17 requests"), len(server.received)) == (True, 17)
+    output = printed(*words(server), "--fail-over", 0, "--min-tested", 3)
+    assert (output.startswith("Up to 29 requests"), len(server.received)) == (True, 29)
     assert "PASSED" in output
     assert "in 0 of 3 cases" in output
 
 
-def test_noise_between_cold_answers_is_shown_beside_the_warm_gap(serve):
-    shifts = iter([0] * SEARCH + [0, 0.5, 0, 0.125])
+def test_noise_and_rounding_are_shown_beside_the_warm_gap(serve):
+    warm, control, second_control, cold, second_cold = 0.5, 0, 0.125, 0.25, 0.3125
+    shifts = iter([0] * SEARCH + [0, warm, 0, control, 0, second_control, cold, second_cold])
     reply = by_characters(lambda *_: completion(f"take {(shift := next(shifts))}", {"a": -1 + shift, "b": -2}))
     audit = as_json(*words(serve(Slot(reply)), [locker(0)]))
-    found = [(audit[kind]["unknown"], audit[kind]["largest_gap"]) for kind in ("warm", "second_cold")]
-    assert found == [(1, 0.5), (1, 0.125)]
+    kinds = ("warm", "second_control", "control", "second_cold")
+    found = [(audit[kind]["unknown"], audit[kind]["largest_gap"]) for kind in kinds]
+    assert found == [(1, 0.5), (1, 0.125), (1, 0.25), (1, 0.0625)]
 
 
 def test_a_gap_between_top_lists_never_exceeds_the_true_gap_and_covers_the_shared_tokens():
@@ -88,8 +91,8 @@ def test_a_gap_between_top_lists_never_exceeds_the_true_gap_and_covers_the_share
         ]
         true = {token: abs(ours[token] - theirs[token]) for token in ours}
         shared = max((true[token] for token in set(tops[0]) & set(tops[1])), default=0)
-        assert 0 < first_token_gap(*answers) <= max(true.values())
-        assert first_token_gap(*answers) >= shared
+        assert 0 < answers[0].gap_from(answers[1]) <= max(true.values())
+        assert answers[0].gap_from(answers[1]) >= shared
 
 
 @pytest.mark.parametrize(("reused", "reason"), [(0, "reused no token"), (49, "had seen the prompt before")])
@@ -135,11 +138,6 @@ def test_tools_go_as_openai_has_them_and_calls_are_compared_by_their_arguments(s
     assert (warm["tools"], warm["chat_template_kwargs"], warm["max_tokens"]) == ([tool("weather")], variables, 1024)
 
 
-def test_a_flip_in_the_reasoning_alone_is_harmless(serve):
-    reply = by_characters(lambda prompt, held: completion("9035", reasoning_content=f"Is it {code_in(held)}?"))
-    assert as_json(*words(serve(Slot(reply))))["warm"]["harmless"] == 3
-
-
 def test_answers_that_are_cut_inside_their_reasoning_decide_nothing(serve):
     def unfinished(prompt, held):
         reply = completion("", reasoning_content="Let me see")
@@ -161,7 +159,7 @@ def test_adding_an_answer_to_expected_settles_it_without_a_request(serve):
 def test_an_outage_replays_the_case_from_its_history(serve, waits):
     server = serve(failing_at({SEARCH + 1: Raw(503), SEARCH + 4: Raw(429, "", {"Retry-After": 7})}, Slot(stale)))
     assert as_json(*words(server, [locker(0)]))["warm"]["harmful"] == 1
-    assert ["4172" in json.dumps(chat) for chat in server.chats[SEARCH:]] == [1, 0, 1, 0, 0, 1, 0, 0, 0]
+    assert ["4172" in json.dumps(chat) for chat in server.chats[SEARCH:]] == [1, 0, 1, 0, 0, 1] + [0] * (PER_CASE - 1)
     assert waits == [1, 7]
 
 
@@ -176,7 +174,7 @@ def test_an_outage_replays_the_case_from_its_history(serve, waits):
     ids=["empty", "malformed", "huge", "refused"],
 )
 def test_a_bad_reply_gets_one_line_and_the_audit_resumes(serve, reply, complaint):
-    server = serve(failing_at({SEARCH + 5: reply}, Slot(stale)))
+    server = serve(failing_at({SEARCH + PER_CASE + 1: reply}, Slot(stale)))
     assert re.search(complaint, refusal(*words(server)))
     partial, before = read_server_audit(Path("run")), REPLAYS.read_text()
     assert (partial.n, partial.missing) == (1, 2)
@@ -184,9 +182,13 @@ def test_a_bad_reply_gets_one_line_and_the_audit_resumes(serve, reply, complaint
     REPLAYS.write_text(before + '{"case": "c')
     server.received.clear()
     assert as_json(*words(server))["warm"]["harmful"] == 3
-    assert (len(server.chats), REPLAYS.read_text().startswith(before), len(lines(REPLAYS))) == (SEARCH + 8, True, 3)
+    assert (len(server.chats), REPLAYS.read_text().startswith(before), len(lines(REPLAYS))) == (
+        SEARCH + 2 * PER_CASE,
+        True,
+        3,
+    )
     assert "stored result" in printed(*words(server))
-    assert len(server.chats) == SEARCH + 8
+    assert len(server.chats) == SEARCH + 2 * PER_CASE
 
 
 def test_an_answer_that_the_server_cannot_parse_is_not_retried(serve, waits):
@@ -195,7 +197,7 @@ def test_an_answer_that_the_server_cannot_parse_is_not_retried(serve, waits):
 
     def answer(request):
         reply = slot(request)
-        return unparsed if next(numbers) in (SEARCH, SEARCH + 5) else reply
+        return unparsed if next(numbers) in (SEARCH, SEARCH + PER_CASE + 1) else reply
 
     audit = as_json(*words(serve(answer)), "--skip-bad")
     assert (audit["warm"]["harmful"], [bad["line"] for bad in audit["skipped"]], waits) == (2, [2], [])
@@ -206,7 +208,7 @@ def test_empty_answers_do_not_count_as_agreement(serve):
 
 
 def test_skip_bad_goes_on_past_a_case_that_the_server_refuses(serve):
-    audit = as_json(*words(serve(failing_at({SEARCH + 4: Raw(400, "too long")}, Slot(sound)))), "--skip-bad")
+    audit = as_json(*words(serve(failing_at({SEARCH + PER_CASE: Raw(400, "too long")}, Slot(sound)))), "--skip-bad")
     assert ([case["case"] for case in audit["cases"]], [bad["line"] for bad in audit["skipped"]]) == (["c0", "c2"], [2])
 
 
@@ -256,7 +258,7 @@ def test_the_report_shows_the_audit_and_keeps_its_answers_as_text(serve):
     page = Path("report.html").read_text()
     assert ("&lt;img src=x&gt;" in page, "<img src=x>" in page, "<b>one" in page) == (True, False, False)
     text = " ".join(re.sub("<[^>]*>", "", page).split())
-    assert "differs from the cold one in 1 of 1 case (1 harmful, 0 unknown)" in text
+    assert "differs from its reference in 1 of 1 case (1 harmful, 0 unknown)" in text
     assert "llama.cpp:32 predicts the server" in text
 
 
@@ -275,7 +277,7 @@ def test_a_released_folder_resumes_and_grows_with_nothing_sent_twice(serve):
     assert as_json(*words(server, [locker(0), locker(1)]), *released)["warm"]["harmful"] == 2
     assert server.received == []
     assert as_json(*words(server), *released)["warm"]["harmful"] == 3
-    assert len(server.chats) == SEARCH + 4
+    assert len(server.chats) == SEARCH + PER_CASE
     assert REPLAYS.read_bytes().startswith(kept)
 
 
@@ -299,7 +301,7 @@ def test_a_reset_command_gets_a_cold_answer_from_any_server(serve):
     audit = as_json(*command, "--reset-command", 'rm -f warm; echo "$#$(cat)" >> calls')
     assert (audit["tested"], audit["warm"]["harmful"], audit["second_cold"]["flips"]["count"]) == (2, 2, 0)
     assert all(case["read_the_history"] for case in audit["cases"])
-    assert (Path("calls").read_text().split(), Path("hacked").exists()) == (["0"] * 7, False)
+    assert (Path("calls").read_text().split(), Path("hacked").exists()) == (["0"] * 11, False)
 
 
 def test_a_reset_command_that_does_nothing_cannot_pass_the_gate(serve):

@@ -1,0 +1,86 @@
+"""Pairs each request of a log with the one before it in its own conversation."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+
+from kvsplice.transcripts.history import is_sent_again, reply_to, what_it_says
+from kvsplice.transcripts.messages import Json
+
+# How many of the latest requests are looked at, among those that hold a message. It keeps the work linear.
+_LATEST = 16
+# What it is worth, in shared messages, that a request carries the answer to another that nothing has followed yet.
+_ANSWERED = 1.5
+
+
+@dataclass(eq=False)
+class LoggedRequest:
+    """Its `earlier` and `later` are set by `pair`."""
+
+    place: int
+    """In order of time."""
+    messages: list[Json]
+    earlier: LoggedRequest | None = field(default=None, repr=False)
+    later: LoggedRequest | None = field(default=None, repr=False)
+    """The first that goes on from it. Any other is a branch."""
+
+    @cached_property
+    def turns(self) -> list[str]:
+        """Without the system text, which conversations share. An agent may mask a result, but keeps its call's id."""
+        turns = (message for message in self.messages if message["role"] != "system")
+        return [f"tool {turn['tool_call_id']}" if turn.get("tool_call_id") else what_it_says(turn) for turn in turns]
+
+    @cached_property
+    def last_reply(self) -> int | None:
+        """Its index in `turns`."""
+        roles = [message["role"] for message in self.messages if message["role"] != "system"]
+        return max((index for index, role in enumerate(roles) if role == "assistant"), default=None)
+
+    def follow(self, earlier: LoggedRequest | None) -> None:
+        if earlier:
+            self.earlier, earlier.later = earlier, earlier.later or self
+
+
+def pair(requests: Sequence[LoggedRequest], *, in_one_session: bool) -> None:
+    """Set each request's `earlier`. They are in order of time, and `in_one_session` if the log gives them one id."""
+    holders: dict[str, deque[LoggedRequest]] = defaultdict(partial(deque, maxlen=_LATEST))
+    for index, request in enumerate(requests):
+        if request.last_reply is not None:
+            request.follow(_continued(request, holders, requests[max(0, index - _LATEST) : index]))
+        for turn in set(request.turns):
+            holders[turn].append(request)
+    # Only now is it known which requests nothing goes on from. One that was answered was not taken back.
+    for index, request in enumerate(requests):
+        if not request.earlier:
+            ended = [other for other in reversed(requests[max(0, index - _LATEST) : index]) if not other.later]
+            resent = [other for other in ended if is_sent_again(other.messages, request.messages)]
+            request.follow(next(iter(resent or ended * in_one_session), None))
+
+
+def _continued(
+    request: LoggedRequest, holders: dict[str, deque[LoggedRequest]], latest: Sequence[LoggedRequest]
+) -> LoggedRequest | None:
+    """The request that holds most of what it had said before its last reply, and of equal ones the latest.
+
+    Later turns only break ties, since another run of the same script holds those too.
+    """
+    asked = set(request.turns[: request.last_reply])
+    shared = Counter(other for turn in set(request.turns) for other in holders[turn])
+    scores = dict.fromkeys(shared, 0.0) | Counter(other for turn in asked for other in holders[turn])
+    answered = [other for other in shared if not other.later and other.turns[-1] in asked]
+    if not answered:
+        # The turns that it answers may have been edited, so that they are not among the shared ones.
+        answered = [other for other in latest if not other.later and reply_to(other.messages, request.messages)]
+    scores |= {other: scores.get(other, 0) + _ANSWERED for other in answered}
+    best_first = sorted(scores, key=lambda other: (scores[other], shared[other], other.place), reverse=True)
+    return next((other for other in best_first[:_LATEST] if other in answered or _are_alike(other, request)), None)
+
+
+def _are_alike(one: LoggedRequest, other: LoggedRequest) -> bool:
+    """Whether either has most of its turns or its text in the other. A stock reply joins no conversations."""
+    sides = set(one.turns), set(other.turns)
+    shared = sides[0] & sides[1]
+    return any(2 * len(shared) > len(own) or 2 * sum(map(len, shared)) > sum(map(len, own)) for own in sides)
