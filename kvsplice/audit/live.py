@@ -127,7 +127,7 @@ def summarise_replays(stored: ReplayFolder, file: CaseFile | None, gate: GateRul
     cases = [_case_result(stored, replay) for replay in replays]
     tested = [case for case in cases if case.tested]
     conversations = [held[str(case.case)].conversation or case.case for case in tested]
-    warm, staleness = _tally([case.warm for case in tested], conversations), _staleness(tested)
+    warm, staleness = _tally([case.warm for case in tested], conversations), _staleness(cases)
     skipped, is_stale = list(file.bad) if file else [], staleness.verdict is ServerVerdict.STALE
     return ServerAudit(
         format_version=SERVER_FORMAT,
@@ -220,13 +220,14 @@ def _tally(outcomes: Sequence[ServedOutcome | None], conversations: Sequence[str
     return ReplayTally.of(own, clusters, median_gap=median(gaps) if gaps else None, largest_gap=max(gaps, default=None))
 
 
-def _staleness(tested: Sequence[ReplayResult]) -> Staleness:
-    compared = [case for case in tested if case.reference_kind == "control" and case.warm.gap is not None]
-    if not compared:
-        return Staleness(ServerVerdict.UNTESTED, 0, None, None, [])
+def _staleness(cases: Sequence[ReplayResult]) -> Staleness:
+    """A case that the server says reused nothing can show a stale cache, but not a sound one."""
+    compared = [case for case in cases if case.reference_kind == "control" and case.warm.gap is not None]
     right = (outcome for case in compared for outcome in (case.control, case.second_control, case.second_cold))
-    rounding = max(outcome.gap or 0 for outcome in right if outcome)
+    rounding = max((outcome.gap or 0 for outcome in right if outcome), default=0)
     tolerance = max(STALE_FACTOR * rounding, LEAST_STALE_GAP)
     stale = [case.case for case in compared if (case.warm.gap or 0) > tolerance]
-    verdict = ServerVerdict.STALE if stale else ServerVerdict.NONE_FOUND
-    return Staleness(verdict, len(compared), rounding, tolerance, stale)
+    count = sum(case.tested or (case.warm.gap or 0) > tolerance for case in compared)
+    if not count:
+        return Staleness(ServerVerdict.UNTESTED, 0, None, None, [])
+    return Staleness(ServerVerdict.STALE if stale else ServerVerdict.NONE_FOUND, count, rounding, tolerance, stale)

@@ -164,11 +164,11 @@ AUDIT_TERMS = {
     "case": "One conversation before and after an edit, with the turn that the model must answer next.",
     "policy": "A rule for which cached keys and values a server keeps after an edit.",
     "flip": (
-        "An answer that differs from the one given in the control, which in an audit has a recomputed cache. There it "
-        "is harmful if it loses a right answer or changes a tool call, harmless only where that is shown, and "
-        "otherwise unknown."
+        "An answer that differs from the one given in the control, which in an audit has a cache that is right. There "
+        "it is harmless only if it is exactly an expected answer, or if your judge says so. It is harmful if it loses "
+        "a right answer or changes a tool call, and otherwise unknown."
     ),
-    "undecided": "Said of an answer that agrees with the recomputed one only as far as a limit of tokens let it run.",
+    "undecided": "Said of an answer that agrees with the reference only as far as one of them was let run.",
     "risk": "The share of tested cases that are harmful, unknown or undecided.",
     "KL": "How far the probabilities of the answer's first token are from those with a recomputed cache, in nats.",
 }
@@ -188,9 +188,11 @@ POLICIES = {
 SERVER_TERMS = {
     "hidden word": "A word that a server is shown, and that is then taken out of the transcript.",
     "scenario": "One way of taking the hidden word out, such as deleting its turn.",
+    "warm answer": "In a live audit, the answer to an edited transcript from the cache that its history left.",
+    "cold answer": "A server's answer with its cache turned off or emptied.",
     "gap": "The largest difference between two answers' log-probabilities of the first token, in nats.",
     "STALE": "The server's answers depend on text that is no longer in the transcript.",
-    "NONE-FOUND": "No answer was shown to depend on a hidden word. A small fault could have been missed.",
+    "NONE-FOUND": "No answer was shown to depend on text that had gone. A small fault could have been missed.",
     "UNTESTED": "The answers could not have shown a stale cache.",
     "INCOMPLETE": "Trials are missing, so nothing is judged yet.",
 }

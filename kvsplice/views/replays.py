@@ -36,7 +36,8 @@ FIT_LEGEND = (
 _LEGEND = (
     "A warm answer reads the cache of the case's history. Its reference is the control, which reads a cache of only "
     "what the history has in common with the edited transcript. A cold answer reads no cache. A flip is a greedy "
-    f"answer that differs from the one that it is held to. {RISK} A gap is the largest difference between two "
+    "answer that differs from its reference. A second answer is held to the first of its kind, which shows noise, and "
+    f"the control is held to the cold answer, which shows rounding. {RISK} A gap is the largest difference between two "
     "answers' log-probabilities of the first token, in nats.\n"
 )
 # How many characters of a transcript are shown before and after the start of its edit.
@@ -76,9 +77,9 @@ def replay_cost(cost: ReplayCost, url: str) -> Sentence:
 
 def findings(audit: ServerAudit) -> list[str]:
     """The answer, in a few sentences."""
-    if not audit.tested:
-        return [f"Not tested: the server read no history's cache in the {counted_cases(audit.n)} replayed."]
     warm, staleness = audit.warm, _staleness(audit.staleness)
+    if not audit.tested:
+        return staleness or [f"Not tested: no edit met its history's cache in the {counted_cases(audit.n)} replayed."]
     if warm.undecided == audit.tested:
         cut = f"Nothing was decided: in all {counted_cases(audit.tested)}, the answers are cut alike or say nothing."
         return [*staleness, cut]
@@ -146,25 +147,18 @@ def cautions(audit: ServerAudit) -> list[str]:
 
 
 def comparison_table(audit: ServerAudit) -> TextTable:
-    kinds = (
-        ("warm", "reference", audit.warm),
-        ("second control", "control", audit.second_control),
-        ("control", "cold", audit.control),
-        ("second cold", "cold", audit.second_cold),
-    )
+    kinds = {
+        "warm": audit.warm,
+        "second control": audit.second_control,
+        "control to cold": audit.control,
+        "second cold": audit.second_cold,
+    }
     rows = (
-        (
-            name,
-            other,
-            f"{own.flips.count}/{own.flips.n}",
-            *tally_cells(own),
-            _nats(own.median_gap),
-            _nats(own.largest_gap),
-        )
-        for name, other, own in kinds
+        (name, f"{own.flips.count}/{own.flips.n}", *tally_cells(own), _nats(own.largest_gap))
+        for name, own in kinds.items()
         if own.flips.n
     )
-    return text_table(("answer", "held to", "flips", *TALLY_COLUMNS, "median gap", "largest"), rows)
+    return text_table(("answer", "flips", *TALLY_COLUMNS, "largest gap"), rows)
 
 
 def fit_table(explanation: Explanation) -> TextTable:

@@ -1,10 +1,12 @@
 """The gate of a simulated audit asks for evidence, and a user's judge settles its flips."""
 
+import re
 import shutil
 
 import pytest
 
 import kvsplice
+from kvsplice.audit.judge import JudgedAnswer
 from kvsplice.audit.summary import stored_summary
 from kvsplice.store.run import Run
 from kvsplice.views.export import audit_frame
@@ -96,3 +98,18 @@ def test_python_takes_a_judge_and_a_least_number_of_tests():
     result = kvsplice.run_audit([entry], kvsplice.load(SMOL, dtype="float32"), **options)
     assert asked == [("What is my locker code?", True, True)]
     assert (result["gate"]["passed"], result["answers"][-1]["judged_by"]) == (True, "judge")
+
+
+def test_the_manuals_judge_accepts_another_case_and_nothing_else():
+    code, names = re.search(r"```python\n(def .*?)```", (ROOT / "docs/audit.md").read_text(), re.DOTALL)[1], {}
+    exec(code, names)
+    answers = [
+        JudgedAnswer("VIGO", [], None),
+        JudgedAnswer("Vigo.", [], None),
+        JudgedAnswer("Vigo", [("pay", {})], None),
+    ]
+    assert [names["same_but_for_case"](None, one, JudgedAnswer("Vigo", [], None)) for one in answers] == [
+        True,
+        None,
+        False,
+    ]

@@ -249,3 +249,8 @@ def test_a_judge_that_cannot_be_found_is_refused_before_any_request(serve, named
     judge("return True")
     server = serve(Slot(stale))
     assert (complaint in refusal(*words(server), "--judge", named), server.received) == (True, [])
+
+
+def test_a_released_folder_with_a_models_predictions_opens_whole():
+    audit = read_server_audit(Path(__file__).parent / "format_1_with_model")
+    assert (audit.n, audit.warm.harmful, audit.explanation.policy) == (11, 1, "llama.cpp:32")
