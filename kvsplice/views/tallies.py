@@ -48,9 +48,7 @@ def _gate_sentence(gate: RiskGate) -> str:
     if not gate.decided:
         return f"FAILED: nothing was {'decided' if gate.tested else 'tested'}."
     if gate.passed:
-        return (
-            f"PASSED: no policy's risk is over {gate.limit:g}, and each has at least {gate.min_tested} finished tests."
-        )
+        return f"PASSED: the risk is at most {gate.limit:g}, on {gate.min_tested} or more finished tests."
     reasons = []
     if gate.over:
         skipped = f", with {counted_cases(gate.skipped)} that --skip-bad left out counted as a risk" * bool(
