@@ -11,7 +11,16 @@ from typing import Literal
 from kvsplice.audit.explanation import Explanation, explain
 from kvsplice.audit.gate import GateRule, RiskGate
 from kvsplice.audit.judge import Flip, is_for_a_judge, settled
-from kvsplice.audit.replays import REPLAYS, SENT_CASES, Replay, ReplayFolder, ReplaySettings, SentCase, ServedAnswer
+from kvsplice.audit.replays import (
+    LARGEST_ROUNDING,
+    REPLAYS,
+    SENT_CASES,
+    Replay,
+    ReplayFolder,
+    ReplaySettings,
+    SentCase,
+    ServedAnswer,
+)
 from kvsplice.audit.requests import is_edit
 from kvsplice.audit.tally import BAD_FLIPS, AnswerOutcome, Tally
 from kvsplice.servers.result import ServerVerdict
@@ -74,7 +83,7 @@ class ReplayTally(Tally):
 
 @dataclass(frozen=True)
 class Staleness:
-    """What the first tokens' log-probabilities show, over the tested cases that have a sound control."""
+    """What the first tokens' log-probabilities show."""
 
     verdict: ServerVerdict
     compared: int
@@ -82,7 +91,7 @@ class Staleness:
     """The largest gap between two answers that are both right."""
     tolerance: float | None
     stale_cases: list[str | int]
-    """Those whose warm answer is further from its control than the tolerance."""
+    """Those whose warm answer is further from its reference than the tolerance."""
 
 
 @dataclass(frozen=True)
@@ -221,13 +230,20 @@ def _tally(outcomes: Sequence[ServedOutcome | None], conversations: Sequence[str
 
 
 def _staleness(cases: Sequence[ReplayResult]) -> Staleness:
-    """A case that the server says reused nothing can show a stale cache, but not a sound one."""
-    compared = [case for case in cases if case.reference_kind == "control" and case.warm.gap is not None]
-    right = (outcome for case in compared for outcome in (case.control, case.second_control, case.second_cold))
-    rounding = max((outcome.gap or 0 for outcome in right if outcome), default=0)
-    tolerance = max(STALE_FACTOR * rounding, LEAST_STALE_GAP)
-    stale = [case.case for case in compared if (case.warm.gap or 0) > tolerance]
-    count = sum(case.tested or (case.warm.gap or 0) > tolerance for case in compared)
-    if not count:
+    """Any case can show a stale cache, but only a tested one with a sound control can show none."""
+    measured = [case for case in cases if case.warm.gap is not None]
+    controlled = [case for case in measured if case.reference_kind == "control"]
+    rounding = _largest_gap(case.control for case in controlled)
+    noise = _largest_gap(outcome for case in measured for outcome in (case.second_control, case.second_cold))
+    tolerance = max(LEAST_STALE_GAP, min(STALE_FACTOR * rounding, LARGEST_ROUNDING), STALE_FACTOR * noise)
+    limits = {"control": tolerance, "cold": max(tolerance, LARGEST_ROUNDING)}
+    stale = [case.case for case in measured if (case.warm.gap or 0) > limits[case.reference_kind]]
+    compared = len({*stale, *(case.case for case in controlled if case.tested)})
+    if not compared:
         return Staleness(ServerVerdict.UNTESTED, 0, None, None, [])
-    return Staleness(ServerVerdict.STALE if stale else ServerVerdict.NONE_FOUND, count, rounding, tolerance, stale)
+    verdict = ServerVerdict.STALE if stale else ServerVerdict.NONE_FOUND
+    return Staleness(verdict, compared, max(rounding, noise), tolerance, stale)
+
+
+def _largest_gap(outcomes: Iterable[ServedOutcome | None]) -> float:
+    return max((outcome.gap or 0 for outcome in outcomes if outcome), default=0)

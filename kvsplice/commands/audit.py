@@ -183,7 +183,7 @@ def _replay(
             if as_json:
                 print_json(cost)
             return None
-        say_where(folder, sending=bool(cost.cases), err=as_json)
+        say_where(folder, sending=bool(cost.cases) or not cost.stored_cases, err=as_json)
         result = task.run()
     list_bad_cases(replace(file, bad=[bad for bad in file.bad if bad not in listed]), skip=skip)
     print_json(result) if as_json else print_document(replay_document(result))

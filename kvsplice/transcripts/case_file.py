@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -22,8 +22,8 @@ from kvsplice.transcripts.formats import SCORING_KEYS, Request, is_case, meant_k
 from kvsplice.transcripts.history import reply_to
 from kvsplice.transcripts.logs import LogEntry, read_entries
 from kvsplice.transcripts.messages import Json, awaits_answer
-from kvsplice.transcripts.pairing import LoggedRequest, pair
 from kvsplice.transcripts.records import LogRecord, find_records
+from kvsplice.transcripts.request_log import RequestLog
 
 MAX_BYTES, MAX_CASES = 200_000_000, 10_000
 DEFAULT_TURNS = 4
@@ -79,8 +79,8 @@ def _advice(file: CaseFile) -> str:
         return "One request has none before it to pair with: give --edit."
     if file.requests:
         return (
-            f"None of its {file.requests:,} requests goes on from another. To pair them all the same, give them one "
-            "conversation_id. For whole conversations, give --edit."
+            f"None of its {file.requests:,} requests goes on from another of the same session, user and model. To "
+            "pair them all the same, give them one conversation_id. For whole conversations, give --edit."
         )
     return (
         'No record has a list of messages with roles. Write each request as a line such as {"messages": [{"role": '
@@ -88,31 +88,21 @@ def _advice(file: CaseFile) -> str:
     )
 
 
-class _Read(NamedTuple):
-    """A record of a log, with its request unless it is bad."""
-
-    record: LogRecord
-    request: Request | None
-
-    @property
-    def stream(self) -> tuple[str | None, str, str]:
-        """Requests of two sessions, users or models are never of one conversation."""
-        return self.record.around.session, str(self.record.body.get("user")), str(self.record.body.get("model"))
-
-
 class _Reader:
     """Adds each record's cases to `file`. Logged requests wait until all are read, since a log may be in any order."""
 
     def __init__(self, file: CaseFile, edit: str | None, turns: int) -> None:
         self.file, self._edit, self._turns = file, edit, turns
-        self._log: list[_Read] = []
+        self._log: list[tuple[LogRecord, Request | None]] = []
+        # By a case's id, the number of its record, or of the one that began its run of requests.
+        self._order: dict[str | int, int] = {}
 
     def read(self, record: LogRecord) -> None:
         bad_before = len(self.file.bad)
         with self._listing_faults(record):
             self._read(record)
         if len(self.file.bad) > bad_before and not is_case(record.body):
-            self._log.append(_Read(record, None))
+            self._log.append((record, None))
         if len(self.file.cases) + len(self.file.bad) + max(0, self.file.requests - 1) > MAX_CASES:
             raise KvspliceError(f"{self.file.path} has more than the limit of {MAX_CASES:,} cases.")
 
@@ -135,7 +125,7 @@ class _Reader:
                 self._add(case, record)
             self.file.conversations += 1
         elif awaits_answer(request.prompt.messages[-1]["role"]):
-            self._log.append(_Read(record, request))
+            self._log.append((record, request))
             self.file.requests += 1
         else:
             raise ValueError(
@@ -143,35 +133,20 @@ class _Reader:
             )
 
     def pair_requests(self) -> None:
-        """Add a case for each request that follows another. Those of one conversation stand together."""
-        log = _in_order_of_time(self._log)
-        requests = _paired(log)
-        self.file.conversations += sum(not request.earlier for request in requests)
-        conversations: dict[LoggedRequest, str] = {}
-        for request in requests:
-            conversations[request] = (
-                conversations[request.earlier] if request.earlier else self._name(log[request.place].record)
-            )
-        for first in (one for one in requests if not one.earlier or one.earlier.later is not one):
-            follows = None
-            for request in _onwards_from(first):
-                follows = self._add_pair(log, request, conversations[request], follows)
+        """Add a case for each request that follows another. Those of one run stand together."""
+        log = RequestLog(self._log)
+        self.file.conversations += log.conversations
+        for run in log.runs():
+            last_case: str | None = None
+            for record, earlier, later, opening in run:
+                follows, last_case = last_case, None
+                with self._listing_faults(record):
+                    case = _paired_case(self._body(record), earlier, later, self._name(opening))
+                    self._add(case, record, order=run[0].record.number)
+                    case.follows, last_case = follows, str(case.id)
+        self.file.cases.sort(key=lambda case: self._order[case.id])
 
-    def _add_pair(self, log: list[_Read], logged: LoggedRequest, conversation: str, follows: str | None) -> str | None:
-        """The id of the case that it makes, if it makes one."""
-        if not logged.earlier:
-            return None
-        (record, request), previous = log[logged.place], log[logged.earlier.place].request
-        assert request
-        assert previous
-        with self._listing_faults(record):
-            case = _paired_case(self._body(record), previous, request, conversation)
-            case.follows = follows
-            self._add(case, record)
-            return str(case.id)
-        return None
-
-    def _add(self, case: Case, record: LogRecord) -> None:
+    def _add(self, case: Case, record: LogRecord, order: int | None = None) -> None:
         if case.derived and str(case.id) in self.file.lines:
             # A log may give every request its conversation's id.
             case.id = f"{case.id}:{self._name(record)}"
@@ -179,6 +154,7 @@ class _Reader:
             raise ValueError(f"the id {case.id!r} is already used on line {self.file.lines[str(case.id)]}")
         self.file.lines[str(case.id)] = record.line
         self.file.cases.append(case)
+        self._order[case.id] = order or record.number
 
     def _name(self, record: LogRecord) -> str:
         return f"{self.file.path.stem}-{record.number}"
@@ -194,36 +170,6 @@ class _Reader:
             cause = describe_mistakes(error) if isinstance(error, ValidationError) else str(error)
             path = record.around.path
             self.file.bad.append(BadCase(record.line, f"in {path}: {cause}" if path else cause))
-
-
-def _in_order_of_time(log: list[_Read]) -> list[_Read]:
-    """A record without a time stays behind the one before it."""
-    times = [0.0]
-    for read in log:
-        times.append(read.record.around.time or times[-1])
-    return [read for _, read in sorted(zip(times[1:], log, strict=True), key=lambda timed: timed[0])]
-
-
-def _paired(log: list[_Read]) -> list[LoggedRequest]:
-    """No request is paired across a bad one that may have been of its conversation, since that changed the cache."""
-    streams: dict[object, list[LoggedRequest]] = defaultdict(list)
-    bad: Counter[object] = Counter()
-    requests = []
-    for place, read in enumerate(log):
-        if read.request:
-            requests.append(LoggedRequest(place, read.request.prompt.messages))
-            streams[read.stream, bad[read.stream], bad[None]].append(requests[-1])
-        else:
-            bad[read.stream if read.record.body else None] += 1
-    for stream in streams.values():
-        pair(stream, in_one_session=log[stream[0].place].record.around.session is not None)
-    return requests
-
-
-def _onwards_from(request: LoggedRequest | None) -> Iterator[LoggedRequest]:
-    while request:
-        yield request
-        request = request.later
 
 
 def _written_case(body: Json) -> Case:

@@ -61,6 +61,9 @@ class Converter:
         if kind == "additional_tools":
             self.tools += item["tools"]
             self.unread.add("the place of additional_tools")
+        elif item.get("role") == "tool" and isinstance(item.get("content"), dict) and "function" in item["content"]:
+            # Langfuse lists a LangChain run's tools among its messages.
+            self.tools.append(item["content"])
         elif "role" in item and _known_role(item["role"]) is None and not {"content", "tool_calls"} & item.keys():
             self.passed_over += 1
         elif "role" in item:

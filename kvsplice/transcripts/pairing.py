@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
+from rapidfuzz.distance import Prefix
+
 from kvsplice.transcripts.history import is_sent_again, reply_to, what_it_says
 from kvsplice.transcripts.messages import Json
 
@@ -18,7 +20,7 @@ _ANSWERED = 1.5
 
 @dataclass(eq=False)
 class LoggedRequest:
-    """Its `earlier` and `later` are set by `pair`."""
+    """A request, with its place in its conversation once it is paired."""
 
     place: int
     """In order of time."""
@@ -39,25 +41,48 @@ class LoggedRequest:
         roles = [message["role"] for message in self.messages if message["role"] != "system"]
         return max((index for index, role in enumerate(roles) if role == "assistant"), default=None)
 
+    @property
+    def system_text(self) -> str:
+        return self.messages[0]["content"] if self.messages[0]["role"] == "system" else ""
+
     def follow(self, earlier: LoggedRequest | None) -> None:
         if earlier:
             self.earlier, earlier.later = earlier, earlier.later or self
 
 
-def pair(requests: Sequence[LoggedRequest], *, in_one_session: bool) -> None:
-    """Set each request's `earlier`. They are in order of time, and `in_one_session` if the log gives them one id."""
+def pair_continuations(requests: Sequence[LoggedRequest]) -> None:
+    """Pair each request that carries an earlier one's turns. They are in order of time."""
     holders: dict[str, deque[LoggedRequest]] = defaultdict(partial(deque, maxlen=_LATEST))
     for index, request in enumerate(requests):
         if request.last_reply is not None:
             request.follow(_continued(request, holders, requests[max(0, index - _LATEST) : index]))
         for turn in set(request.turns):
             holders[turn].append(request)
-    # Only now is it known which requests nothing goes on from. One that was answered was not taken back.
+
+
+def pair_replacements(requests: Sequence[LoggedRequest], *, in_one_session: bool) -> None:
+    """Of the requests that are still alone, pair each that takes the place of one from which nothing goes on.
+
+    It may be that one, edited and sent again. Within a session it may be anything under much the same system text.
+    """
     for index, request in enumerate(requests):
         if not request.earlier:
             ended = [other for other in reversed(requests[max(0, index - _LATEST) : index]) if not other.later]
-            resent = [other for other in ended if is_sent_again(other.messages, request.messages)]
-            request.follow(next(iter(resent or ended * in_one_session), None))
+            replaced = [other for other in ended if is_sent_again(other.messages, request.messages)]
+            replaced += [other for other in ended if in_one_session and _are_of_one_agent(other, request)]
+            request.follow(next(iter(replaced), None))
+
+
+def is_next_step(earlier: LoggedRequest, request: LoggedRequest) -> bool:
+    """Whether its last reply answers `earlier`, so that no request of their conversation lies between them."""
+    reply = reply_to(earlier.messages, request.messages)
+    return reply is not None and all(message["role"] != "assistant" for message in request.messages[reply + 1 :])
+
+
+def _are_of_one_agent(one: LoggedRequest, other: LoggedRequest) -> bool:
+    """A session also holds requests on the side, such as for a title, which have their own system text."""
+    texts = one.system_text, other.system_text
+    return texts[0] == texts[1] or 2 * Prefix.similarity(*texts) > min(map(len, texts))
 
 
 def _continued(
@@ -80,7 +105,9 @@ def _continued(
 
 
 def _are_alike(one: LoggedRequest, other: LoggedRequest) -> bool:
-    """Whether either has most of its turns or its text in the other. A stock reply joins no conversations."""
+    """Whether they open alike, or either has most of its turns or text in the other. A stock reply is not enough."""
+    if one.turns[0] == other.turns[0] and one.turns[0].startswith("user"):
+        return True
     sides = set(one.turns), set(other.turns)
     shared = sides[0] & sides[1]
     return any(2 * len(shared) > len(own) or 2 * sum(map(len, shared)) > sum(map(len, own)) for own in sides)

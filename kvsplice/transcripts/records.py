@@ -12,17 +12,19 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kvsplice.transcripts.dialects import is_item, is_message_list
+from kvsplice.transcripts.envelope import SESSION_KEYS, Envelope, decoded, fields_of, other_than_chat, span_kind
 from kvsplice.transcripts.formats import MESSAGE_KEYS, holds_messages, is_case
 from kvsplice.transcripts.logs import LogEntry
 from kvsplice.transcripts.messages import Json
-from kvsplice.transcripts.surroundings import SESSION_KEYS, Surroundings, decoded, fields_of, other_than_chat, span_kind
 
 _BODY_KEYS = ("request", "body", "params")
 # Where one of these holds a request, the object's other keys hold at most copies of it.
 _WRAPPERS = (*_BODY_KEYS, "input", "inputs", "postdata", "text", "attributes")
 _EVENT_KEYS = ("message", "payload", "item")
-_NEVER_A_REQUEST = re.compile("output|response|completion|^tools$|^functions$")
+_NEVER_A_REQUEST = re.compile("(output|response|completion)(?!.*(request|input))|^tools$|^functions$")
 _BROKEN_MESSAGES = re.compile(r'\s*+(?:\{.*?)?\[\s*+\{\s*+"(?:role|parts|content)"', re.DOTALL)
+# What Langfuse stores in place of a large input.
+_TRUNCATED = "<truncated due to size"
 _OTHER_RECORD = "other record"
 
 
@@ -31,7 +33,7 @@ class LogRecord:
     """A request, a conversation or a case."""
 
     body: Json = field(default_factory=dict)
-    around: Surroundings = field(default_factory=Surroundings)
+    around: Envelope = field(default_factory=Envelope)
     fault: str = ""
     """Why it could not be read, if it could not."""
     line: int = 0
@@ -74,13 +76,11 @@ class _Finder:
         if entry.fault or not (isinstance(value, dict) or is_message_list(value)):
             return [LogRecord(fault=entry.fault or "expected one JSON object a line, or a list of messages")]
         try:
-            return self._in_object(_as_object(value), Surroundings(), is_entry=True)
+            return self._in_object(_as_object(value), Envelope(), is_entry=True)
         except (RecursionError, TypeError, KeyError):
             return [LogRecord(fault="it is nested too deeply, or its span is malformed")]
 
-    def _in_object(
-        self, value: Json, around: Surroundings, *, is_entry: bool = False, any_key: bool = True
-    ) -> list[_Find]:
+    def _in_object(self, value: Json, around: Envelope, *, is_entry: bool = False, any_key: bool = True) -> list[_Find]:
         fields = fields_of(value)
         around, kind = around.within(fields), span_kind(fields)
         if is_case(fields):
@@ -101,9 +101,11 @@ class _Finder:
             return in_objects
         if _is_meant_as_a_request(fields, is_entry=is_entry):
             return [_record(fields, around)]
-        return in_lists or _named(in_objects) or ["empty chat span" if kind else _OTHER_RECORD]
+        if kind:
+            return [LogRecord(around=around, fault="the tracer did not keep this chat request's messages")]
+        return in_lists or _named(in_objects) or [_OTHER_RECORD]
 
-    def _in_lists(self, fields: Json, around: Surroundings) -> list[_Find]:
+    def _in_lists(self, fields: Json, around: Envelope) -> list[_Find]:
         """A list in which nothing is known is no list of records, so its elements are not counted."""
         finds: list[_Find] = []
         for key, elements in fields.items():
@@ -117,7 +119,7 @@ class _Finder:
                 finds += own if _named(own) else []
         return finds
 
-    def _in_objects(self, fields: Json, around: Surroundings, *, any_key: bool) -> list[_Find]:
+    def _in_objects(self, fields: Json, around: Envelope, *, any_key: bool) -> list[_Find]:
         finds: list[_Find] = []
         for key in sorted(fields, key=lambda key: key not in _WRAPPERS):
             inner = None if _NEVER_A_REQUEST.search(key) else decoded(fields[key])
@@ -151,7 +153,7 @@ def _named(finds: list[_Find]) -> list[_Find]:
     return finds if any(find != _OTHER_RECORD for find in finds) else []
 
 
-def _record(fields: Json, around: Surroundings, **messages: Any) -> LogRecord:
+def _record(fields: Json, around: Envelope, **messages: Any) -> LogRecord:
     """A span's other keys are the tracer's, and were never sent to a server."""
     is_span = span_kind(fields) or any(key.startswith("gen_ai.") for key in fields)
     sent = {key: value for key, value in fields.items() if not is_span or key in MESSAGE_KEYS}
@@ -162,7 +164,7 @@ def _record(fields: Json, around: Surroundings, **messages: Any) -> LogRecord:
     return LogRecord(body, around)
 
 
-def _own_request(fields: Json, around: Surroundings, *, any_key: bool) -> LogRecord | None:
+def _own_request(fields: Json, around: Envelope, *, any_key: bool) -> LogRecord | None:
     """The object as a request, if one of its own keys holds messages."""
     keys = (key for key in fields if key in MESSAGE_KEYS or (any_key and not _NEVER_A_REQUEST.search(key)))
     lists = {key: messages for key in keys if (messages := _messages_in(fields[key]))}
@@ -172,9 +174,7 @@ def _own_request(fields: Json, around: Surroundings, *, any_key: bool) -> LogRec
         fault = f"it has messages under {' and '.join(lists)}. Put those to audit under the key messages"
         return LogRecord(around=around, fault=fault)
     for key, messages in lists.items():
-        return _record(
-            {name: None if name == key else value for name, value in fields.items()}, around, messages=messages
-        )
+        return _record(fields | {key: None}, around, messages=messages)
     return None
 
 
@@ -193,6 +193,8 @@ def _is_meant_as_a_request(fields: Json, *, is_entry: bool) -> bool:
         return False
     if isinstance(items := fields.get("input"), list):
         return any(isinstance(item, dict) for item in items)
+    if str(items).startswith(_TRUNCATED):
+        return False
     return isinstance(items, str) or any(fields.get(key) is not None for key in MESSAGE_KEYS if key != "input")
 
 

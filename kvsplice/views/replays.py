@@ -101,7 +101,7 @@ def _staleness(found: Staleness) -> list[str]:
         return []
     return [
         f"{found.verdict.value}: in {len(found.stale_cases) or 'none'} of {counted_cases(found.compared)}, the warm "
-        f"answer's log-probabilities are over {_nats(found.tolerance)} nats from the control's. Right answers differ "
+        f"answer's log-probabilities are over {_nats(found.tolerance)} nats from its reference's. Right answers differ "
         f"by up to {_nats(found.rounding)}."
     ]
 

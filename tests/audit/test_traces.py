@@ -126,6 +126,14 @@ LOGS = {
         3,
     ),
     "milliseconds": ([{**body(SECOND), "timestamp": 1.8e12 + 500}, {**body(FIRST), "timestamp": 1.8e9}], 0),
+    "proxy": (
+        [
+            {"session_id": name, "messages": own, "choices": [{"message": TALK[1]}], "tools": TOOLS}
+            for name, own in (("a", FIRST), ("b", SECOND))
+        ],
+        0,
+    ),
+    "tools among messages": ([[*own, {"role": "tool", "content": TOOLS[0]}] for own in (FIRST, SECOND)], 0),
     "any key": ([{"history": messages, "tools": TOOLS} for messages in (FIRST, SECOND)], 0),
     "Gemini": ([gemini(FIRST), gemini(SECOND)], 0),
 }
@@ -209,6 +217,58 @@ def test_a_bad_request_of_another_user_parts_no_pair(tmp_path):
     picture = {"user": "b", "messages": [{**TALK[0], "images": ["AAAA"]}]}
     file = read(tmp_path, [{"user": "a", "messages": FIRST}, picture, {"user": "a", "messages": SECOND}])
     assert (len(file.cases), len(file.bad)) == (1, 1)
+
+
+def test_a_bad_request_parts_no_more_than_the_pair_that_it_came_between(tmp_path):
+    names, picture = ("ada", "bo", "cy"), {"messages": [{**TALK[0], "images": ["AAAA"]}]}
+    talks = [chat(*(f"{name} {step} {name * 3}" for step in range(5))) for name in names]
+    later = [{"messages": talk[:3]} for talk in talks[:2]] + [{"messages": talks[2]}]
+    file = read(tmp_path, [*({"messages": talk[:1]} for talk in talks), picture, *later])
+    assert (list(file.lines), file.conversations) == (["log-5", "log-6"], 3)
+
+
+def test_an_agent_that_keeps_only_its_task_and_its_last_step_edits_at_every_step(tmp_path):
+    steps = [
+        [{**CALLING, "call_id": f"c{n}"}, {**RESULT, "call_id": f"c{n}", "output": f"{n} " * 50}] for n in range(40)
+    ]
+    cases = read(tmp_path, [{"input": [TALK[0], *step]} for step in [[], *steps]]).cases
+    assert [one.messages("cached")[-1].get("tool_call_id") for one in cases] == [None, *(f"c{n}" for n in range(39))]
+
+
+def test_a_request_on_the_side_does_not_come_between_a_conversation_and_its_summary(tmp_path):
+    title, summary = [system("Give a title."), *chat("Bees")], [RULE, *chat("In sum: nine hives.")]
+    (only,) = read(tmp_path, [{"session_id": "s", "messages": own} for own in (FIRST, title, summary)]).cases
+    assert (only.messages("cached"), only.messages("visible")) == (FIRST, summary)
+
+
+@pytest.mark.parametrize(
+    "wrapped",
+    [
+        lambda name, own: {
+            "run_type": "llm",
+            "session_id": "project",
+            "extra": {"metadata": {"thread_id": name}},
+            "inputs": own,
+        },
+        lambda name, own: {"run_type": "llm", "extra": {"invocation_params": {"model": name}}, "inputs": own},
+        lambda name, own: {"url": f"http://localhost/models/{name}:generateContent", "body": own},
+        lambda name, own: {"metadata": {"user_id": name}, **own},
+        lambda name, own: {"user": name, "chat_completion_request": own},
+    ],
+    ids=["thread", "model of a run", "model in a URL", "user in metadata", "user of a wrapper"],
+)
+def test_similar_prompts_of_two_threads_models_or_users_are_no_edit(tmp_path, wrapped):
+    def log(names):
+        return [wrapped(name, {"messages": chat(f"Where is hive {n}?")}) for n, name in enumerate(names)]
+
+    assert len(read(tmp_path, log("aa")).cases) == 1
+    with pytest.raises(KvspliceError, match="same session, user and model"):
+        read(tmp_path, log("ab"))
+
+
+def test_a_span_without_its_messages_is_a_bad_case(tmp_path):
+    spans = [observation(EARLY, "GENERATION", None), observation(LATE, "GENERATION", "<truncated due to size …>")]
+    assert ["did not keep" in bad.cause for bad in read(tmp_path, spans).bad] == [True, True]
 
 
 @pytest.mark.parametrize("key", ["history", "traj"])

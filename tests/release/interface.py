@@ -33,6 +33,8 @@ CASE = {
     "choices": ["A", "B"],
 }
 ON = "--model {model} --dtype float32 --device cpu"
+# The changelog's upgrade step for a program that relied on the default policies.
+RELEASED_POLICIES = "keep-all,keep-downstream,keep-replies,window:4,window:16,window:64"
 DOCUMENTED = ("kvsplice.servers.read_server_check", "kvsplice.audit.live.read_server_audit")
 JSON_COMMANDS = [
     *(f"{command} {{run}}" for command in ("verdict", "table", "prereg verify")),
@@ -96,6 +98,7 @@ def json_keys(folder):
             words = [
                 word.format(model=MODEL, checked=checked.url, audited=audited.url, **paths) for word in command.split()
             ]
+            words += ["--policy", RELEASED_POLICIES] * ("--probes" in words)
             printed = CliRunner().invoke(main, [*words, "--json"], catch_exceptions=False).stdout
             found[command] = _shape(json.loads(printed))
     return found

@@ -104,6 +104,21 @@ def test_log_probabilities_find_a_stale_cache_that_changes_no_answer(serve):
     assert "STALE: in 20 of 20 cases" in printed(*words(server, LOCKERS), *GATE, "--allow-stale")
 
 
+def test_a_cache_that_moves_its_control_too_is_found_stale(serve):
+    def say(prompt, held):
+        return completion("9035", {"9": -0.1, "4": -2 if "4172" in held else -5 if held else -7})
+
+    assert gated(serve(Slot(by_characters(say))), code=1)["staleness"]["verdict"] == "STALE"
+
+
+def test_one_cases_rounding_does_not_hide_a_large_gap_in_the_others(serve):
+    def say(prompt, held):
+        rounding = 0.8 * ("Locker 3 " in prompt and not held)
+        return completion("9035", {"9": -0.1, "4": -2 if "4172" in held else -4 - rounding})
+
+    assert len(gated(serve(Slot(by_characters(say))), code=1)["staleness"]["stale_cases"]) == 20
+
+
 def test_the_controls_history_is_the_start_that_both_sides_have():
     rng = random.Random(0)
     for _ in range(300):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -18,7 +19,12 @@ from kvsplice.transcripts.dialects import blocks_of
 from kvsplice.transcripts.formats import meant_key
 from kvsplice.transcripts.messages import Json
 
-SESSION_KEYS = ("sessionid", "session_id", "conversation_id", "thread_id", "gen_ai.conversation.id")
+# The narrowest come first.
+SESSION_KEYS = ("thread_id", "conversation_id", "gen_ai.conversation.id", "session.id", "sessionid", "session_id")
+_USER_KEYS = ("user", "user_id", "userid", "user.id")
+_MODEL_KEYS = ("gen_ai.request.model", "model", "model_name", "ls_model_name")
+_MODEL_IN_URL = re.compile(r"/(?:models|deployments)/([^/:?]+)")
+_SETTINGS_KEYS = ("invocation_params", "model_parameters", "modelparameters", "proxy_server_request")
 _ID_KEYS = ("id", "custom_id", "spanid")
 _TIME_KEYS = ("starttime", "start_time", "starttimeunixnano", "starteddatetime", "timestamp", "created_at", "created")
 _KIND_KEYS = ("gen_ai.operation.name", "openinference.span.kind", "run_type", "type")
@@ -35,7 +41,7 @@ _MOST_SECONDS = 1e11
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class Envelope:
     """All that the objects around a request have said of it."""
 
     path: str = ""
@@ -43,27 +49,37 @@ class Surroundings:
     time: float | None = None
     session: str | None = None
     """The log's own id for its conversation."""
+    user: str | None = None
+    model: str | None = None
     keys: Json = field(default_factory=dict)
     """Those that belong to the request, such as its id, its tools or `expected`."""
 
-    def within(self, fields: Json) -> Surroundings:
+    def within(self, fields: Json) -> Envelope:
         """With what one more object says. What stands nearer to the request holds."""
         attributes, extra = _object(fields.get("attributes")), _object(fields.get("extra"))
-        places = (fields, attributes, _object(fields.get("metadata")), _object(extra.get("metadata")))
-        sessions = (str(place[key]) for place in places for key in SESSION_KEYS if place.get(key))
+        settings = [_object(place.get(key)) for place in (fields, extra) for key in _SETTINGS_KEYS]
+        # A LangSmith run's own `session_id` is that of its project.
+        own = fields | {"session_id": None} if "run_type" in fields else fields
+        places = [own, attributes, _object(fields.get("metadata")), _object(extra.get("metadata")), *settings]
+        in_url = _MODEL_IN_URL.search(str(fields.get("url")))
         times = (time for key in _TIME_KEYS if (time := _seconds(fields.get(key))) is not None)
         instructions = attributes.get("gen_ai.system_instructions")
         told = {
-            "id": next((fields[key] for key in _ID_KEYS if fields.get(key) is not None), None),
-            "model": attributes.get("gen_ai.request.model", fields.get("model")),
+            "id": _first([fields], _ID_KEYS),
             "system": blocks_of(decoded(instructions)) if instructions else None,
-            "tools": attributes.get("gen_ai.tool.definitions", _object(extra.get("invocation_params")).get("tools")),
+            "tools": attributes.get("gen_ai.tool.definitions") or _first(settings, ["tools"]),
         }
         keys = self.keys | {key: value for key, value in fields.items() if meant_key(key)}
-        keys |= {key: value for key, value in told.items() if value is not None}
-        return replace(self, time=next(times, self.time), session=next(sessions, self.session), keys=keys)
+        return replace(
+            self,
+            time=next(times, self.time),
+            session=_name(places, SESSION_KEYS) or self.session,
+            user=_name(places, _USER_KEYS) or self.user,
+            model=_name(places, _MODEL_KEYS) or (in_url[1] if in_url else self.model),
+            keys=keys | {key: value for key, value in told.items() if value is not None},
+        )
 
-    def of_element(self, key: str, index: int) -> Surroundings:
+    def of_element(self, key: str, index: int) -> Envelope:
         """An element of a list takes the time and the conversation of what holds it, but none of its keys."""
         return replace(self, path=f"{self.path}.{key}.{index}".lstrip("."), keys={})
 
@@ -71,6 +87,9 @@ class Surroundings:
 def fields_of(record: Json) -> Json:
     """A span's `attributes` come by name, though OTLP lists them in pairs and Langfuse keeps them in its metadata."""
     fields = {str(key).strip().lower(): value for key, value in record.items()}
+    if isinstance(choices := fields.get("choices"), list) and any("message" in _object(one) for one in choices):
+        # They are the reply's, and no answers to compare.
+        del fields["choices"]
     attributes = fields.get("attributes") or _object(fields.get("metadata")).get("attributes")
     if isinstance(attributes, list):
         attributes = _from_otlp({"kvlistValue": {"values": attributes}})
@@ -80,7 +99,8 @@ def fields_of(record: Json) -> Json:
 def span_kind(fields: Json) -> str:
     """What a tracer calls this span, if it is one."""
     named = _object(fields.get("attributes")) | fields
-    kinds = (str(named.get(key)).lower() for key in _KIND_KEYS)
+    # Anything may have a `type`. Langfuse writes a span's in capitals.
+    kinds = (str(named.get(key)).lower() for key in _KIND_KEYS if key != "type" or str(named.get(key)).isupper())
     return next((kind for kind in kinds if kind in _CHAT_KINDS or _OTHER_KINDS.fullmatch(kind)), "")
 
 
@@ -100,6 +120,15 @@ def decoded(value: Any) -> Any:
         with suppress(ValueError, RecursionError):
             return decoded(json.loads(value))
     return value
+
+
+def _first(places: Sequence[Json], keys: Sequence[str]) -> Any:
+    return next((place[key] for key in keys for place in places if place.get(key) is not None), None)
+
+
+def _name(places: Sequence[Json], keys: Sequence[str]) -> str | None:
+    name = _first(places, keys)
+    return str(name) if isinstance(name, str | int) else None
 
 
 def _object(value: Any) -> Json:
