@@ -25,6 +25,7 @@ _NEVER_A_REQUEST = re.compile("(output|response|completion)(?!.*(request|input))
 _BROKEN_MESSAGES = re.compile(r'\s*+(?:\{.*?)?\[\s*+\{\s*+"(?:role|parts|content)"', re.DOTALL)
 # What Langfuse stores in place of a large input.
 _TRUNCATED = "<truncated due to size"
+_WITHOUT_MESSAGES = "this chat span has no list of messages. Have the tracer keep them whole, as gen_ai.input.messages"
 _OTHER_RECORD = "other record"
 
 
@@ -102,7 +103,7 @@ class _Finder:
         if _is_meant_as_a_request(fields, is_entry=is_entry):
             return [_record(fields, around)]
         if kind:
-            return [LogRecord(around=around, fault="the tracer did not keep this chat request's messages")]
+            return [LogRecord(around=around, fault=_WITHOUT_MESSAGES)]
         return in_lists or _named(in_objects) or [_OTHER_RECORD]
 
     def _in_lists(self, fields: Json, around: Envelope) -> list[_Find]:

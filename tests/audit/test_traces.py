@@ -268,7 +268,7 @@ def test_similar_prompts_of_two_threads_models_or_users_are_no_edit(tmp_path, wr
 
 def test_a_span_without_its_messages_is_a_bad_case(tmp_path):
     spans = [observation(EARLY, "GENERATION", None), observation(LATE, "GENERATION", "<truncated due to size …>")]
-    assert ["did not keep" in bad.cause for bad in read(tmp_path, spans).bad] == [True, True]
+    assert ["no list of messages" in bad.cause for bad in read(tmp_path, spans).bad] == [True, True]
 
 
 @pytest.mark.parametrize("key", ["history", "traj"])
