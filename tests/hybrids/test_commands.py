@@ -79,5 +79,5 @@ def test_every_command_runs_with_its_defaults(tiny, tmp_path, family):
     )
     cases = [case(chat("Who is A?", "The first."), chat("Who is the largest?", "The first.", "Why?"))]
     summary, _ = audit(tiny(family), tmp_path, cases)
-    assert {"keep-recurrent", "keep-downstream"} < summary["policies"].keys()
+    assert list(summary["policies"]) == ["recompute", "prefix", "chunks:16", "keep-recurrent"]
     invoke("report", tmp_path / "run")

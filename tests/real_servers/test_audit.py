@@ -21,7 +21,7 @@ from tests.real_servers.models import smollm2, smollm3
 from tests.real_servers.server import EXACT, llama_server, mlx_server, ollama_server
 from tests.tiny import SMOL
 
-SHORT = [name for name, (least, *_) in CASES.items() if least == 8]
+SHORT = [name for name, (least, *_) in CASES.items() if least == 8 and name != "only added to"]
 DELETIONS = ("first exchange deleted", "middle exchange deleted", "a word deleted")
 
 

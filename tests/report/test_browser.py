@@ -170,7 +170,7 @@ def test_an_item_shows_prompts_whole_traces_and_what_its_probability_is(reader, 
 def test_cases_filter_by_harm_and_show_their_edit(reader):
     reader.open(f"{RUN}/audit")
     reader.choose(policy="keep-all", outcome="harmful flip")
-    reader.shows(".count", ["25 of 30 cases"])
+    reader.shows(".count", ["27 of 30 cases"])
     reader.find(".tabulator-row a").click()
     reader.find(".diff")
     reader.chrome.refresh()

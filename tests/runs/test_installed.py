@@ -47,5 +47,5 @@ def test_the_server_commands_run_on_their_own_requirements(tmp_path):
 
     with MockServer(Model(shift=0)) as checked, MockServer(Slot(by_characters(lambda *_: "6"))) as audited:
         assert "Verdict: " in run("check-server", checked.url).stdout
-        assert "differs from the cold one in 0 of" in run("audit", "examples", "--server", audited.url).stdout
+        assert "differs from its reference in 0 of" in run("audit", "examples", "--server", audited.url).stdout
     assert "is not installed. Run: pip install -r requirements.txt" in run("bed", "vr").stderr
