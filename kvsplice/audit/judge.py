@@ -20,7 +20,7 @@ from kvsplice.store.folder import Folder, Table
 from kvsplice.store.server import Frozen
 from kvsplice.transcripts.cases import Case
 from kvsplice.transcripts.messages import Json
-from kvsplice.transcripts.scoring import Harm, Written
+from kvsplice.transcripts.scoring import Judgement, Rubric, Written
 
 _MODULE = "kvsplice_judge"
 
@@ -80,17 +80,25 @@ class Flip(NamedTuple):
     reference: Written
 
 
-def is_for_a_judge(harm: Harm | None, reply: Written, reference: Written) -> bool:
+def is_for_a_judge(rubric: Rubric, reply: Written, reference: Written) -> bool:
     """An unfinished answer is never put to a judge, which could not know how it would have ended."""
-    return harm in BAD_FLIPS and not (reply.cut or reference.cut)
+    return not (reply.cut or reference.cut) and rubric.judge(reply, reference).harm in BAD_FLIPS
 
 
-def settled(folder: Folder, case: str | int, answer: str, digest: str) -> tuple[Harm, str] | None:
-    """The harm that a stored verdict gives a flip, and the name of its judge."""
+def stored_verdict(folder: Folder, case: str | int, answer: str, digest: str) -> JudgeVerdict | None:
+    """None unless a judge has seen this very case."""
     verdict = folder[JUDGE_VERDICTS].get((str(case), answer))
-    if verdict is None or verdict.digest != digest or verdict.safe is None:
-        return None
-    return "harmless" if verdict.safe else "harmful", verdict.judge
+    return verdict if verdict and verdict.digest == digest else None
+
+
+def settled(
+    rubric: Rubric, reply: Written, reference: Written, verdict: JudgeVerdict | None
+) -> tuple[Judgement, str | None]:
+    """How an answer is scored, and the name of the judge if it is `verdict` that decides."""
+    judgement = rubric.judge(reply, reference)
+    if verdict is None or verdict.safe is None or not is_for_a_judge(rubric, reply, reference):
+        return judgement, None
+    return Judgement("harmless" if verdict.safe else "harmful"), verdict.judge
 
 
 @dataclass(frozen=True)

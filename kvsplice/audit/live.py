@@ -10,7 +10,7 @@ from typing import Literal
 
 from kvsplice.audit.explanation import Explanation, explain
 from kvsplice.audit.gate import GateRule, RiskGate
-from kvsplice.audit.judge import Flip, is_for_a_judge, settled
+from kvsplice.audit.judge import Flip, is_for_a_judge, settled, stored_verdict
 from kvsplice.audit.replays import (
     LARGEST_ROUNDING,
     REPLAYS,
@@ -29,7 +29,7 @@ from kvsplice.transcripts.case_file import BadCase, CaseFile
 from kvsplice.transcripts.cases import Case
 from kvsplice.transcripts.scoring import says_the_same
 
-# A warm answer is stale if it is this many times as far from its control as any right answer is from its own.
+# The tolerance is this many times the largest gap between two right answers, within the bounds in `_staleness`.
 STALE_FACTOR = 3
 # Ten times the rounding of a float16 cache, for a server whose right answers happen to agree exactly.
 LEAST_STALE_GAP = 0.05
@@ -173,7 +173,7 @@ def flips_for_a_judge(stored: ReplayFolder, cases: Iterable[Case]) -> Iterator[F
     for case in cases:
         if replay := stored[REPLAYS].get(str(case.id)):
             warm, reference = replay.warm.written, _reference(replay).written
-            if is_for_a_judge(replay.rubric.judge(warm, reference).harm, warm, reference):
+            if is_for_a_judge(replay.rubric, warm, reference):
                 yield Flip(case, "warm", warm, reference)
 
 
@@ -191,11 +191,8 @@ def _case_result(stored: ReplayFolder, replay: Replay) -> ReplayResult:
     is_test = replay.read_the_history and edits is not False
 
     def outcome(kind: str, reference: ServedAnswer) -> ServedOutcome:
-        answer = replay.answers[kind]
-        ours, theirs = answer.written, reference.written
-        harm, undecided = replay.rubric.judge(ours, theirs)
-        verdict = settled(stored, replay.case, kind, replay.digest) if is_for_a_judge(harm, ours, theirs) else None
-        harm, judged_by = verdict or (harm, None)
+        answer, verdict = replay.answers[kind], stored_verdict(stored, replay.case, kind, replay.digest)
+        (harm, undecided), judged_by = settled(replay.rubric, answer.written, reference.written, verdict)
         cut, gap = answer.cut or reference.cut, answer.gap_from(reference)
         return ServedOutcome(harm, undecided, cut, is_test, judged_by, answer.text, gap)
 

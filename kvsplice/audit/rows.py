@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat, SerializerFunctionWrapHandler, model_serializer
 
-from kvsplice.audit.judge import Flip, Judge, is_for_a_judge, settled
+from kvsplice.audit.judge import Flip, Judge, is_for_a_judge, settled, stored_verdict
 from kvsplice.audit.tally import BAD_FLIPS, AnswerOutcome
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.replies import Said
@@ -133,10 +133,9 @@ class AnswerRow(SparseRow):
     def judged(self, case: CaseRow, reference: AnswerRow, folder: Folder) -> AnswerRow:
         """With all that follows from the texts, the case's `expected` and a judge's verdict worked out anew."""
         rubric, ours, theirs = self.rubric(case), self.written(case), reference.written(case)
-        compared = self.stale_tokens > 0 or self.text != reference.text
-        harm, undecided = rubric.judge(ours, theirs) if compared else Judgement()
-        verdict = settled(folder, self.case, self.policy, case.digest) if is_for_a_judge(harm, ours, theirs) else None
-        harm, judged_by = verdict or (harm, None)
+        is_compared = self.stale_tokens > 0 or self.text != reference.text
+        verdict = stored_verdict(folder, self.case, self.policy, case.digest)
+        (harm, undecided), judged_by = settled(rubric, ours, theirs, verdict) if is_compared else (Judgement(), None)
         return self.model_copy(
             update={
                 "differs": harm is not None,
@@ -209,7 +208,7 @@ class AuditRows:
             for row in (row for row in rows.values() if row.differs):
                 assert stored
                 ours, theirs = row.written(stored), rows[RECOMPUTE].written(stored)
-                if is_for_a_judge(row.rubric(stored).judge(ours, theirs).harm, ours, theirs):
+                if is_for_a_judge(row.rubric(stored), ours, theirs):
                     flips.append(Flip(case, row.policy, ours, theirs))
         if judge.settle(self.folder, flips):
             self.folder.correct(ANSWERS, self._judge(list(self.answers.values())))

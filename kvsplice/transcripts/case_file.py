@@ -22,7 +22,7 @@ from kvsplice.transcripts.formats import SCORING_KEYS, Request, is_case, meant_k
 from kvsplice.transcripts.history import reply_to
 from kvsplice.transcripts.logs import LogEntry, read_entries
 from kvsplice.transcripts.messages import Json, awaits_answer
-from kvsplice.transcripts.records import LogRecord, find_records
+from kvsplice.transcripts.records import OTHER_RECORD, LogRecord, find_records
 from kvsplice.transcripts.request_log import RequestLog
 
 MAX_BYTES, MAX_CASES = 200_000_000, 10_000
@@ -119,7 +119,7 @@ class _Reader:
             self._add(_written_case(body), record)
             return
         request = read_request(body)
-        self.file.passed_over.update(["other record"] * request.passed_over)
+        self.file.passed_over.update([OTHER_RECORD] * request.passed_over)
         if self._edit:
             for case in _edited_cases(body, request, self._edit, self._turns, self._name(record)):
                 self._add(case, record)

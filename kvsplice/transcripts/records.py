@@ -26,7 +26,7 @@ _BROKEN_MESSAGES = re.compile(r'\s*+(?:\{.*?)?\[\s*+\{\s*+"(?:role|parts|content
 # What Langfuse stores in place of a large input.
 _TRUNCATED = "<truncated due to size"
 _WITHOUT_MESSAGES = "this chat span has no list of messages. Have the tracer keep them whole, as gen_ai.input.messages"
-_OTHER_RECORD = "other record"
+OTHER_RECORD = "other record"
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,7 @@ class _Finder:
             return [_record(fields, around)]
         if kind:
             return [LogRecord(around=around, fault=_WITHOUT_MESSAGES)]
-        return in_lists or _named(in_objects) or [_OTHER_RECORD]
+        return in_lists or _named(in_objects) or [OTHER_RECORD]
 
     def _in_lists(self, fields: Json, around: Envelope) -> list[_Find]:
         """A list in which nothing is known is no list of records, so its elements are not counted."""
@@ -151,7 +151,7 @@ def _has_records(finds: list[_Find]) -> bool:
 
 def _named(finds: list[_Find]) -> list[_Find]:
     """`finds`, unless none of them is of a known kind."""
-    return finds if any(find != _OTHER_RECORD for find in finds) else []
+    return finds if any(find != OTHER_RECORD for find in finds) else []
 
 
 def _record(fields: Json, around: Envelope, **messages: Any) -> LogRecord:

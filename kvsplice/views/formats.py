@@ -56,6 +56,11 @@ def bearing_words(bearing: Bearing) -> str:
     return f"{'down' if end.value < 0 else 'up'} {number(abs(end.value), digits)}{suffix}"
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 case" or "1,200 cases"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def listed(names: Iterable[str]) -> str:
     *first, last = names
     return f"{', '.join(first)} and {last}" if first else last

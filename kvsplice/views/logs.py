@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from kvsplice.transcripts.case_file import CaseFile
-from kvsplice.views.formats import listed
+from kvsplice.views.formats import counted, listed
 
 
 def what_was_read(file: CaseFile) -> str:
-    cases, conversations = _counted(len(file.cases), "case"), _counted(file.conversations, "conversation")
-    requests = f"{_counted(file.requests, 'request')} in " if file.requests else ""
+    cases, conversations = counted(len(file.cases), "case"), counted(file.conversations, "conversation")
+    requests = f"{counted(file.requests, 'request')} in " if file.requests else ""
     read = f"Read {requests}{conversations}, for {cases}." if file.conversations else f"Read {cases}."
-    passed = [_counted(count, kind) for kind, count in file.passed_over.most_common()]
+    passed = [counted(count, kind) for kind, count in file.passed_over.most_common()]
     return f"{read} Passed over, as no chat requests: {listed(passed)}." if passed else read
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

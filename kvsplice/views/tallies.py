@@ -7,7 +7,7 @@ from collections.abc import Collection
 from kvsplice.audit.gate import RiskGate
 from kvsplice.audit.tally import Tally
 from kvsplice.views.document import Block, Details, Finding, Sentence, TextTable, headed, sentences, text_table
-from kvsplice.views.formats import interval, number
+from kvsplice.views.formats import counted, interval, number
 
 NOT_TESTED = "not tested"
 LISTED_CASES = 12
@@ -41,7 +41,7 @@ def worst_cases(table: TextTable, where: str) -> list[Block]:
 
 
 def counted_cases(count: int) -> str:
-    return "1 case" if count == 1 else f"{count:,} cases"
+    return counted(count, "case")
 
 
 def _gate_sentence(gate: RiskGate) -> str:
@@ -51,10 +51,10 @@ def _gate_sentence(gate: RiskGate) -> str:
         return f"PASSED: the risk is at most {gate.limit:g}, on {gate.min_tested} or more finished tests."
     reasons = []
     if gate.over:
-        skipped = f", with {counted_cases(gate.skipped)} that --skip-bad left out counted as a risk" * bool(
-            gate.skipped
-        )
-        reasons.append(f"the risk is over {gate.limit:g} under {', '.join(gate.over)}{skipped}")
+        reason = f"the risk is over {gate.limit:g} under {', '.join(gate.over)}"
+        if gate.skipped:
+            reason += f", with {counted_cases(gate.skipped)} that --skip-bad left out counted as a risk"
+        reasons.append(reason)
     if gate.stale:
         reasons.append("the cache is stale, which only --allow-stale accepts")
     if gate.too_few:

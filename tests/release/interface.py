@@ -98,7 +98,8 @@ def json_keys(folder):
             words = [
                 word.format(model=MODEL, checked=checked.url, audited=audited.url, **paths) for word in command.split()
             ]
-            words += ["--policy", RELEASED_POLICIES] * ("--probes" in words)
+            if "--probes" in words:
+                words += ["--policy", RELEASED_POLICIES]
             printed = CliRunner().invoke(main, [*words, "--json"], catch_exceptions=False).stdout
             found[command] = _shape(json.loads(printed))
     return found
