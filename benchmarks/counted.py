@@ -18,7 +18,7 @@ from kvsplice.commands import main
 
 def count(job: Job, output: Output, seconds: float) -> JobCount:
     """Only the tokens that the answers need, so that work which is thrown away does not raise the floor."""
-    passes = [step for step in job["steps"] if step["op"] == "encode"]
+    passes = [step for step in job["steps"] if step["op"] == "prefill"]
     decoded = sum(len(text["ids"]) + (not text["truncated"]) for text in output["generations"])
     tokens, logits = (sum(len(step[field]) for step in passes) + decoded for field in ("ids", "readouts"))
     return JobCount(tokens=tokens, logits=logits, seconds=seconds)

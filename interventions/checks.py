@@ -29,7 +29,7 @@ def measure_splice(engine: Engine, chat: Chat, listener: Listener = SILENT) -> d
     """The quantities that the registry's splice checks judge; see docs/method.md."""
     opening, edited, reply, turns, letters = _tokens(chat)
     plain = State(opening + reply)
-    own = with_stale_reply(opening, opening, reply)
+    self_spliced = with_stale_reply(opening, opening, reply)
     cached = with_stale_reply(edited, opening, reply)
     recomputed = with_stale_reply(edited, edited, reply)
     whole = Span(0, len(plain.ids), plain, 0)
@@ -42,7 +42,7 @@ def measure_splice(engine: Engine, chat: Chat, listener: Listener = SILENT) -> d
         return [choice(answer)[0] for answer in engine.run(queries, listener)]
 
     count = len(turns)
-    span = own.spans[0].indices
+    span = self_spliced.spans[0].indices
     probed = cached.then(turns[0])
     closing = turns[1][-6:]
     # Rotary attention sees only distances, so moving a whole conversation changes nothing.
@@ -62,7 +62,7 @@ def measure_splice(engine: Engine, chat: Chat, listener: Listener = SILENT) -> d
     alone = [log_odds([query])[0] for query in scores(plain, State(edited + reply))]
     # Both states make jobs of the same shapes; only one writes the reply's own K/V a second time.
     untouched, rewritten = (
-        log_odds(scores(own.overlaid(replace(own.spans[0], part=Part(layers=layers)))))
+        log_odds(scores(self_spliced.overlaid(replace(self_spliced.spans[0], part=Part(layers=layers)))))
         for layers in ((), tuple(range(engine.architecture.layers)))
     )
     forced = log_odds([Score(probed.then(decoded.ids + closing), tuple((t,) for t in letters))])

@@ -45,7 +45,7 @@ SILENT = Listener()
 
 
 class Backend(Protocol):
-    """Somewhere that `splice.execute` runs."""
+    """Somewhere that jobs run."""
 
     limits: Limits
 
@@ -73,7 +73,8 @@ class Engine:
 
     def run(self, queries: Sequence[Query], listener: Listener = SILENT) -> list[Any]:
         """The answer to each query, all packed together if they fit."""
-        return next(self._answer([(None, queries)], Plan(self.architecture, queries), listener))[0][1]
+        [[(_, answers)]] = self._answer([(None, queries)], Plan(self.architecture, queries), listener)
+        return answers
 
     def stream(
         self, groups: Iterable[tuple[Label, Sequence[Query]]], listener: Listener = SILENT
@@ -91,16 +92,18 @@ class Engine:
         """Hand `take` each label's answer once, as soon as it is ready. Progress is in groups."""
         waiting: dict[int, list[Label]] = defaultdict(list)
 
-        def noted(group: Mapping[Label, Query]) -> tuple[list[Query], list[Query]]:
+        def labelled_by_its_queries(group: Mapping[Label, Query]) -> tuple[list[Query], list[Query]]:
             for label, query in group.items():
                 waiting[id(query)].append(label)
-            return [*group.values()], [*group.values()]
+            queries = list(group.values())
+            return queries, queries
 
         def hand_over(answered: Iterable[tuple[Query, Any]]) -> None:
-            if answers := {label: answer for query, answer in answered for label in waiting.pop(id(query), ())}:
+            answers = {label: answer for query, answer in answered for label in waiting.pop(id(query), ())}
+            if answers:
                 take(answers)
 
-        for job in self.stream(map(noted, groups), replace(listener, on_answers=hand_over)):
+        for job in self.stream(map(labelled_by_its_queries, groups), replace(listener, on_answers=hand_over)):
             hand_over(pair for queries, answers in job for pair in zip(queries, answers, strict=True))
             listener.on_done(len(job))
 
@@ -113,14 +116,13 @@ class Engine:
             yield [(label, [next(remaining) for _ in queries]) for label, queries in groups]
         elif len(groups) > 1:
             for half in _halves(groups):
-                yield from self._answer(half, Plan(self.architecture, (q for _, qs in half for q in qs)), listener)
+                plan = Plan(self.architecture, (query for _, queries in half for query in queries))
+                yield from self._answer(half, plan, listener)
         else:
-            yield [
-                (
-                    groups[0][0],
-                    [answer for half in _halves(plan.queries) for answer in self.run(half, listener.counting(0))],
-                )
-            ]
+            label = groups[0][0]
+            first, second = _halves(plan.queries)
+            uncounted = listener.counting(0)
+            yield [(label, self.run(first, uncounted) + self.run(second, uncounted))]
 
     def _attempt(self, plan: Plan, listener: Listener) -> list[Any] | None:
         """The plan's answers, or None if it has to be split."""
@@ -135,16 +137,9 @@ class Engine:
             listener = replace(listener, on_output=lambda output, rows: hear(plan.early_answers(output, rows)))
         while True:
             job = plan.job(self.limits)
-            returned = returned_bytes(self.architecture, self.limits.dtype, job)
-            if self.limits.returned and returned > self.limits.returned:
-                if divisible:
-                    return None
-                raise KvspliceError(
-                    f"That is {returned / 2**20:.0f} MiB of tensors, and a server may send back "
-                    f"{self.limits.returned / 2**20:.0f} MiB at once. Ask for fewer layers or tokens."
-                )
-            if divisible and job_bytes(self.architecture, self.limits.dtype, job) > self.limits.memory:
+            if divisible and not self._fits(job):
                 return None
+            self._require_returnable(job)
             try:
                 output = self.backend.execute(job, listener)
                 break
@@ -159,6 +154,20 @@ class Engine:
             raise KvspliceError(f"The model now computes in {output['dtype']}, not in {self.limits.dtype}.")
         self.cache_name = output["cache_name"]
         return plan.answers(output)
+
+    def _fits(self, job: Job) -> bool:
+        limits = self.limits
+        if limits.returned and returned_bytes(self.architecture, limits.dtype, job) > limits.returned:
+            return False
+        return job_bytes(self.architecture, limits.dtype, job) <= limits.memory
+
+    def _require_returnable(self, job: Job) -> None:
+        returned, most = returned_bytes(self.architecture, self.limits.dtype, job), self.limits.returned
+        if most and returned > most:
+            raise KvspliceError(
+                f"That is {returned / 2**20:.0f} MiB of tensors, and a server may send back "
+                f"{most / 2**20:.0f} MiB at once. Ask for fewer layers or tokens."
+            )
 
 
 def pack(

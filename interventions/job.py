@@ -1,4 +1,9 @@
-"""A job and its output, as plain values that any Python can read. A slot is a token's place in the K/V bank."""
+"""A job and its output, as plain values that any Python can read. Each kind of step is declared here, and only here.
+
+A job works on a bank of K/V, in which each stored token has a slot: see `splice.py`. A step's `reads` are the slots
+that it takes K/V from, and its `writes` those that it fills. A hybrid has a second bank, of snapshots of its recurrent
+state. A step's `starts` are the snapshots that it goes on from, and its `snapshots` those that it fills.
+"""
 
 from __future__ import annotations
 
@@ -10,156 +15,237 @@ from typing_extensions import TypedDict
 Ids = tuple[int, ...]
 RecurrentStates = dict[int, dict[tuple[str, int], Any]]
 """By layer, and then by "conv" or "recurrent" and its index, a tensor with a row for each conversation."""
+BankTensor = Literal["keys", "values", "inputs"]
+"""What a layer keeps of each token. A recurrent layer keeps its input."""
+Move = tuple[int, int]
+"""The position that a token's keys are rotated for, and the one that they are to be rotated for."""
+
+NO_SLOT = -1
+"""In `writes`, a token that no later step reads. In `starts`, the recurrent state before any token."""
 
 
-class Encode(TypedDict, closed=True):
-    """One packed pass over a forest of tokens. Its columns are the slots of `reads`, then its own rows."""
+class Branch(TypedDict):
+    """Consecutive tokens of a packed pass, each of which follows the one before it."""
 
-    op: Literal["encode"]
+    first: int
+    length: int
+    # The columns of all that precedes its first token, in order.
+    prefix: list[int]
+
+
+class Readout(TypedDict):
+    """What is read from the logits of one `token` of a pass, which later steps and the output know by `name`."""
+
+    token: int
+    name: int
+    # Pairs of a next token and the place of its log-probability in the output's `scores`.
+    scores: list[tuple[int, int]]
+    # Whether the output gets the likeliest next token, and whether the whole distribution is kept for the job.
+    wants_top: bool
+    keeps_distribution: bool
+
+
+class Readers(TypedDict):
+    """Query `heads` that read the columns of `instead` in place of the `usual` ones."""
+
+    heads: Ids
+    usual: list[int]
+    instead: list[int]
+
+
+class Attention(TypedDict):
+    """Sums a `token`'s attention over `regions` of its prefix, each (start, stop), into `place` in `tensors`."""
+
+    token: int
+    place: int
+    regions: list[tuple[int, int]]
+
+
+class Path(TypedDict):
+    """Tokens that a recurrent layer takes as one row, counted over a pass's `replayed` tokens and then its own."""
+
+    # Its place in the pass's `starts`.
+    start: int
+    tokens: list[int]
+
+
+class Prefill(TypedDict, closed=True):
+    """One pass over the new tokens of many conversations, packed in one row. Its columns are `reads`, then `ids`."""
+
+    op: Literal["prefill"]
     ids: list[int]
     positions: list[int]
-    # Each unbranched run of rows: its first row, its length, and the columns of its context, in order.
-    runs: list[tuple[int, int, list[int]]]
-    # Each row whose logits are read: its (token, place in `scores`) pairs, and its name if a divergence needs it.
-    readouts: list[tuple[int, list[tuple[int, int]], int | None]]
-    # Each readout whose likeliest token is wanted: its place in `readouts`, and its name.
-    tops: list[tuple[int, int]]
     reads: list[int]
-    # Columns that some query heads read in place of others: those heads, the usual columns, and their stand-ins.
-    stand_ins: list[tuple[Ids, list[int], list[int]]]
-    # Each row whose attention is read: its place in `tensors`, and the regions of its context, as (start, stop).
-    attended: list[tuple[int, int, list[tuple[int, int]]]]
-    # The rows whose K/V a later step reads, and the slot of each.
-    kept: list[int]
     writes: list[int]
-    # For a hybrid's recurrent layers: the slots of earlier tokens that they go over again, and batches of paths.
-    # A path is the snapshot that it starts from, and its tokens, counted over `replayed` and then the pass's own rows.
+    branches: list[Branch]
+    readouts: list[Readout]
+    readers: list[Readers]
+    attended: list[Attention]
+    # For a hybrid: the slots of earlier tokens that its recurrent layers go over again, and batches of paths.
     replayed: list[int]
-    paths: list[list[tuple[int, list[int]]]]
+    starts: list[int]
+    paths: list[list[Path]]
 
 
-class Recall(TypedDict, closed=True):
-    """Takes snapshots of the recurrent state. Each row goes from one of `starts` over its share of `reads`.
+class Overwrite(TypedDict, closed=True):
+    """Copies all that the bank holds in the slots of `reads` to those of `writes`."""
 
-    A snapshot is known by its place in a bank of its own, where -1 is the state before any token.
-    """
+    op: Literal["overwrite"]
+    reads: list[int]
+    writes: list[int]
 
-    op: Literal["recall"]
+
+class RotateKeys(TypedDict, closed=True):
+    """Rotates the keys in the slots of `writes` to new positions."""
+
+    op: Literal["rotate_keys"]
+    moves: list[Move]
+    writes: list[int]
+
+
+class OverwritePart(TypedDict, closed=True):
+    """Moves a part of the K/V in `writes` a `share` of the way to those in `reads`. None is all layers, or heads."""
+
+    op: Literal["overwrite_part"]
+    layers: Ids | None
+    heads: Ids | None
+    tensors: list[BankTensor]
+    share: float
+    # Empty unless the keys have to be rotated.
+    moves: list[Move]
+    reads: list[int]
+    writes: list[int]
+
+
+class Vector(TypedDict):
+    """What is added to one of a layer's tensors. `numbers` are [kv_heads, 1 or tokens, width]."""
+
+    layer: int
+    tensor: BankTensor
+    numbers: list[list[list[float]]]
+
+
+class Steering(TypedDict, closed=True):
+    """Adds vectors to the K/V in the slots of `writes`."""
+
+    op: Literal["steer"]
+    vectors: list[Vector]
+    writes: list[int]
+
+
+class LoadCache(TypedDict, closed=True):
+    """Puts K/V that were computed earlier in the slots of `writes`. It holds tensors, and is never sent to a server."""
+
+    op: Literal["load_cache"]
+    # Per layer, tensors of [kv_heads, tokens, width], and which of those tokens to take.
+    layers: list[list[Any]]
+    tokens: list[int]
+    writes: list[int]
+
+
+class CacheRead(TypedDict, closed=True):
+    """Puts what `layers` hold in the slots of `reads` at `place` in the output's `tensors`."""
+
+    op: Literal["read_cache"]
+    layers: Ids
+    place: int
+    reads: list[int]
+
+
+class CacheDistance(TypedDict, closed=True):
+    """Measures the distance between the K/V of the two halves of `reads`."""
+
+    op: Literal["cache_distance"]
+    reads: list[int]
+
+
+class TakeSnapshots(TypedDict, closed=True):
+    """Takes snapshots of the recurrent state. Each goes from one of `starts` over an equal share of `reads`."""
+
+    op: Literal["take_snapshots"]
     starts: list[int]
     reads: list[int]
     snapshots: list[int]
 
 
 class LoadSnapshot(TypedDict, closed=True):
-    """Puts given recurrent states in a snapshot. Like `Load`, it is never sent to a server."""
+    """Puts given recurrent states in one snapshot. Like `LoadCache`, it is never sent to a server."""
 
-    op: Literal["load snapshot"]
+    op: Literal["load_snapshot"]
     states: RecurrentStates
-    snapshot: int
+    snapshots: list[int]
 
 
-class ReadSnapshot(TypedDict, closed=True):
-    """Puts a snapshot's `RecurrentStates` at `place` in the output's `tensors`."""
+class SnapshotRead(TypedDict, closed=True):
+    """Puts the `RecurrentStates` of the one snapshot in `starts` at `place` in the output's `tensors`."""
 
-    op: Literal["read snapshot"]
-    snapshot: int
+    op: Literal["read_snapshot"]
+    starts: list[int]
     place: int
 
 
-class Overwrite(TypedDict, closed=True):
-    """Copies K/V from the slots of `reads` to those of `writes`. `None` means all layers, or all heads."""
+class Closing(TypedDict):
+    """The fields of a query's `Closing`."""
 
-    op: Literal["overwrite"]
-    layers: Ids | None
-    heads: Ids | None
-    keys: bool
-    values: bool
-    # Whether recurrent layers' inputs are copied too.
-    inputs: bool
-    # How far the slots move from what they hold to what is copied.
-    share: float
-    # Each token's old and new position, if its keys have to be turned.
-    moves: list[tuple[int, int]] | None
-    reads: list[int]
-    writes: list[int]
+    natural: Ids
+    forced: Ids
+    candidates: Ids
+    only_after: Ids
 
 
-class Add(TypedDict, closed=True):
-    """A steering step. It adds to the K/V in the slots of `writes`."""
-
-    op: Literal["add"]
-    # Each a layer, 0 for its keys or 1 for its values, and numbers of [kv_heads, 1 or len(writes), width].
-    vectors: list[tuple[int, int, list[list[list[float]]]]]
-    writes: list[int]
-
-
-class Load(TypedDict, closed=True):
-    """Puts given K/V in the slots of `writes`. It holds tensors, and is never sent to a server."""
-
-    op: Literal["load"]
-    # Per layer, keys and values of [kv_heads, tokens, width], and which of those tokens to take.
-    layers: list[list[Any]]
-    tokens: list[int]
-    writes: list[int]
-
-
-class Read(TypedDict, closed=True):
-    """Puts the keys and values that `layers` hold in the slots of `reads` at `place` in the output's `tensors`."""
-
-    op: Literal["read"]
-    layers: Ids
-    place: int
-    reads: list[int]
+class Sampler(TypedDict):
+    temperature: float
+    # One for each token.
+    seeds: list[int]
 
 
 class DecodeRow(TypedDict):
-    """One generation, which starts by feeding `token` at `position`, after `context` tokens."""
+    """One generation, whose first pass puts a token at `position`, after `prefix_length` tokens."""
 
     # Its place in the output's `generations`.
     index: int
-    context: int
-    snapshot: int
-    token: int
+    prefix_length: int
     position: int
+    # The prompt's last token, which is fed first. If a prefill has fed it, this is instead the name of its readout.
+    token: int | None
+    readout: int | None
     max_tokens: int
     # The most passes that it can take, its closing included.
     max_steps: int
     stops: Ids
-    # The fields of a `Closing`: natural, forced, candidates, only_after.
-    closing: tuple[Ids, Ids, Ids, Ids] | None
-    # A temperature and a seed for each token, unless it is greedy.
-    sampling: tuple[float, list[int]] | None
-    # A likely answer. If it has one, a pass has fed `token` already, and has named the likeliest next one `first`.
+    closing: Closing | None
+    # None if it is greedy.
+    sampler: Sampler | None
+    # A likely answer, for speculative decoding.
     draft: Ids
-    first: int
-    # Whether `token` ended the prompt's own pass, which kept its distribution as `first`. It is then in the context.
-    prefilled: bool
 
 
 class Decode(TypedDict, closed=True):
-    """Decoding of a batch. `reads` holds the rows' contexts, one after another, with each drafted row's `token`."""
+    """Decodes a batch. `reads` holds the rows' prefixes, one after another, and `starts` each one's snapshot."""
 
     op: Literal["decode"]
-    # The first of the slots that are free for drafts, and the most drafted tokens in one pass.
-    spare: int
-    pass_tokens: int
     rows: list[DecodeRow]
     reads: list[int]
+    starts: list[int]
+    # A free slot for each drafted token, and the most tokens of one draft that a pass verifies.
+    spare: list[int]
+    pass_tokens: int
 
 
-def drafted_tokens(step: Decode) -> int:
-    """The most that the step's drafts can put through the model."""
-    return sum(len(row["draft"]) for row in step["rows"])
-
-
-class Compare(TypedDict, closed=True):
-    """Measures the distance between the K/V of the two halves of `reads`."""
-
-    op: Literal["compare"]
-    reads: list[int]
-
-
-Step = Encode | Overwrite | Add | Load | Read | Decode | Compare | Recall | LoadSnapshot | ReadSnapshot
+Step = (
+    Prefill
+    | Overwrite
+    | RotateKeys
+    | OverwritePart
+    | Steering
+    | LoadCache
+    | CacheRead
+    | CacheDistance
+    | TakeSnapshots
+    | LoadSnapshot
+    | SnapshotRead
+    | Decode
+)
 
 
 class Mixer(TypedDict):
@@ -172,11 +258,11 @@ class Mixer(TypedDict):
     beside: str | None
 
 
-class Turning(TypedDict):
-    """Where one layer's cache holds positions: pairs of coordinates, from `offset`, turned at `frequencies`."""
+class Rope(TypedDict):
+    """A layer's rotary position embedding (RoPE): pairs of coordinates, from `offset`, rotated at `frequencies`."""
 
-    # 0 for the cache's keys; 1 for its values, where a compressed cache keeps the rotated part of its keys.
-    tensor: int
+    # A compressed cache keeps the rotated part of its keys among its values.
+    tensor: BankTensor
     offset: int
     # Whether a pair is two neighbours, or one coordinate from each half.
     interleaved: bool
@@ -193,31 +279,33 @@ class Masking(TypedDict):
 
 
 class Job(TypedDict):
-    """Steps to run in order, on a bank of `slots` tokens."""
+    """Steps to run in order, on banks of `slots` tokens and of `snapshots`. Decoding steps come last."""
 
+    steps: list[Step]
     slots: int
     snapshots: int
-    # By layer. It is empty unless the model is a hybrid.
-    mixers: dict[int, Mixer]
-    steps: list[Step]
     # How many of each the output holds.
     scores: int
     generations: int
     tensors: int
     # Pairs of readout names: a state's, then its reference's.
     divergences: list[tuple[int, int]]
+    # By layer. It is empty unless the model is a hybrid.
+    mixers: dict[int, Mixer]
     masking: Masking
     query_heads: int
+    # Whether passes need `masks.padded_to_a_safe_length`.
+    pads_passes: bool
     # Whether the model must run with eager attention, the only kind that returns its weights.
     reads_attention: bool
-    # Per layer, or empty if no step moves keys. `None` is a layer without positions.
-    turnings: list[Turning | None]
+    # Per layer, or empty if no step moves keys. None is a layer without positions.
+    ropes: list[Rope | None]
     # Per layer that keeps K/V (heads, key width, value width), or empty if no step depends on the cache's layout.
     cache_shapes: list[tuple[int, int, int]]
 
 
-class Decoded(TypedDict):
-    """The fields of a `Generation`."""
+class Generation(TypedDict):
+    """The fields of a query's `Generation`."""
 
     ids: list[int]
     truncated: bool
@@ -238,11 +326,11 @@ class Output(TypedDict):
     scores: list[float]
     # By readout name.
     top_tokens: dict[int, int]
-    generations: list[Decoded]
+    generations: list[Generation]
     divergences: list[float]
-    # Per `Compare` step, per layer.
+    # Per `CacheDistance` step, per layer.
     distances: list[list[float]]
-    # Per layer [keys, values] of a `Read`, or [layers, query heads, regions] of an attended row.
+    # Per layer [keys, values] of a `CacheRead`, or [layers, query heads, regions] of an `Attention`.
     tensors: list[Any]
 
 

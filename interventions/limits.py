@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from kvsplice.interventions.job import Job, drafted_tokens
+from kvsplice.interventions.job import Decode, Job, Prefill, TakeSnapshots
 from kvsplice.interventions.models.architecture import Architecture
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -20,7 +20,7 @@ class Limits:
 
     `memory` is the bytes that it may use beside the weights, and `returned` the most that it may send back.
     It ends at about `job_tokens`. Unless it is `timed`, it may go on until it decodes `filled_rows` together.
-    A hybrid's state gets a snapshot where that saves going over `snapshot_worth` tokens again.
+    A hybrid's state gets a snapshot where that saves replaying `snapshot_worth` tokens.
     """
 
     dtype: str
@@ -67,45 +67,65 @@ def weight_bytes(model: Architecture, dtype: str) -> int:
 
 def job_bytes(model: Architecture, dtype: str, job: Job) -> int:
     """An upper estimate of a job's peak memory beside the weights."""
-    peak = 0
+    largest_step = kept_distributions = 0
     for step in job["steps"]:
-        if step["op"] == "encode":
-            new, columns = len(step["ids"]), len(step["reads"]) + len(step["ids"])
-            # Stand-ins take a mask for each head, and attention is returned for every layer at once.
-            copies = 4 * bool(step["stand_ins"]) + (model.layers + 3) * bool(step["attended"])
-            by_head = copies * model.heads * new * columns * 4
-            scans = (_scan_bytes(model, len(batch), len(batch[-1][1])) for batch in step["paths"])
-            own = _pass_bytes(model, dtype, new, columns, len(step["readouts"]))
-            peak = max(peak, own + by_head + max(scans, default=0))
-        elif step["op"] == "recall":
-            count = len(step["starts"])
-            scan = _scan_bytes(model, count, len(step["reads"]) // count)
-            peak = max(peak, count * _decoded_row_bytes(model, dtype, 1) + scan)
+        if step["op"] == "prefill":
+            largest_step = max(largest_step, _prefill_bytes(model, dtype, step))
+            kept_distributions += sum(readout["keeps_distribution"] for readout in step["readouts"])
+        elif step["op"] == "take_snapshots":
+            largest_step = max(largest_step, _snapshot_bytes(model, dtype, step))
         elif step["op"] == "decode":
-            rows = step["rows"]
-            length = max(row["context"] for row in rows) + max(row["max_steps"] for row in rows)
-            peak = max(peak, len(rows) * _decoded_row_bytes(model, dtype, length))
-            if new := min(drafted_tokens(step), step["pass_tokens"]):
-                peak = max(peak, _pass_bytes(model, dtype, new, len(set(step["reads"])) + new, new))
-    distributions = 2 * len(job["divergences"]) * model.vocabulary * 4
-    inputs = len(model.mixers) * model.hidden_size * DTYPE_BYTES[dtype]
-    banks = (
-        job["slots"] * (_token_kv_bytes(model, dtype) + inputs) + (job["snapshots"] + 1) * model.recurrent_bytes.state
-    )
-    return banks + peak + distributions + returned_bytes(model, dtype, job)
+            largest_step = max(largest_step, _decode_bytes(model, dtype, step))
+    banks = job["slots"] * slot_bytes(model, dtype) + (job["snapshots"] + 1) * model.recurrent_bytes.state
+    distributions = kept_distributions * model.vocabulary * DTYPE_BYTES["float32"]
+    return banks + largest_step + distributions + returned_bytes(model, dtype, job)
 
 
 def returned_bytes(model: Architecture, dtype: str, job: Job) -> int:
     """The size of the tensors in a job's output."""
     total = 0
     for step in job["steps"]:
-        if step["op"] == "read":
+        if step["op"] == "read_cache":
             shapes = (shape for layer in step["layers"] for shape in model.shapes_read(layer))
             total += len(step["reads"]) * sum(heads * width for heads, width in shapes) * DTYPE_BYTES[dtype]
-        elif step["op"] == "read snapshot":
+        elif step["op"] == "read_snapshot":
             total += model.recurrent_bytes.state
-        elif step["op"] == "encode":
-            total += sum(len(regions) for _, _, regions in step["attended"]) * model.layers * model.heads * 4
+        elif step["op"] == "prefill":
+            regions = sum(len(attended["regions"]) for attended in step["attended"])
+            total += regions * model.layers * model.heads * DTYPE_BYTES["float32"]
+    return total
+
+
+def slot_bytes(model: Architecture, dtype: str) -> int:
+    """What the bank keeps of one token: its K/V, and its input to each recurrent layer."""
+    return _token_kv_bytes(model, dtype) + len(model.mixers) * model.hidden_size * DTYPE_BYTES[dtype]
+
+
+def _prefill_bytes(model: Architecture, dtype: str, step: Prefill) -> int:
+    new = len(step["ids"])
+    columns = len(step["reads"]) + new
+    total = _pass_bytes(model, dtype, new, columns, len(step["readouts"]))
+    weights_of_one_layer = model.heads * new * columns * DTYPE_BYTES["float32"]
+    if step["readers"]:
+        # Each head then has a mask of its own, in several forms.
+        total += 4 * weights_of_one_layer
+    if step["attended"]:
+        total += (model.layers + 3) * weights_of_one_layer
+    scans = (_scan_bytes(model, len(batch), len(batch[-1]["tokens"])) for batch in step["paths"])
+    return total + max(scans, default=0)
+
+
+def _snapshot_bytes(model: Architecture, dtype: str, step: TakeSnapshots) -> int:
+    rows = len(step["starts"])
+    return rows * _decoded_row_bytes(model, dtype, 1) + _scan_bytes(model, rows, len(step["reads"]) // rows)
+
+
+def _decode_bytes(model: Architecture, dtype: str, step: Decode) -> int:
+    rows = step["rows"]
+    length = max(row["prefix_length"] for row in rows) + max(row["max_steps"] for row in rows)
+    total = len(rows) * _decoded_row_bytes(model, dtype, length)
+    if drafted := min(len(step["spare"]), step["pass_tokens"]):
+        total += _pass_bytes(model, dtype, drafted, length, drafted) + _scan_bytes(model, 1, drafted)
     return total
 
 
@@ -130,5 +150,7 @@ def _pass_bytes(model: Architecture, dtype: str, new: int, columns: int, readout
     cache = columns * (_token_kv_bytes(model, dtype) + one_layer)
     activations = new * (3 * model.mlp_size * size + 4 * model.hidden_size * (size + 4))
     # A CPU also keeps a copy of the mask, and its blocks in float32.
-    masks = new * columns * (10 + 3 * size + (12 * model.heads if model.attention == "eager" else 0))
+    masks = new * columns * (10 + 3 * size)
+    if model.attention == "eager":
+        masks += new * columns * 12 * model.heads
     return cache + activations + masks + readouts * model.vocabulary * size * 2

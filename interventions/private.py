@@ -1,6 +1,6 @@
 """Every use of a private part of torch, transformers or nnsight. pyproject.toml bounds them to the tested versions.
 
-One reliance cannot stand here, since it is shipped to servers: `execution/passes.py` keeps nnsight from rebuilding
+One reliance cannot stand here, since it is shipped to servers: `splice.py` keeps nnsight from rebuilding
 a mask by passing an idle tensor.
 """
 

@@ -47,7 +47,7 @@ class Sampler:
 class Generate:
     """A request for text. It is answered by the greedy or sampled continuation, as a `Generation`.
 
-    A `draft` is a likely answer, such as a copy of something in the context. It changes only how fast the text comes.
+    A `draft` is a likely answer, for speculative decoding. It changes only how fast the text comes.
     `written` is what the model has already decoded after the state, and goes on from.
     """
 
@@ -58,6 +58,13 @@ class Generate:
     sampler: Sampler | None = None
     draft: Ids = ()
     written: Ids = ()
+
+    @property
+    def max_steps(self) -> int:
+        """The most decoding passes that it can take, its closing included."""
+        if not self.closing:
+            return self.max_tokens
+        return self.max_tokens + max(len(self.closing.natural), len(self.closing.forced)) + 1
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class TopTokens:
-    """A request to check a draft.
+    """A request for the model's own choices along a given text.
 
     It is answered, in one pass, by the likeliest token after the state and after each of `ids` on top of it.
     """
@@ -117,7 +124,7 @@ class CacheRead:
 
 
 @dataclass(frozen=True)
-class RecurrentRead:
+class SnapshotRead:
     """A request for a hybrid's `RecurrentStates` after the state's first `length` tokens."""
 
     state: State
@@ -138,7 +145,7 @@ class Attention:
     regions: tuple[range, ...]
 
 
-Query = Score | Generate | TopTokens | Divergence | CacheDistance | CacheRead | RecurrentRead | Attention
+Query = Score | Generate | TopTokens | Divergence | CacheDistance | CacheRead | SnapshotRead | Attention
 
 
 def choice(log_probs: tuple[float, ...]) -> tuple[float, float]:

@@ -19,12 +19,13 @@ _DECISIVE_RATIO = 3
 
 def settle_spelling(engine: Engine, chat: Chat) -> None:
     """Have `chat` put a space before answers if the model does. With most tokenizers there is nothing to ask."""
-    queries = [
-        Score(State(chat.generation_prompt(question)), tuple((token,) for token in rivals))
-        for question, answers in (_QUESTIONS.items() if chat.template else ())
-        for answer in answers
-        if (rivals := chat.rival_spellings(answer))
-    ]
+    if not chat.template:
+        return
+    queries = []
+    for question, answers in _QUESTIONS.items():
+        for answer in answers:
+            if rivals := chat.rival_spellings(answer):
+                queries.append(Score(State(chat.generation_prompt(question)), tuple((token,) for token in rivals)))
     if not queries:
         return
     bare, spaced = (sum(map(math.exp, log_probs)) for log_probs in zip(*engine.run(queries), strict=True))

@@ -1,13 +1,29 @@
-"""The splice: capture K/V from source passes, overwrite spans with them, read the probes.
+"""The splice: capture a reply's keys and values (K/V) in one pass, and put them behind another question.
 
-`execute` runs a job compiled by `plan.py`. Every layer's K/V are captured from each nnsight trace into
-a bank of slots; `overwrite` fills a span's slots from its source's; later passes attend to those.
-For a hybrid's recurrent layer, a slot holds the token's input instead: see `execution/recurrence.py`.
+Say the model was asked Q and wrote the reply R. We show it another question, Q′, and keep R's old K/V:
 
-This file and `execution/` run unchanged on NDIF, where values read from the model are copies and
-weights are absent. So they import only torch and each other's functions, take and return plain
-values, read dtype and devices from activations, and always take the cache back from the output
-instead of trusting an update in place.
+    position     0 1 2    3 4    5 6
+    source       Q Q Q    R R            prefill, and `capture` R's K/V
+    visible      Q′Q′Q′   · ·            prefill Q′ alone, and `capture` its K/V
+    spliced      Q′Q′Q′   R R            `overwrite` positions 3 and 4 with the source's K/V
+    probed       Q′Q′Q′   R R    P P     prefill the probe P on that cache, and read its logits
+
+The study's donor cell differs only in its source, where R follows a third question, Q″.
+
+K/V are kept in a *bank*. For each layer it has keys and values of [kv_heads, slots, head_dim], and each stored token
+has a *slot* in them. A pass is given a transformers cache of [batch, kv_heads, tokens, head_dim], gathered from the
+slots of its prefix. So the example is this job, which `compile/` writes and `execution/interpreter.py` runs:
+
+    prefill     ids: Q R Q′   reads: none          writes: R to slots 0 1, and Q′ to 2 3 4
+    overwrite                 reads: 0 1           writes: 5 6
+    prefill     ids: P        reads: 2 3 4 5 6     and P's logits are read
+
+Q R and Q′ share the first pass, under a mask that keeps them apart. Other splices are steps beside this one, in
+`execution/`: `rope.py` moves keys to new positions, `partial.py` overwrites only some layers or heads, and
+`recurrence.py` handles a hybrid's recurrent layers.
+
+This code runs unchanged on NDIF, where weights are absent and whatever is read from the model is a copy. So it imports
+only torch and `execution/`, takes plain values, and takes the cache back from each output.
 """
 
 from __future__ import annotations
@@ -15,149 +31,143 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
-from kvsplice.interventions.execution.decoding import decode
-from kvsplice.interventions.execution.masks import by_query_head
-from kvsplice.interventions.execution.passes import banks_of, forward, gather_cache, start, traced
-from kvsplice.interventions.execution.reading import compare, divergence, read, read_attention
-from kvsplice.interventions.execution.recurrence import load_snapshot, mix_by_path, read_snapshot, recall
+from kvsplice.interventions.execution.caches import empty_cache, movable_tensors
+from kvsplice.interventions.execution.masks import attention_masks, packed_distances, padded_to_a_safe_length
+from kvsplice.interventions.execution.reading import read_attention, read_logits
+from kvsplice.interventions.execution.recurrence import run_recurrent_layers
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from kvsplice.interventions.execution.state import Execution
-    from kvsplice.interventions.job import Add, Encode, Job, Load, Output, Overwrite, Report, Turning
-
-__all__ = ["execute", "traced", "turned"]
+    from kvsplice.interventions.execution.state import Execution, Tokens
+    from kvsplice.interventions.job import Overwrite, Prefill
 
 
-def execute(model: Any, job: Job, report: Report | None = None, unobserved: Callable[[], Any] | None = None) -> Output:
-    """Run the job's steps on an nnsight model.
-
-    `report` hears of each answer that is ready before the job ends. `unobserved` opens a context round the passes
-    over idle tokens, which belong to no conversation.
-    """
-    unobserved = unobserved or torch.no_grad
-    with torch.no_grad():
-        with unobserved():
-            run = start(model, job, report)
-        actions: dict[str, Any] = {
-            "encode": encode,
-            "overwrite": overwrite,
-            "add": add,
-            "load": load,
-            "read": read,
-            "compare": compare,
-            "load snapshot": load_snapshot,
-            "read snapshot": read_snapshot,
-        }
-        for step in job["steps"]:
-            if step["op"] in actions:
-                actions[step["op"]](run, step)
-            elif step["op"] == "recall":
-                with unobserved():
-                    recall(run, step)
-            elif step["op"] != "decode":
-                raise ValueError(f"unknown step {step['op']!r}")
-        for pair in job["divergences"]:
-            run["output"]["divergences"].append(divergence(*(run["distributions"][name] for name in pair)))
-        if report and job["generations"]:
-            report(run["output"], [])
-        # No step reads what decoding writes, and it takes longest, so it comes last.
-        for step in job["steps"]:
-            if step["op"] == "decode":
-                decode(run, step, encode)
-    return run["output"]
-
-
-def encode(run: Execution, step: Encode) -> None:
-    """One packed pass over a forest of tokens: capture its K/V, and read logits where asked."""
-    past, new, device = len(step["reads"]), len(step["ids"]), run["device"]
-    distance = torch.full((new, past + new), -1, dtype=torch.int32, device=device)
-    for first, length, context in step["runs"]:
-        columns = torch.tensor([*context, *range(past + first, past + first + length)], device=device)
-        order = torch.arange(len(columns), dtype=torch.int32, device=device)
-        distance[first : first + length, columns] = order[len(context) :, None] - order
-    inputs: dict[str, Any] = {
-        "input_ids": torch.tensor([step["ids"]]),
-        "position_ids": torch.tensor([step["positions"]]),
-        "logits_to_keep": [row for row, _, _ in step["readouts"]],
-    }
+def prefill(run: Execution, step: Prefill) -> None:
+    """Run new tokens through the model on top of their prefix, capture their K/V, and read their logits."""
     cache = gather_cache(run, torch.tensor([step["reads"]], dtype=torch.long))
-    if step["attended"]:
-        inputs["output_attentions"] = True
-    seen = by_query_head(distance, step["stand_ins"], run["job"]["query_heads"]) if step["stand_ins"] else distance
-    logits, cache = forward(run, inputs, cache, seen[None], lambda: mix_by_path(run, step))
-    if step["attended"]:
-        read_attention(run, step, distance)
+    tokens: Tokens = {
+        "ids": torch.tensor([step["ids"]]),
+        "positions": torch.tensor([step["positions"]]),
+        "distances": packed_distances(step, run["job"]["query_heads"], run["layout"]["device"]),
+    }
+    logits, cache, attentions = forward(
+        run,
+        tokens,
+        cache,
+        logits_at=[readout["token"] for readout in step["readouts"]],
+        with_attention=bool(step["attended"]),
+        intervene=lambda: run_recurrent_layers(run, step),
+    )
 
-    if step["kept"]:
-        slots, columns = torch.tensor(step["writes"]), torch.tensor(step["kept"]) + past
-        for layer, (keys, values) in run["bank"].items():
-            keys[:, slots] = cache.layers[layer].keys[0][:, columns]
-            values[:, slots] = cache.layers[layer].values[0][:, columns]
+    # The cache now holds the prefix, and then the new tokens. One that no later step reads has no slot.
+    slots = torch.tensor(step["writes"])
+    stored = (slots >= 0).nonzero()[:, 0]
+    capture(run, cache, len(step["reads"]) + stored, slots[stored])
 
-    if step["tops"]:
-        top, tokens = (found.tolist() for found in logits[0].max(-1))
-        run["output"]["finite"] &= all(abs(top[place]) < float("inf") for place, _ in step["tops"])
-        run["output"]["top_tokens"].update({name: tokens[place] for place, name in step["tops"]})
-    for row, (_, wanted, name) in zip(logits[0], step["readouts"], strict=True):
-        if not wanted and name is None:
-            continue
-        log_probs = row.float().log_softmax(-1)
-        for (_, index), score in zip(wanted, log_probs[[token for token, _ in wanted]].tolist(), strict=True):
-            run["output"]["scores"][index] = score
-        if name is not None:
-            run["distributions"][name] = log_probs
+    read_logits(run, step, logits[0])
+    read_attention(run, step, attentions, tokens["distances"])
+
+
+def capture(run: Execution, cache: Any, columns: torch.Tensor, slots: torch.Tensor, row: int = 0) -> None:
+    """Copy some tokens' K/V from a pass's cache into the bank, in every layer.
+
+    Args:
+        cache: what the pass returned. Each layer's keys and values are [batch, kv_heads, tokens, head_dim].
+        columns: [count], the tokens' places in that cache.
+        slots: [count], where the bank is to keep them.
+        row: which of the batch to take them from.
+    """
+    if not len(slots):
+        return
+    for layer in run["layout"]["kv_layers"]:
+        bank, cached = run["bank"][layer], cache.layers[layer]
+        bank["keys"][:, slots] = cached.keys[row][:, columns]
+        bank["values"][:, slots] = cached.values[row][:, columns]
 
 
 def overwrite(run: Execution, step: Overwrite) -> None:
-    """The splice: give a span's slots the keys and values captured from its source."""
-    span, source = torch.tensor(step["writes"]), torch.tensor(step["reads"])
-    for layer in sorted({*run["bank"], *run["inputs"]}) if step["layers"] is None else step["layers"]:
-        turning = run["job"]["turnings"][layer] if step["moves"] else None
-        wanted = [step["keys"], step["values"]] * (layer in run["bank"]) + [step["inputs"]]
-        for index, bank in enumerate(banks_of(run, layer)):
-            if not wanted[index]:
-                continue
-            chosen = range(len(bank)) if step["heads"] is None else step["heads"]
-            heads = torch.tensor(chosen, dtype=torch.long)[:, None]
-            stale = bank[heads, source]
-            if step["moves"] and turning and turning["tensor"] == index:
-                stale = turned(stale, step["moves"], turning)
-            if step["share"] != 1:
-                stale = torch.lerp(bank[heads, span].float(), stale.float(), step["share"]).to(stale.dtype)
-            bank[heads, span] = stale
+    """The splice itself: in every layer, the reply's slots take the K/V that were captured in its source."""
+    reply, source = torch.tensor(step["writes"]), torch.tensor(step["reads"])
+    for bank in run["bank"].values():
+        for tensor in bank.values():  # The keys and the values, each [kv_heads, slots, head_dim].
+            tensor[:, reply] = tensor[:, source]
 
 
-def add(run: Execution, step: Add) -> None:
-    """Steering: add vectors to the keys or values in a span's slots."""
-    span = torch.tensor(step["writes"])
-    for layer, index, numbers in step["vectors"]:
-        bank = run["bank"][layer][index]
-        bank[:, span] = (bank[:, span].float() + torch.tensor(numbers, device=bank.device)).to(bank.dtype)
+def gather_cache(run: Execution, slots: torch.Tensor, snapshots: list[int] | None = None) -> Any:
+    """A new transformers cache with the K/V of the bank's `slots` [batch, tokens]. A pass on it cannot alter the bank.
+
+    For a hybrid, `snapshots` names the recurrent state from which each row of the batch goes on.
+    """
+    cache = empty_cache(run, snapshots, slots.shape[1])
+    if slots.numel():
+        for layer in run["layout"]["kv_layers"]:
+            bank = run["bank"][layer]
+            cache.update(bank["keys"][:, slots].transpose(0, 1), bank["values"][:, slots].transpose(0, 1), layer)
+    return cache
 
 
-def load(run: Execution, step: Load) -> None:
-    """Put K/V that were computed earlier in their slots."""
-    span, tokens = torch.tensor(step["writes"]), torch.tensor(step["tokens"])
-    for layer, tensors in enumerate(step["layers"]):
-        for bank, held in zip(banks_of(run, layer), tensors, strict=True):
-            bank[:, span] = held[:, tokens].to(bank.device, bank.dtype)
+def forward(
+    run: Execution,
+    tokens: Tokens,
+    cache: Any,
+    logits_at: list[int],
+    *,
+    with_attention: bool = False,
+    intervene: Callable[[], None] | None = None,
+) -> tuple[torch.Tensor, Any, list[torch.Tensor]]:
+    """One pass of `tokens` on top of `cache`, with explicit positions and masks.
+
+    Returns:
+        The logits of the tokens at `logits_at`, as [batch, len(logits_at), vocab]; the cache with the tokens' K/V
+        added; and if asked for, each layer's attention weights, as [batch, query_heads, tokens, columns].
+    """
+    layout = run["layout"]
+    if run["job"]["pads_passes"]:
+        tokens = padded_to_a_safe_length(tokens)
+    inputs = {
+        "input_ids": tokens["ids"],
+        "position_ids": tokens["positions"],
+        "attention_mask": attention_masks(tokens["distances"], run["job"]["masking"], layout["dtype"]),
+        # Not a tensor, which nnsight would put on the first GPU, though the last one indexes with it.
+        "logits_to_keep": logits_at,
+        layout["cache_name"]: cache,
+    }
+    if with_attention:
+        inputs["output_attentions"] = True
+    if layout["sharded"] and not run["shares_memory"]:
+        inputs["cache_tensors"] = movable_tensors(cache)
+
+    output = trace(run["model"], inputs, intervene)
+
+    grown_cache = output[layout["cache_name"]]
+    run["shares_memory"] = grown_cache is cache
+    run["output"]["traces"] += 1
+    attentions = [weights for weights in output.get("attentions") or () if weights is not None]
+    return output["logits"], grown_cache, attentions
 
 
-def turned(keys: torch.Tensor, moves: list[tuple[int, int]], turning: Turning) -> torch.Tensor:
-    """Cached `keys` [heads, tokens, width], turned from each old position to its new one."""
-    # The model rounds position × frequency to float32, so the turn is the gap between rounded angles.
-    angles = (torch.tensor(moves, dtype=torch.float32)[:, :, None] * torch.tensor(turning["frequencies"])).double()
-    turn = angles[:, 1] - angles[:, 0]
-    cos, sin = turn.cos().float().to(keys.device), turn.sin().float().to(keys.device)
-    begin, pairs = turning["offset"], len(turning["frequencies"])
-    end = begin + 2 * pairs
-    if turning["interleaved"]:
-        first, second = slice(begin, end, 2), slice(begin + 1, end, 2)
-    else:
-        first, second = slice(begin, begin + pairs), slice(begin + pairs, end)
-    x, y = keys[..., first].float(), keys[..., second].float()
-    result = keys.clone()
-    result[..., first], result[..., second] = x * cos - y * sin, y * cos + x * sin
-    return result
+def trace(model: Any, inputs: dict[str, Any], intervene: Callable[[], None] | None = None) -> Any:
+    """The nnsight trace of one forward pass. Its output holds the logits, and every layer's K/V in a cache.
+
+    Args:
+        model: an nnsight model, here or on a server.
+        inputs: the arguments of the model's `forward`.
+        intervene: runs inside the trace, where it may read and write the model's activations.
+    """
+    # A server's nnsight rejects a dict as `attention_mask`, so that travels under another name.
+    has_several_masks = isinstance(inputs.get("attention_mask"), dict)
+    if has_several_masks:
+        inputs = dict(inputs)
+        inputs["masks"] = inputs.pop("attention_mask")
+    outputs = []
+    # nnsight rebuilds the mask unless it meets a tensor argument that it does not know. The model ignores this one.
+    with model.trace(**inputs, use_cache=True, already_batched=torch.ones(1)):
+        if has_several_masks:
+            args, kwargs = model.inputs
+            kwargs["attention_mask"] = kwargs.pop("masks")
+            model.inputs = args, kwargs
+        if intervene:
+            intervene()
+        outputs.append(model.output)
+    return outputs.pop()

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.job import RecurrentStates
+from kvsplice.interventions.job import BankTensor, RecurrentStates
 from numpy.typing import NDArray
 
 Ids = tuple[int, ...]
@@ -36,15 +36,25 @@ class Part:
     def divides_a_layer(self) -> bool:
         return self.heads is not None or self.keys != self.values
 
+    @property
+    def tensors(self) -> list[BankTensor]:
+        """Which of a layer's tensors it takes in."""
+        tensors: list[BankTensor] = []
+        if self.keys:
+            tensors.append("keys")
+        if self.values:
+            tensors.append("values")
+        if self.recurrent and not self.divides_a_layer:
+            tensors.append("inputs")
+        return tensors
+
 
 WHOLE = Part()
 
 
 @dataclass(frozen=True)
 class Span:
-    """A splice.
-
-    `length` tokens from `start` hold the K/V that `source` has from `source_start`.
+    """A splice: `length` tokens from `start` are overwritten with the K/V that `source` has from `source_start`.
 
     Keys that land at another position are rotated there, unless `rotate` is off.
     """
@@ -79,16 +89,18 @@ class Vector:
         return cls(layer, tensor, (heads, tokens, width), numbers.astype(np.float32).tobytes())
 
     @property
-    def numbers(self) -> NDArray[np.float32]:
-        return np.frombuffer(self.data, np.float32).reshape(self.shape)
+    def tensor_name(self) -> BankTensor:
+        return "values" if self.tensor else "keys"
+
+    def at(self, offsets: list[int]) -> NDArray[np.float32]:
+        """What is added to the tokens at `offsets` in the steered span, as [kv_heads, 1 or len(offsets), width]."""
+        numbers = np.frombuffer(self.data, np.float32).reshape(self.shape)
+        return numbers if self.shape[1] == 1 else numbers[:, offsets]
 
 
 @dataclass(frozen=True)
 class Steering:
-    """A change to a spliced span.
-
-    `vectors` are added to the spliced K/V of `length` tokens from `start`, after every span.
-    """
+    """Vectors that are added to the K/V of `length` spliced tokens from `start`, after every span is overwritten."""
 
     start: int
     length: int
@@ -135,8 +147,8 @@ class Carry:
 
     def holding(self, states: RecurrentStates) -> Carry:
         """The same, with `states` in place of the way to compute them."""
-        kept = {layer: {name: state.cpu() for name, state in own.items()} for layer, own in states.items()}
-        return Carry(self.index, State(self.source.ids[-1:], held=Held((), kept)))
+        on_cpu = {layer: {name: state.cpu() for name, state in named.items()} for layer, named in states.items()}
+        return Carry(self.index, State(self.source.ids[-1:], held=Held((), on_cpu)))
 
 
 @dataclass(frozen=True)
@@ -161,21 +173,24 @@ class State:
     carries: tuple[Carry, ...] = ()
 
     def __post_init__(self) -> None:
+        for span in self.spans:
+            fits_here = 0 <= span.start <= len(self.ids) - span.length
+            fits_source = 0 <= span.source_start <= len(span.source.ids) - span.length
+            if span.length < 0 or not (fits_here and fits_source):
+                raise KvspliceError("A span reaches outside its state or its source.")
+        if self.steering or self.readers or any(span.part != WHOLE for span in self.spans):
+            self._require_whole_spans_beneath()
+
+    def _require_whole_spans_beneath(self) -> None:
         covered: set[int] = set()
         for span in self.spans:
-            if not (
-                span.length >= 0
-                and 0 <= span.start <= len(self.ids) - span.length
-                and 0 <= span.source_start <= len(span.source.ids) - span.length
-            ):
-                raise KvspliceError("A span reaches outside its state or its source.")
             if span.part == WHOLE:
                 covered.update(span.indices)
             elif not covered.issuperset(span.indices):
                 raise KvspliceError("A partial span needs an earlier whole span beneath it.")
         changes: list[Steering | Readers | None] = [*self.steering, self.readers]
-        for change in filter(None, changes):
-            if not covered.issuperset(range(change.start, change.start + change.length)):
+        for change in changes:
+            if change and not covered.issuperset(range(change.start, change.start + change.length)):
                 raise KvspliceError("Only spliced tokens can be steered, or read differently by some heads.")
 
     def __hash__(self) -> int:
@@ -188,23 +203,40 @@ class State:
 
     @cached_property
     def digest(self) -> str:
-        """Of its tokens and of where their K/V come from. Unlike its hash, it is the same in every process."""
-        spans = [(s.start, s.length, s.source.digest, s.source_start, s.part, s.rotate) for s in self.spans]
+        """A hash of its tokens and of where their K/V come from, which is the same in every process."""
+        spans = [
+            (span.start, span.length, span.source.digest, span.source_start, span.part, span.rotate)
+            for span in self.spans
+        ]
         described = (self.ids, spans, self.first_position, self.steering, self.held and self.held.origin)
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
     @property
     def sources(self) -> list[State]:
         """The states whose K/V it reads directly."""
-        readers = [self.readers.source] if self.readers else []
-        return list(dict.fromkeys([*(span.source for span in self.spans), *(c.source for c in self.carries), *readers]))
+        sources = [span.source for span in self.spans] + [carry.source for carry in self.carries]
+        if self.readers:
+            sources.append(self.readers.source)
+        return list(dict.fromkeys(sources))
 
-    def start(self, length: int) -> State:
-        """Its first `length` tokens, as it holds them. Only spans and carries stay."""
-        assert not any((self.steering, self.readers, self.held))
-        spans = (replace(s, length=min(s.length, length - s.start)) for s in self.spans if s.start < length)
+    @property
+    def spliced_length(self) -> int:
+        """How many of its first tokens hold all that is spliced or given. The others are prefilled on top of them."""
+        if self.held:
+            return len(self.ids)
+        ends = [span.start + span.length for span in self.spans] + [carry.index + 1 for carry in self.carries]
+        return max(ends, default=0)
+
+    def prefix(self, length: int) -> State:
+        """Its first `length` tokens, as it holds them."""
+        assert not self.readers
+        if self.steering or self.held:
+            return State(self.ids[:length], (Span(0, length, self, 0),), self.first_position)
+        spans = tuple(
+            replace(span, length=min(span.length, length - span.start)) for span in self.spans if span.start < length
+        )
         carries = tuple(carry for carry in self.carries if carry.index < length)
-        return State(self.ids[:length], tuple(spans), self.first_position, carries=carries)
+        return State(self.ids[:length], spans, self.first_position, carries=carries)
 
     def then(self, ids: Ids) -> State:
         """This state with `ids` encoded fresh on top."""
@@ -216,15 +248,15 @@ class State:
 
     def refreshed(self, indices: Collection[int]) -> State:
         """With these tokens encoded again, on top of what precedes them. Every other keeps its K/V."""
-        edges = pairwise([-1, *sorted(indices), len(self.ids)])
-        return State(self.ids, tuple(Span(a + 1, b - a - 1, self, a + 1) for a, b in edges if b - a > 1))
+        kept = [range(before + 1, after) for before, after in pairwise([-1, *sorted(indices), len(self.ids)])]
+        return State(self.ids, tuple(Span(run.start, len(run), self, run.start) for run in kept if run))
 
     def overlaid(self, span: Span) -> State:
         """This state with `span` applied last: after any steering too."""
         if not self.steering:
             return replace(self, spans=(*self.spans, span))
-        held = (Span(earlier.start, earlier.length, self, earlier.start) for earlier in self.spans)
-        return replace(self, spans=(*dict.fromkeys(held), span), steering=())
+        as_steered = (Span(earlier.start, earlier.length, self, earlier.start) for earlier in self.spans)
+        return replace(self, spans=(*dict.fromkeys(as_steered), span), steering=())
 
     def steered(self, steering: Steering) -> State:
         return replace(self, steering=(*self.steering, steering))

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from kvsplice.handle import ModelHandle
 from kvsplice.interventions.engine import SILENT, Engine, Listener
-from kvsplice.interventions.job import Decoded, DecodeRow, Job, Output, Read
+from kvsplice.interventions.job import CacheRead, DecodeRow, Generation, Job, Output
 from kvsplice.interventions.limits import GIB, Limits, job_bytes
 from kvsplice.interventions.models.architecture import Architecture
 
@@ -37,10 +37,11 @@ class CountingBackend:
 
     def execute(self, job: Job, listener: Listener = SILENT) -> Output:
         rows = [row for step in job["steps"] if step["op"] == "decode" for row in step["rows"]]
-        reads = {step["place"]: step for step in job["steps"] if step["op"] == "read"}
+        reads = {step["place"]: step for step in job["steps"] if step["op"] == "read_cache"}
+        prefills = [step for step in job["steps"] if step["op"] == "prefill"]
         self.jobs += 1
-        self.encoded += sum(len(step["ids"]) for step in job["steps"] if step["op"] == "encode")
-        self.decoded += sum(row["max_steps"] - bool(row["draft"]) for row in rows)
+        self.encoded += sum(len(step["ids"]) for step in prefills)
+        self.decoded += sum(row["max_steps"] for row in rows)
         self.peak = max(self.peak, job_bytes(self.architecture, self.limits.dtype, job))
         return {
             "dtype": self.limits.dtype,
@@ -48,7 +49,7 @@ class CountingBackend:
             "finite": True,
             "traces": 0,
             "scores": [0.0] * job["scores"],
-            "top_tokens": {name: 0 for step in job["steps"] if step["op"] == "encode" for _, name in step["tops"]},
+            "top_tokens": {readout["name"]: 0 for step in prefills for readout in step["readouts"]},
             "generations": [self._placeholder(row) for row in sorted(rows, key=lambda row: row["index"])],
             "divergences": [0.0] * len(job["divergences"]),
             "distances": [],
@@ -58,16 +59,20 @@ class CountingBackend:
     def describe(self) -> dict[str, Any]:
         return {"backend": "dry run"}
 
-    def _zeros(self, step: Read) -> list[list[Any]]:
+    def _zeros(self, step: CacheRead) -> list[list[Any]]:
         import torch
 
         shapes = map(self.architecture.shapes_read, step["layers"])
-        return [[torch.zeros(heads, len(step["reads"]), width) for heads, width in own] for own in shapes]
+        return [[torch.zeros(heads, len(step["reads"]), width) for heads, width in layer] for layer in shapes]
 
-    def _placeholder(self, row: DecodeRow) -> Decoded:
+    def _placeholder(self, row: DecodeRow) -> Generation:
         # Rows differ from their first token on, so that no sharing is counted on.
         ids = [(100 + row["index"]) % self.architecture.vocabulary] * row["max_tokens"]
-        return {"ids": ids, "truncated": True, "log_probs": [0.0] * len(row["closing"][2]) if row["closing"] else []}
+        return {
+            "ids": ids,
+            "truncated": True,
+            "log_probs": [0.0] * len(row["closing"]["candidates"]) if row["closing"] else [],
+        }
 
 
 def estimate_cost(handle: ModelHandle, work: Callable[[Engine], None]) -> ModelCost:

@@ -62,9 +62,10 @@ def _step_in_place(
     read = torch.empty_like(values)
     for start in range(0, len(state), _ROWS_TOGETHER):
         rows = slice(start, start + _ROWS_TOGETHER)
-        own = state[rows].mul_(decay[rows])
-        own.addcmul_(keys[rows].mT, (values[rows] - keys[rows] @ own) * rate[rows])
-        read[rows] = queries[rows] @ own
+        memory = state[rows].mul_(decay[rows])
+        correction = (values[rows] - keys[rows] @ memory) * rate[rows]
+        memory.addcmul_(keys[rows].mT, correction)
+        read[rows] = queries[rows] @ memory
     return (read / math.sqrt(query.shape[-1])).transpose(1, 2).contiguous().to(query.dtype), state
 
 

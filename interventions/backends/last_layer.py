@@ -48,13 +48,14 @@ class _Skipping:
     def begin_pass(self, module: Any, args: Any, kwargs: dict[str, Any]) -> None:
         cache = _cache_in(kwargs)
         self.inputs = {}
-        if cache is not None and isinstance(kwargs.get("logits_to_keep"), list):
+        read = kwargs.get("logits_to_keep")
+        if cache is not None and isinstance(read, list) and len(read) < kwargs["input_ids"].shape[1]:
             self.inputs = kwargs
             self._columns = cache.get_seq_length() + kwargs["input_ids"].shape[1]
 
     def narrow(self, mlp: Any, args: tuple[torch.Tensor, ...]) -> tuple[torch.Tensor] | None:
-        self._narrowed = bool(self.inputs) and len(args) == 1 and args[0].shape[:-1] == self.inputs["input_ids"].shape
-        self._narrowed = self._narrowed and self._all_cached()
+        has_every_token = bool(self.inputs) and len(args) == 1 and args[0].shape[:-1] == self.inputs["input_ids"].shape
+        self._narrowed = has_every_token and self._all_cached()
         return (args[0][:, self.inputs["logits_to_keep"]],) if self._narrowed else None
 
     def restore(self, mlp: Any, args: Any, output: torch.Tensor) -> torch.Tensor | None:

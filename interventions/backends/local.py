@@ -11,7 +11,6 @@ from typing import Any
 
 import nnsight
 import torch
-from kvsplice.interventions import splice
 from kvsplice.interventions.backends import devices
 from kvsplice.interventions.backends.cpu_kernels import describe_products, products_for
 from kvsplice.interventions.backends.delta_rule import defining_delta_rule, faster_delta_rule
@@ -22,6 +21,7 @@ from kvsplice.interventions.backends.optional_kernels import describe_kernels, o
 from kvsplice.interventions.backends.weights import load_weights
 from kvsplice.interventions.engine import SILENT, Listener
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
+from kvsplice.interventions.execution import interpreter
 from kvsplice.interventions.job import Job, Output
 from kvsplice.interventions.limits import DTYPE_BYTES, GIB, Limits, brief_on_a_cpu, sized_for
 from kvsplice.interventions.models.architecture import Architecture
@@ -88,18 +88,8 @@ class LocalBackend:
 
     def execute(self, job: Job, listener: Listener = SILENT) -> Output:
         try:
-            with (
-                self._ready_model() as model,
-                attending_by(self.module, "eager") if job["reads_attention"] else nullcontext(),
-                full_precision(),
-                without_cudnn_attention(),
-                products_for(self.limits.dtype) if self.device == "cpu" else nullcontext(),
-                only_where_read(self.module, self._last_mlp, self._cached_layers) if self._last_mlp else nullcontext(),
-                nullcontext() if self._uses_kernels else without_kernels(self._kernels),
-                faster_delta_rule(self._delta_rules),
-                self._reporting_progress(job, listener),
-            ):
-                return splice.execute(model, job, listener.on_output, self.unobserved)
+            with self._ready_model() as model, self._kernels_for(job), self._reporting_progress(job, listener):
+                return interpreter.execute(model, job, listener.on_output, self.unobserved)
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
                 raise
@@ -107,6 +97,23 @@ class LocalBackend:
         gc.collect()
         (torch.mps if self.device == "mps" else torch.cuda).empty_cache()
         raise JobTooLarge(f"{self.device} ran out of memory.")
+
+    @contextmanager
+    def _kernels_for(self, job: Job) -> Iterator[None]:
+        """Puts in place the kernels and settings that a job computes with."""
+        with ExitStack() as stack:
+            if job["reads_attention"]:
+                stack.enter_context(attending_by(self.module, "eager"))
+            stack.enter_context(full_precision())
+            stack.enter_context(without_cudnn_attention())
+            if self.device == "cpu":
+                stack.enter_context(products_for(self.limits.dtype))
+            if self._last_mlp:
+                stack.enter_context(only_where_read(self.module, self._last_mlp, self._cached_layers))
+            if not self._uses_kernels:
+                stack.enter_context(without_kernels(self._kernels))
+            stack.enter_context(faster_delta_rule(self._delta_rules))
+            yield
 
     def unobserved(self) -> AbstractContextManager[None]:
         """Around passes that are the engine's own business, and that no hook of the user's may see."""
@@ -120,8 +127,9 @@ class LocalBackend:
 
     def _reporting_progress(self, job: Job, listener: Listener) -> Any:
         """Counts tokens as they enter the model, supposing that a generation ends half-way to its cap."""
-        rows = [row for step in job["steps"] for row in step.get("rows", ())]
-        expected = 1 + sum(len(step.get("ids", ())) for step in job["steps"]) + sum(r["max_steps"] for r in rows) / 2
+        prefilled = sum(len(step["ids"]) for step in job["steps"] if step["op"] == "prefill")
+        most_decoded = sum(row["max_steps"] for step in job["steps"] if step["op"] == "decode" for row in step["rows"])
+        expected = 1 + prefilled + most_decoded / 2
         done = 0
 
         def count(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
@@ -179,7 +187,7 @@ class BorrowedBackend(LocalBackend):
 
     @contextmanager
     def _ready_model(self) -> Iterator[Any]:
-        # A hooked pass cannot be split to avoid torch's fault with one K/V head, which eager attention does not have.
+        # A hooked pass cannot be padded to avoid torch's fault with one K/V head, which eager attention does not have.
         at_fault = self._architecture.has_one_kv_head and user_hooks(self.module)
         # Not in inference mode: a tensor that the model kept from it could not be trained with.
         with ExitStack() as stack:

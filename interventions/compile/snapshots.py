@@ -2,164 +2,135 @@
 
 A recurrent layer ignores masks, so it cannot take a packed pass. It takes each path through the pass as a row of its
 own, from a snapshot of its state. The bank holds every token's input to it, so a snapshot can be taken anywhere, and a
-short stretch can simply be gone over again.
+short stretch can simply be replayed.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvsplice.interventions import job
 from kvsplice.interventions.compile.graph import Node
 
-ROWS_TOGETHER = 16
-"""The most paths in one batch, since each needs a state, and the scan's working memory."""
-_LONGEST_RECALL = 512
+# The most paths in one batch, since each needs a state, and the scan's working memory.
+_ROWS_TOGETHER = 16
+# The most tokens that one step replays on its way to a snapshot.
+_LONGEST_REPLAY = 512
+# A batch's longest path may be this many times its shortest, and this many tokens more.
 _MOST_PADDING, _FREE_PADDING = 1.25, 8
 
 
-class Snapshot(NamedTuple):
-    """The recurrent state after a node."""
-
-    node: Node
-
-
-Slots = Mapping[Node | Snapshot, int]
-
-
 class Path(NamedTuple):
-    """Tokens in a row, which follow `start`, or else nothing."""
+    """Tokens in a row. They go on from the snapshot after the node `start`, or else from nothing."""
 
-    start: Snapshot | None
+    start: Node | None
     nodes: list[Node]
 
 
-def slot_of(snapshot: Snapshot | None, slots: Slots) -> int:
-    return slots[snapshot] if snapshot else -1
-
-
-def reads_of(paths: Iterable[Path]) -> list[Node | Snapshot]:
-    return [read for start, nodes in paths for read in (start, *nodes) if read]
-
-
-@dataclass(frozen=True)
-class Recalling:
-    """A step that takes a snapshot at the end of each of `paths`, which are equally long."""
-
-    paths: list[Path]
-
-    @property
-    def reads(self) -> list[Node | Snapshot]:
-        return reads_of(self.paths)
-
-    @property
-    def writes(self) -> list[Snapshot]:
-        return [Snapshot(path.nodes[-1]) for path in self.paths]
-
-    def placed(self, slots: Slots) -> job.Recall:
-        return {
-            "op": "recall",
-            "starts": [slot_of(path.start, slots) for path in self.paths],
-            "reads": [slots[node] for path in self.paths for node in path.nodes],
-            "snapshots": [slots[snapshot] for snapshot in self.writes],
-        }
-
-
-@dataclass(frozen=True)
-class Restoring:
-    """A step that puts states which were computed earlier in a snapshot."""
-
-    states: job.RecurrentStates
-    writes: list[Snapshot]
-    reads: tuple[()] = ()
-
-    def placed(self, slots: Slots) -> job.LoadSnapshot:
-        return {"op": "load snapshot", "states": self.states, "snapshot": slots[self.writes[0]]}
-
-
-@dataclass(frozen=True)
-class Reciting:
-    """A step that hands out a snapshot."""
-
-    reads: list[Snapshot]
-    place: int
-    writes: tuple[()] = ()
-
-    def placed(self, slots: Slots) -> job.ReadSnapshot:
-        return {"op": "read snapshot", "snapshot": slots[self.reads[0]], "place": self.place}
-
-
 class Snapshots:
-    """The snapshots of one job, whose `nodes` are in an order in which they can be computed.
+    """The snapshots of one job. Each is known by the node after which it is taken.
 
-    One costs a pass of its own, so it is taken only where it saves going over `worth` tokens again.
+    Args:
+        nodes: the job's, in an order in which they can be computed.
+        worth: a snapshot costs a pass of its own, so it is taken only where it saves replaying this many tokens.
     """
 
     def __init__(self, nodes: list[Node], worth: int) -> None:
         self._worth = worth
-        given = ((node, node.held.recurrent) for node in nodes if node.held and node.held.recurrent)
-        self.given = [Restoring(states, [Snapshot(node)]) for node, states in given]
-        self._taken = {step.writes[0].node for step in self.given}
-        self._junctions: set[Node] = set()
-        followers, since = Counter(node.follows for node in nodes), dict[Node | None, int]()
-        for node in nodes:
-            since[node] = since.get(node.follows, 0) + 1
-            if since[node] >= (worth if followers[node] > 1 else _LONGEST_RECALL):
-                self._junctions.add(node)
-                since[node] = 0
+        self.given = {
+            node: node.changes.held.recurrent for node in nodes if node.changes.held and node.changes.held.recurrent
+        }
+        self._taken = set(self.given)
+        self._junctions = _junctions(nodes, worth)
 
-    def take(self, ends: Iterable[Node]) -> list[Recalling]:
-        """The steps after which each of `ends` has a snapshot. They take one at each junction on the way."""
-        steps, waiting = [], list(ends)
+    def take(self, ends: Iterable[Node]) -> list[list[Path]]:
+        """Batches of equally long paths, after which each of `ends` has a snapshot, as has each junction on the way."""
+        batches = []
+        waiting = list(ends)
         while waiting := [end for end in waiting if end not in self._taken]:
             by_length: dict[int, dict[Node, Path]] = defaultdict(dict)
-            for start, nodes in map(self._path_to, waiting):
-                length = next((i for i, node in enumerate(nodes, 1) if node in self._junctions), len(nodes))
-                by_length[length][nodes[length - 1]] = Path(start, nodes[:length])
+            for end in waiting:
+                path = self._up_to_a_junction(self._path_to(end))
+                by_length[len(path.nodes)][path.nodes[-1]] = path
             for by_end in by_length.values():
                 paths = list(by_end.values())
-                steps += [Recalling(paths[i : i + ROWS_TOGETHER]) for i in range(0, len(paths), ROWS_TOGETHER)]
+                batches += [paths[first : first + _ROWS_TOGETHER] for first in range(0, len(paths), _ROWS_TOGETHER)]
                 self._taken.update(by_end)
-        return steps
+        return batches
 
-    def paths_through(self, nodes: list[Node]) -> tuple[list[Recalling], list[Path]] | None:
-        """Paths that cover a pass, and the steps that they need first. None if they overlap so far that it is split."""
-        inside, covered, lengths = set(nodes), set[Node](), Counter[Node]()
-        leaves, rows, total = [], Counter[Node](), 0
+    def paths_through(self, nodes: list[Node]) -> tuple[list[list[Path]], list[Path]] | None:
+        """What `take` gives for the snapshots that a pass needs, and then paths that cover the pass, shortest first.
+
+        It is None if those paths would overlap so far that the pass is better split.
+        """
+        in_pass = set(nodes)
+        leaves: list[Node] = []
+        covered: set[Node] = set()
+        tokens_on_paths = 0
+        # By the last node before the pass: how many tokens lead up to it, and how many paths go on from it.
+        replay_lengths: dict[Node, int] = {}
+        path_counts: Counter[Node] = Counter()
         for leaf in reversed(nodes):
-            if leaf not in covered:
-                path = self._path_to(leaf).nodes
-                before = next(index for index, node in enumerate(path) if node in inside)
-                leaves.append(leaf)
-                covered.update(path[before:])
-                total += len(path) - before
-                if before:
-                    lengths[path[before - 1]] = before
-                    rows[path[before - 1]] += 1
-        if total - len(covered) > max(2 * len(nodes), 8 * self._worth):
+            if leaf in covered:
+                continue
+            path = self._path_to(leaf).nodes
+            replayed = next(index for index, node in enumerate(path) if node in in_pass)
+            leaves.append(leaf)
+            covered.update(path[replayed:])
+            tokens_on_paths += len(path) - replayed
+            if replayed:
+                replay_lengths[path[replayed - 1]] = replayed
+                path_counts[path[replayed - 1]] += 1
+
+        repeated_tokens = tokens_on_paths - len(covered)
+        if repeated_tokens > max(2 * len(nodes), 8 * self._worth):
             return None
-        saved = {node: length * max(rows[node] - 1, 0.25) for node, length in lengths.items()}
-        steps = self.take(node for node in saved if saved[node] > self._worth)
-        return steps, sorted(map(self._path_to, leaves), key=lambda path: len(path.nodes))
+        # A lone path gains a little too, since a long replay pads the others in its batch.
+        savings = {node: length * max(path_counts[node] - 1, 0.25) for node, length in replay_lengths.items()}
+        batches = self.take(node for node, saving in savings.items() if saving > self._worth)
+        return batches, sorted(map(self._path_to, leaves), key=lambda path: len(path.nodes))
 
     def _path_to(self, end: Node) -> Path:
+        """From the nearest snapshot before it."""
         nodes = []
         node: Node | None = end
         while node is not None and node not in self._taken:
             nodes.append(node)
             node = node.follows
-        return Path(Snapshot(node) if node else None, nodes[::-1])
+        return Path(node, nodes[::-1])
+
+    def _up_to_a_junction(self, path: Path) -> Path:
+        for length, node in enumerate(path.nodes, 1):
+            if node in self._junctions:
+                return Path(path.start, path.nodes[:length])
+        return path
 
 
-def batched(paths: list[Path]) -> list[list[Path]]:
-    """Paths of similar length, from paths that are sorted by it."""
-    batches: list[list[Path]] = []
-    for path in paths:
-        longest = _MOST_PADDING * len(batches[-1][0].nodes) + _FREE_PADDING if batches else 0
-        if len(path.nodes) > longest or len(batches[-1]) == ROWS_TOGETHER:
+def _junctions(nodes: list[Node], worth: int) -> set[Node]:
+    """The nodes at which a replay pauses for a snapshot: where paths part after `worth` tokens, or one grows long."""
+    followers = Counter(node.follows for node in nodes)
+    since_junction: dict[Node | None, int] = {}
+    junctions = set()
+    for node in nodes:
+        since_junction[node] = since_junction.get(node.follows, 0) + 1
+        if since_junction[node] >= (worth if followers[node] > 1 else _LONGEST_REPLAY):
+            junctions.add(node)
+            since_junction[node] = 0
+    return junctions
+
+
+def batched(paths: list[Path], tokens: list[Node]) -> list[list[job.Path]]:
+    """Batches of similar length, from `paths` that are sorted by it. Their nodes are numbered as in `tokens`."""
+    if not paths:
+        return []
+    numbers = {node: number for number, node in enumerate(tokens)}
+    batches: list[list[job.Path]] = []
+    longest_allowed = 0.0
+    for index, path in enumerate(paths):
+        if len(path.nodes) > longest_allowed or len(batches[-1]) == _ROWS_TOGETHER:
             batches.append([])
-        batches[-1].append(path)
+            longest_allowed = _MOST_PADDING * len(path.nodes) + _FREE_PADDING
+        batches[-1].append({"start": index, "tokens": [numbers[node] for node in path.nodes]})
     return batches

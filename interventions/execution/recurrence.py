@@ -1,4 +1,7 @@
-"""A hybrid's recurrent layers: their part in a packed pass, and snapshots of their state.
+"""A hybrid's recurrent layers in a packed pass.
+
+They ignore masks, so each is run apart from the pass, with a row for each path through it. The bank keeps each token's
+input to them, and a splice overwrites that as it does K/V.
 
 No intervention here touches a module's arguments. They hold the cache, which a sandbox would swap for a copy.
 """
@@ -8,70 +11,63 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
-from kvsplice.interventions.execution.passes import forward, gather_cache, restore, snapshots_of, states_in
+from kvsplice.interventions.execution.caches import set_recurrent_states, snapshot_states
 
 if TYPE_CHECKING:
     from kvsplice.interventions.execution.state import Execution
-    from kvsplice.interventions.job import Encode, LoadSnapshot, ReadSnapshot, Recall
+    from kvsplice.interventions.job import Path, Prefill
 
 
-def mix_by_path(run: Execution, step: Encode) -> None:
-    """In a packed pass, run each recurrent layer on the pass's paths in place of its one row, and bank its inputs."""
-    batches = [laid_out(paths, len(step["replayed"])) for paths in step["paths"]]
+def run_recurrent_layers(run: Execution, step: Prefill) -> None:
+    """Inside a pass's trace: capture each recurrent layer's inputs, and put its output on the paths in its place."""
+    if not run["mixers"]:
+        return
+    stored = [token for token, slot in enumerate(step["writes"]) if slot >= 0]
+    slots = [step["writes"][token] for token in stored]
+    batches = [as_batch(paths, step) for paths in step["paths"]]
     for layer, mixer in run["mixers"].items():
-        bank, own = run["inputs"][layer][0], mixer["norm"].output[0]
-        tokens = torch.cat([bank[step["replayed"]], own])
-        bank[step["writes"]] = own[step["kept"]]
+        bank = run["bank"][layer]["inputs"][0]
+        new_inputs = mixer["norm"].output[0]  # [new, hidden]
+        inputs = torch.cat([bank[step["replayed"]], new_inputs])
+        bank[slots] = new_inputs[stored]
+
         mixed: Any = None
-        for starts, columns, rows, places in batches:
-            cache = run["cache_class"]()
-            cache.layers.extend([run["layer_classes"][layer]()] * (layer + 1))
-            restore(cache.layers[layer], snapshots_of(run, layer, starts), 0)
-            output = mixer["path"](tokens[columns], cache).flatten(0, 1)
-            mixed = output.new_empty(own.shape) if mixed is None else mixed
-            mixed[rows] = output[places]
+        for batch in batches:
+            cache = one_layer_cache(run, layer, batch["starts"])
+            output = mixer["path"](inputs[batch["tokens"]], cache).flatten(0, 1)
+            if mixed is None:
+                mixed = output.new_zeros(new_inputs.shape)
+            mixed[batch["new_tokens"]] = output[batch["places"]]
         mixer["path"].skip(mixed[None])
 
 
-def laid_out(paths: list[tuple[int, list[int]]], replayed: int) -> tuple[list[int], Any, Any, Any]:
-    """A batch's snapshots, its tokens as [paths, longest], and the pass's rows in it with their places when flattened.
+def one_layer_cache(run: Execution, layer: int, snapshots: list[int]) -> Any:
+    """A cache in which only `layer` is real, and holds the states of `snapshots`."""
+    cache = run["layout"]["cache_class"]()
+    cache.layers.extend([run["layout"]["layer_classes"][layer]()] * (layer + 1))
+    set_recurrent_states(cache.layers[layer], snapshot_states(run, layer, snapshots), 0)
+    return cache
 
-    Padding follows a path's last token, so it reaches no output that is used, and the states are thrown away.
+
+def as_batch(paths: list[Path], step: Prefill) -> dict[str, Any]:
+    """Paths as the rows of a batch. Padding follows a row's last token, so it reaches no output that is used.
+
+    Returns:
+        `starts`, each row's snapshot; `tokens`, as [paths, longest]; `new_tokens`, those of the pass that the batch
+        holds; and their `places` in the flattened batch.
     """
-    longest, places = max(len(tokens) for _, tokens in paths), {}
-    for path, (_, tokens) in enumerate(paths):
-        places.update({token - replayed: path * longest + i for i, token in enumerate(tokens) if token >= replayed})
-    columns = torch.tensor([tokens + tokens[-1:] * (longest - len(tokens)) for _, tokens in paths])
-    return [start for start, _ in paths], columns, torch.tensor([*places]), torch.tensor([*places.values()])
-
-
-def recall(run: Execution, step: Recall) -> None:
-    """Take snapshots, by a pass of one idle token a row, in which the recurrent layers get their banked inputs."""
-    rows = len(step["starts"])
-    slots, idle = torch.tensor(step["reads"]).view(rows, -1), torch.zeros(rows, 1, dtype=torch.long)
-
-    def replay() -> None:
-        for layer, mixer in run["mixers"].items():
-            inputs = run["inputs"][layer][0][slots]
-            nothing = torch.zeros_like(inputs[:, :1])
-            mixer["norm"].output = inputs
-            mixer["path"].output = nothing
-            if "beside" in mixer:
-                mixer["beside"].skip((nothing, None))
-
-    inputs = {"input_ids": idle, "position_ids": idle, "logits_to_keep": []}
-    distance = torch.zeros(rows, 1, 1, dtype=torch.int32, device=run["device"])
-    _, cache = forward(run, inputs, gather_cache(run, idle[:, :0], step["starts"]), distance, replay)
-    for layer, banks in run["snapshots"].items():
-        for name, state in states_in(cache.layers[layer]).items():
-            banks[name][step["snapshots"]] = state
-
-
-def load_snapshot(run: Execution, step: LoadSnapshot) -> None:
-    for layer, banks in run["snapshots"].items():
-        for name, bank in banks.items():
-            bank[[step["snapshot"]]] = step["states"][layer][name].to(bank.device)
-
-
-def read_snapshot(run: Execution, step: ReadSnapshot) -> None:
-    run["output"]["tensors"][step["place"]] = {i: snapshots_of(run, i, [step["snapshot"]]) for i in run["mixers"]}
+    replayed = len(step["replayed"])
+    longest = max(len(path["tokens"]) for path in paths)
+    rows, places = [], {}
+    for row, path in enumerate(paths):
+        tokens = path["tokens"]
+        rows.append(tokens + tokens[-1:] * (longest - len(tokens)))
+        for column, token in enumerate(tokens):
+            if token >= replayed:
+                places[token - replayed] = row * longest + column
+    return {
+        "starts": [step["starts"][path["start"]] for path in paths],
+        "tokens": torch.tensor(rows),
+        "new_tokens": torch.tensor(list(places)),
+        "places": torch.tensor(list(places.values())),
+    }

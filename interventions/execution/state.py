@@ -5,45 +5,66 @@ from __future__ import annotations
 from typing import Any, Literal
 
 import torch
-from kvsplice.interventions.job import DecodeRow, Job, Output, RecurrentStates, Report
+from kvsplice.interventions.job import BankTensor, DecodeRow, Job, Output, RecurrentStates, Report
 from typing_extensions import TypedDict
+
+Bank = dict[int, dict[BankTensor, torch.Tensor]]
+"""By layer, on its device: keys and values of [kv_heads, slots, width], and recurrent inputs of [1, slots, hidden]."""
+
+
+class CacheLayout(TypedDict):
+    """What one pass shows of a model's cache."""
+
+    # A bank, and the recurrent states, of one token.
+    sample: Bank
+    sample_states: RecurrentStates
+    # A layer that reads another's K/V keeps none.
+    kv_layers: list[int]
+    # The model's argument for its cache, and that cache's class.
+    cache_name: str
+    cache_class: Any
+    # The class of each layer of a hybrid's cache, or nothing if all layers are alike.
+    layer_classes: list[Any]
+    dtype: torch.dtype
+    # The first layer's device, and whether any other layer is on another.
+    device: torch.device
+    sharded: bool
 
 
 class Execution(TypedDict):
     """A job under way on an nnsight `model`."""
 
     model: Any
+    layout: CacheLayout
     job: Job
     report: Report | None
-    # By layer, [keys, values], each [kv_heads, slots, width] on that layer's device.
-    bank: dict[int, list[torch.Tensor]]
-    # By recurrent layer: each token's input, as [1, slots, hidden]; its modules; and its states, a row a snapshot.
-    inputs: dict[int, torch.Tensor]
+    bank: Bank
+    # By recurrent layer: its modules, and its states with a row for each snapshot.
     mixers: dict[int, dict[str, Any]]
     snapshots: RecurrentStates
-    # The class of each layer of a hybrid's cache, or nothing if all layers are alike.
-    layer_classes: list[Any]
-    # The model's argument for its cache, and that cache's class.
-    cache_name: str
-    cache_class: Any
-    dtype: torch.dtype
-    # The first layer's device, and whether any other layer is on another.
-    device: torch.device
-    sharded: bool
     # Whether the last pass updated our own cache. In a sandbox it updates a copy.
     shares_memory: bool
     # Log-probabilities [vocab], by readout name.
     distributions: dict[int, torch.Tensor]
-    # The last pass's weights, per layer [1, query_heads, new, columns], if it was asked for them.
-    attentions: list[torch.Tensor]
     output: Output
 
 
-class Progress(DecodeRow):
-    """A row being decoded. It has put the tokens of `fed` through the model, and those of `feed` come next."""
+class Tokens(TypedDict):
+    """The new tokens of a pass. `ids` and `positions` are [batch, new]."""
 
-    # Where the bank holds its context.
+    ids: torch.Tensor
+    positions: torch.Tensor
+    # [batch, 1 or query_heads, new, cached + new]: how far back each column lies in a token's own conversation.
+    # It is negative for a column that the token does not see.
+    distances: torch.Tensor
+
+
+class Row(DecodeRow):
+    """A generation under way. Past its prefix it has put `fed` through the model, and `feed` comes next."""
+
+    # Where the banks hold its prefix, and its recurrent state.
     slots: list[int]
+    snapshot: int
     phase: Literal["writing", "closing", "done"]
     fed: list[int]
     feed: list[int]

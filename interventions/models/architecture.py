@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.job import Masking, Mixer, Turning
+from kvsplice.interventions.job import Masking, Mixer, Rope
 from kvsplice.interventions.states import Ids, Part, State, Vector
 
 MOVED_KEYS, HEADS_AND_HALVES = "moved_keys", "heads_and_halves"
@@ -19,7 +19,7 @@ class Proof:
 
     # By comparison, the largest difference in any token's log-probability, in nats.
     gaps: dict[str, float] = field(default_factory=dict, hash=False)
-    # MOVED_KEYS: keys can be turned to other positions. HEADS_AND_HALVES: heads, keys and values splice apart.
+    # MOVED_KEYS: keys can be rotated to other positions. HEADS_AND_HALVES: heads, keys and values splice apart.
     capabilities: tuple[str, ...] = ()
     # For each capability that is absent, the cause.
     lacks: dict[str, str] = field(default_factory=dict, hash=False)
@@ -27,7 +27,7 @@ class Proof:
 
 @dataclass(frozen=True)
 class LayerCache:
-    """What one layer keeps of each token. `turning` is `None` if that holds no rotary position.
+    """What one layer keeps of each token. `rope` is `None` if that holds no rotary position.
 
     In a hybrid, a layer may have no `heads`, and may have a recurrent `mixer`, for which each token's input is kept.
     """
@@ -35,7 +35,7 @@ class LayerCache:
     heads: int
     key_width: int
     value_width: int
-    turning: Turning | None = field(default=None, hash=False)
+    rope: Rope | None = field(default=None, hash=False)
     mixer: Mixer | None = field(default=None, hash=False)
 
     @property
@@ -96,9 +96,12 @@ class Architecture:
 
     def shapes_read(self, layer: int) -> list[tuple[int, int]]:
         """The heads and width of each tensor that a read of `layer` gives."""
-        own = self.cache[layer]
-        pair = [(own.heads, own.key_width), (own.heads, own.value_width)] if own.heads else []
-        return [*pair, (1, self.hidden_size)] if own.mixer else pair
+        cached, shapes = self.cache[layer], []
+        if cached.heads:
+            shapes += [(cached.heads, cached.key_width), (cached.heads, cached.value_width)]
+        if cached.mixer:
+            shapes.append((1, self.hidden_size))
+        return shapes
 
     @property
     def layers(self) -> int:
@@ -120,15 +123,15 @@ class Architecture:
 
     def admit(self, state: State, room: int = 0) -> None:
         """Refuse a state, with `room` more tokens to come, that this model cannot hold."""
-        self._admit_own(state, room)
+        self._admit_without_sources(state, room)
         seen, waiting = set(), state.sources
         while waiting:
             if (source := waiting.pop()) not in seen:
                 seen.add(source)
-                self._admit_own(source)
+                self._admit_without_sources(source)
                 waiting += source.sources
 
-    def _admit_own(self, state: State, room: int = 0) -> None:
+    def _admit_without_sources(self, state: State, room: int = 0) -> None:
         length = state.first_position + len(state.ids) + room
         if length > self.context:
             cause = f" here, since {self.context_cause}" if self.context_cause else ""
@@ -166,14 +169,10 @@ class Architecture:
             raise KvspliceError(f"{what} needs at least one token.")
         _check_range("Token", (min(ids), max(ids)), self.vocabulary)
 
-    def turnings(self) -> list[Turning | None]:
+    def ropes(self) -> list[Rope | None]:
         """How each layer's keys are moved. Refuses a model on which that is not proved."""
         self._require(MOVED_KEYS, "cached keys cannot be moved")
-        return [layer.turning for layer in self.cache]
-
-    def rotary_frequencies(self) -> list[tuple[float, ...]]:
-        """Per layer, empty where it has none. Refuses as `turnings` does."""
-        return [turning["frequencies"] if turning else () for turning in self.turnings()]
+        return [layer.rope for layer in self.cache]
 
     def _admit_part(self, part: Part) -> None:
         _check_range("Layer", part.layers, self.layers)

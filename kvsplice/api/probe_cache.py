@@ -13,8 +13,8 @@ from kvsplice.api.conversation import Conversation
 from kvsplice.api.questions import Asking, answer_all
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.execution.passes import restore
-from kvsplice.interventions.queries import CacheRead, RecurrentRead
+from kvsplice.interventions.execution.caches import set_recurrent_states
+from kvsplice.interventions.queries import CacheRead, SnapshotRead
 from kvsplice.interventions.states import State
 
 
@@ -60,7 +60,7 @@ def batched_inputs(engine: Engine, probed: Sequence[tuple[Conversation, str | No
 
     def reading(state: State) -> Asking[Any]:
         length = len(state.ids) - new
-        recurrent = [RecurrentRead(state, length)] if model.mixers else []
+        recurrent = [SnapshotRead(state, length)] if model.mixers else []
         return Asking([CacheRead(state, range(length), model.kv_layers), *recurrent], tuple)
 
     def stacked(tensors: Sequence[Tensor]) -> Tensor:
@@ -74,7 +74,9 @@ def batched_inputs(engine: Engine, probed: Sequence[tuple[Conversation, str | No
         cache.update(keys, values, layer)
     for layer in model.mixers:
         held = [row[1][layer] for row in rows]
-        restore(cache.layers[layer], {name: torch.cat([own[name] for own in held]) for name in held[0]}, width - new)
+        set_recurrent_states(
+            cache.layers[layer], {name: torch.cat([own[name] for own in held]) for name in held[0]}, width - new
+        )
     device = cache.layers[model.kv_layers[0]].keys.device
     lengths = torch.tensor([[len(state.ids)] for state in states], device=device)
     return {

@@ -21,14 +21,12 @@ from kvsplice.interventions.queries import (
     Generate,
     Generation,
     Query,
-    RecurrentRead,
     Score,
-    TopTokens,
+    SnapshotRead,
     choice,
 )
-from kvsplice.interventions.states import Held, Span, State
+from kvsplice.interventions.states import Held, Ids, Span, State
 from kvsplice.transcripts.policies import KEEP_ALL, NOTE, RECOMPUTE, Served
-from kvsplice.transcripts.rendering import shared
 from kvsplice.transcripts.transcript import Transcript
 
 Rounds = Generator[list[Query], Mapping[Query, Any], None]
@@ -36,7 +34,7 @@ Rounds = Generator[list[Query], Mapping[Query, Any], None]
 
 
 # About how much of a case's work each of its rounds is.
-_ROUND_SHARES = (0.25, 0.5, 0.25)
+_ROUND_SHARES = (0.4, 0.6)
 
 
 class Lacking(NamedTuple):
@@ -77,7 +75,7 @@ class CaseWork:
         return sum(len(state.ids) for state in {served.state for served in self._served.values()})
 
     def rounds(self, lacking: Lacking, records: AuditRows, *, hold: bool) -> Rounds:
-        """Write the reference, check each stale state against it in one pass, and decode from where they part.
+        """Write the reference answer, and then each stale state's, with the reference as its draft.
 
         With `hold`, the stale states' K/V are kept, so that `left` does not lead back through the whole log.
         """
@@ -91,41 +89,28 @@ class CaseWork:
 
         def store(answers: Mapping[State, Generation]) -> None:
             ready = {policy: served.pop(policy) for policy in list(served) if served[policy].state in answers}
-            records.add_answers([self._row(p, own, answers[own.state], answered) for p, own in ready.items()])
+            rows = [self._row(policy, cache, answers[cache.state], answered) for policy, cache in ready.items()]
+            records.add_answers(rows)
 
         store({self._fresh: reference} if writing else {})
-        checks = {own.state: self._check(own.state, reference) for own in served.values() if own.stale}
+        stale_states = dict.fromkeys(by_policy.state for by_policy in served.values() if by_policy.stale)
+        generations = {state: self._generate(state, draft=reference.ids) for state in stale_states}
+        scores = [query for by_policy in served.values() for query in self._scores(by_policy.state)]
         probes = [asked for key, policies in lacking.probes.items() for asked in self._ask(*key, policies)]
-        reads = {own.state: self._reads(own.state) for own in self._served.values() if hold and own.stale}
-        scores = (query for own in served.values() for query in self._scores(own.state))
-        answered |= yield [*checks.values(), *scores, *(probe.query for probe in probes), *chain(*reads.values())]
+        to_hold = [by_policy.state for by_policy in self._served.values() if hold and by_policy.stale]
+        reads = {state: self._reads(state) for state in to_hold}
+        answered |= yield [*generations.values(), *scores, *(probe.query for probe in probes), *chain(*reads.values())]
 
-        starts = {state: self._start(check, answered[check]) for state, check in checks.items()}
-        unended = {state: self._generate(state, start.ids) for state, start in starts.items() if start.truncated}
-        rests = {state: rest for state, rest in unended.items() if rest.max_tokens > 0}
-        store({own.state: starts.get(own.state, reference) for own in served.values() if own.state not in rests})
+        written = {state: answered[generation] for state, generation in generations.items()}
+        store({by_policy.state: written.get(by_policy.state, reference) for by_policy in served.values()})
         records.folder.add(PROBE_ROWS, [self._probe_row(probe, answered[probe.query]) for probe in probes])
-        decoded = yield [*rests.values()]
+        held = {state: _holding(state, *(answered[read] for read in queries)) for state, queries in reads.items()}
+        for policy, by_policy in self._served.items():
+            self._served[policy] = replace(by_policy, state=held.get(by_policy.state, by_policy.state))
 
-        store(
-            {state: replace(decoded[rest], ids=starts[state].ids + decoded[rest].ids) for state, rest in rests.items()}
-        )
-        held = {state: _holding(state, *(answered[read] for read in own)) for state, own in reads.items()}
-        self._served = {p: replace(own, state=held.get(own.state, own.state)) for p, own in self._served.items()}
-
-    def _cap(self, state: State) -> int:
-        return min(self._max_tokens, self._chat.checkpoint.architecture.context - len(state.ids))
-
-    def _generate(self, state: State, written: tuple[int, ...] = ()) -> Generate:
-        return Generate(state, self._cap(state) - len(written), self._prepared.replies.stops, written=written)
-
-    def _check(self, state: State, reference: Generation) -> TopTokens:
-        return TopTokens(state, reference.ids[: self._cap(state) - 1])
-
-    def _start(self, check: TopTokens, tops: tuple[int, ...]) -> Generation:
-        """As much of the state's own answer as the check shows. It counts as `truncated` unless it has ended."""
-        own = tops[: shared(tops, check.ids) + 1]
-        return Generation(own[:-1], False) if own[-1] in self._prepared.replies.stops else Generation(own, True)
+    def _generate(self, state: State, draft: Ids = ()) -> Generate:
+        cap = min(self._max_tokens, self._chat.checkpoint.architecture.context - len(state.ids))
+        return Generate(state, cap, self._prepared.replies.stops, draft=draft)
 
     def _scores(self, state: State) -> tuple[Divergence, Score]:
         choices = tuple(self._prepared.choices.values())
@@ -133,7 +118,7 @@ class CaseWork:
 
     def _reads(self, state: State) -> list[Query]:
         layers = tuple(range(self._chat.checkpoint.architecture.layers))
-        carried = (RecurrentRead(carry.source, len(carry.source.ids)) for carry in state.carries)
+        carried = (SnapshotRead(carry.source, len(carry.source.ids)) for carry in state.carries)
         return [CacheRead(state, range(len(state.ids)), layers), *carried]
 
     def _row(self, policy: str, served: Served, answer: Generation, answered: Mapping[Query, Any]) -> AnswerRow:

@@ -91,7 +91,7 @@ class PreparedCase:
         for state in (served.state for served in self.served(policies).values()):
             architecture.admit(state, self._room)
             if any(span.rotate and span.start != span.source_start for span in state.spans):
-                architecture.turnings()
+                architecture.ropes()
 
     def describe(self, lineage: str | None = None) -> CaseRow:
         transcript, pieces = self.transcript, self._chat.pieces

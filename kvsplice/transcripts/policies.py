@@ -131,7 +131,7 @@ def serve(policy: str, transcript: Transcript, cache: Cache | None = None, *, ro
     spans = tuple(Span(block.visible, block.length, held, block.cached, rotate=rotate) for block in kept)
     stale = [(block.visible, block.visible_end) for block in kept]
     if right < prefix:
-        spans, stale = held.start(prefix).spans + spans, [(right, prefix), *stale]
+        spans, stale = held.prefix(prefix).spans + spans, [(right, prefix), *stale]
     return Served(State(visible, spans), stale, prefix + sum(block.length for block in kept))
 
 
@@ -147,13 +147,13 @@ def cache_left(policy: str, served: Served, earlier: Transcript, later: Transcri
         kept = Prefix.similarity(served.state.ids, later.cached)
         reply = later.cached[kept:]
     right = served.stale[0][0]
-    return Cache(served.state.start(kept).then(reply), right) if right < kept else None
+    return Cache(served.state.prefix(kept).then(reply), right) if right < kept else None
 
 
 def _not_rewound(transcript: Transcript, held: State, right: int) -> Served:
     """K/V are cut back to the common prefix, and all after it is encoded on the state in which the cache ended."""
     visible, prefix = transcript.visible, transcript.identical
-    start, rewinds = held.start(prefix), prefix < len(held.ids)
+    start, rewinds = held.prefix(prefix), prefix < len(held.ids)
     # A reply only ever replaces what follows the body, so nothing goes back to a state from before such an edit.
     carries = () if rewinds and prefix < transcript.body else start.carries
     carries += (Carry(prefix, held),) * rewinds
@@ -168,7 +168,7 @@ def _with_note(served: Served, transcript: Transcript) -> Served:
     if not stale:
         return Served(State(transcript.visible), [], transcript.identical)
     lost = sum(end - max(start, cut) for start, end in served.stale if end > cut)
-    return Served(served.state.start(cut).then(transcript.noted[cut:]), stale, served.reused - lost)
+    return Served(served.state.prefix(cut).then(transcript.noted[cut:]), stale, served.reused - lost)
 
 
 def _read_policy(text: str) -> str:

@@ -1,8 +1,8 @@
 """The splice checks pass on a right splice, and notice one that does nothing."""
 
 import pytest
-from kvsplice.interventions import splice
 from kvsplice.interventions.checks import measure_splice
+from kvsplice.interventions.execution import interpreter
 
 from tests.engine.bench import TOLERANCE, VISIBLE, slow
 from tests.tiny import FAMILIES
@@ -27,6 +27,6 @@ def test_a_right_splice_passes(bench, family, options):
 
 def test_a_splice_that_does_nothing_fails(bench, monkeypatch):
     model = bench()
-    monkeypatch.setattr(splice, "overwrite", lambda run, step: None)
+    monkeypatch.setattr(interpreter, "overwrite", lambda run, step: None)
     measured = measure_splice(model.engine(), model.chat)
     assert min(measured[name] for name in ("whole_pass", "span_to_source", "span_layer_0", "moved_keys")) > VISIBLE

@@ -4,7 +4,7 @@ import nnsight
 import pytest
 import torch
 from kvsplice.interventions import splice
-from kvsplice.interventions.execution import drafting, passes
+from kvsplice.interventions.execution import interpreter, speculation
 from kvsplice.interventions.queries import CacheDistance, Closing, Divergence, Generate
 from kvsplice.interventions.states import Part, Span, State, with_stale_reply
 from transformers import AutoModelForCausalLM
@@ -24,13 +24,17 @@ def move_to(monkeypatch):
         gpus, sandboxed = SETUPS[setup]
         module = AutoModelForCausalLM.from_pretrained(folder, attn_implementation=attention).requires_grad_(False)
         spread(module, gpus)
-        model, mode, execute = nnsight.NNsight(sandbox(module) if sandboxed else module), PretendGpus(), splice.execute
+        model, mode, execute = (
+            nnsight.NNsight(sandbox(module) if sandboxed else module),
+            PretendGpus(),
+            interpreter.execute,
+        )
 
         def on_gpus(_, job, *options):
             with mode:
                 return execute(model, job)
 
-        monkeypatch.setattr(splice, "execute", on_gpus)
+        monkeypatch.setattr(interpreter, "execute", on_gpus)
         return mode
 
     return move
@@ -86,11 +90,11 @@ def test_scoring_decoding_and_every_kind_of_span(bench, move_to, family, setup):
     assert max(map(len, mode.uploads)) == 2
 
 
-@pytest.mark.parametrize("caller", [passes, drafting])
+@pytest.mark.parametrize("caller", [splice, speculation])
 def test_behind_a_sandbox_the_cache_has_to_follow_the_pass(bench, move_to, monkeypatch, caller):
     model = bench()
     move_to(model.checkpoint.name, "two-sandboxed")
-    monkeypatch.setattr(caller, "movable", lambda cache: None)
+    monkeypatch.setattr(caller, "movable_tensors", lambda cache: None)
     with pytest.raises(RuntimeError, match="same device in cat"):
         model.engine().run(every_query(model))
 

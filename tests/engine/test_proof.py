@@ -7,7 +7,7 @@ import torch
 from kvsplice.interventions import splice
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.execution import masks, passes
+from kvsplice.interventions.execution import interpreter, masks, rope
 from kvsplice.interventions.models.admission import admit
 from kvsplice.interventions.models.proof import trial
 from kvsplice.interventions.queries import Generate
@@ -33,7 +33,7 @@ def small(model_type="llama", **settings):
 def test_a_model_whose_window_the_engine_ignores_is_refused(tiny, family, monkeypatch):
     config = AutoConfig.from_pretrained(tiny(family))
     monkeypatch.setattr(trial, "PROVED", {})
-    monkeypatch.setattr(passes, "attention_masks", lambda distance, _, dtype: masks.additive(distance >= 0, dtype))
+    monkeypatch.setattr(splice, "attention_masks", lambda distance, _, dtype: masks.additive(distance >= 0, dtype))
     with pytest.raises(KvspliceError, match=r"cannot be spliced: .* nats on a text longer than its attention windows"):
         admit(config, family)
 
@@ -45,17 +45,17 @@ def test_a_window_that_the_engine_has_no_mask_for_is_refused():
 
 
 def test_a_splice_that_does_nothing_is_refused(unproved, monkeypatch):
-    monkeypatch.setattr(splice, "overwrite", lambda run, step: None)
+    monkeypatch.setattr(interpreter, "overwrite", lambda run, step: None)
     with pytest.raises(KvspliceError, match="nats on a spliced span"):
         admit(small(), "x")
 
 
 def test_keys_that_are_moved_wrongly_cost_only_that_capability(unproved, monkeypatch):
-    monkeypatch.setattr(splice, "turned", lambda keys, moves, turning: keys)
+    monkeypatch.setattr(rope, "rotated", lambda keys, moves, layout: keys)
     architecture = admit(small(), "x")
     assert architecture.proof.capabilities == ("heads_and_halves",)
     with pytest.raises(KvspliceError, match=r"cannot be moved: .* nats on a span whose keys were moved"):
-        architecture.turnings()
+        architecture.ropes()
 
 
 @pytest.mark.parametrize("model_type", ["mamba", "mamba2", "rwkv"])

@@ -27,8 +27,8 @@ def test_shipped_code_imports_only_what_older_servers_allow(module):
 
 def test_an_unknown_step_is_an_error(bench):
     job = Plan(bench().architecture).job(bench().backend.limits)
-    with pytest.raises(ValueError, match="unknown step 'steer'"):
-        bench().backend.execute({**job, "steps": [{"op": "steer", "reads": [0, 0]}]})
+    with pytest.raises(ValueError, match="unknown step 'twist'"):
+        bench().backend.execute({**job, "steps": [{"op": "twist", "reads": [0, 0]}]})
 
 
 def test_a_cache_with_other_heads_than_the_config_is_not_spliced_by_head(bench):

@@ -58,7 +58,7 @@ def test_no_packing_or_choice_of_snapshots_changes_an_answer(hybrid, family):
     states = [State(tuple(draw.choices(range(10, 200), k=12)))]
     for _ in range(12):
         base, source = draw.choice(states), draw.choice(states)
-        start = base.start(draw.randint(1, len(base.ids)))
+        start = base.prefix(draw.randint(1, len(base.ids)))
         begin = draw.randrange(len(source.ids))
         span = Span(len(start.ids), draw.randint(0, len(source.ids) - begin), source, begin)
         ids = (
@@ -86,8 +86,8 @@ def test_a_shared_prefix_is_encoded_once_and_its_states_are_counted(hybrid):
     prefix = tuple(range(10, 110))
     plan = Plan(model.architecture, [Generate(State((*prefix, last, 7)), 2, ()) for last in range(10, 40)])
     job = plan.job(model.engine().limits)
-    assert sum(len(step["ids"]) for step in job["steps"] if step["op"] == "encode") == len(prefix) + 30
-    assert sum(len(step["reads"]) for step in job["steps"] if step["op"] == "recall") == len(prefix) + 30
+    assert sum(len(step["ids"]) for step in job["steps"] if step["op"] == "prefill") == len(prefix) + 30
+    assert sum(len(step["reads"]) for step in job["steps"] if step["op"] == "take_snapshots") == len(prefix) + 30
     # Two layers, each with a convolution of 64 channels over 4 tokens, and 4 heads of 8 by 8.
     assert (state := model.architecture.recurrent_bytes.state) == 2 * (64 * 4 + 4 * 8 * 8) * 4
     sizes = (job_bytes(model.architecture, "float32", {**job, "snapshots": count}) for count in (job["snapshots"], 0))
@@ -98,11 +98,11 @@ def test_a_shared_prefix_is_encoded_once_and_its_states_are_counted(hybrid):
 def test_an_engine_that_packs_branches_into_one_row_is_refused(tiny, family, monkeypatch):
     def in_one_row(run, step):
         for layer, mixer in run["mixers"].items():
-            run["inputs"][layer][0][step["writes"]] = mixer["norm"].output[0][step["kept"]]
+            run["bank"][layer]["inputs"][0][step["writes"]] = mixer["norm"].output[0]
 
     config = AutoConfig.from_pretrained(tiny(family, real=""))
     monkeypatch.setattr(trial, "PROVED", {})
-    monkeypatch.setattr(splice, "mix_by_path", in_one_row)
+    monkeypatch.setattr(splice, "run_recurrent_layers", in_one_row)
     with pytest.raises(KvspliceError, match="nats on a short text in a packed pass"):
         admit(config, family)
 

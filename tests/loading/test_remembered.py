@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from kvsplice.interventions import splice
+from kvsplice.interventions.execution import interpreter
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 from kvsplice.interventions.models.proof import trial
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -89,7 +89,7 @@ def test_check_runs_both_anew_and_a_failure_is_not_forgotten(tiny, tested, monke
 def test_a_proof_that_fails_anew_is_not_relied_on_afterwards(tiny, monkeypatch):
     monkeypatch.setattr(trial, "PROVED", {})
     load(tiny("plain"))
-    monkeypatch.setattr(splice, "overwrite", lambda *_: None)
+    monkeypatch.setattr(interpreter, "overwrite", lambda *_: None)
     assert "cannot be spliced" in invoke("check", "--model", tiny("plain"), code=1).stderr
     with pytest.raises(kvsplice.KvspliceError, match="cannot be spliced"):
         load(tiny("plain"))
@@ -101,7 +101,7 @@ def test_a_model_that_the_user_hands_over_is_always_tested(tiny, tested, monkeyp
     for _ in range(2):
         kvsplice.load(module, tokenizer=tokenizer)
     assert tested == ["checks"] * 2
-    monkeypatch.setattr(splice, "overwrite", lambda *_: None)
+    monkeypatch.setattr(interpreter, "overwrite", lambda *_: None)
     with pytest.raises(kvsplice.KvspliceError, match="cannot be spliced"):
         kvsplice.load(module, tokenizer=tokenizer)
 

@@ -133,7 +133,7 @@ def test_a_dry_run_bounds_the_work_and_touches_nothing(tiny, tmp_path, monkeypat
     invoke(*command)
     request.getfixturevalue("no_weights")
     cost = as_json(*command, "--out", tmp_path / "dry", "--dry-run")
-    encoded = sum(len(step["ids"]) for job in jobs for step in job["steps"] if step["op"] == "encode")
+    encoded = sum(len(step["ids"]) for job in jobs for step in job["steps"] if step["op"] == "prefill")
     assert encoded <= cost["encoded_tokens"] <= 1.1 * encoded
     assert not (tmp_path / "dry").exists()
     assert as_json(*command, "--dry-run")["jobs"] == 0

@@ -22,17 +22,45 @@ from kvsplice.interventions.backends.ndif.service import Service
 from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.engine import SILENT, Listener
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError, first_line
-from kvsplice.interventions.execution import decoding, drafting, guessing, masks, passes, reading, recurrence, writing
-from kvsplice.interventions.execution.passes import traced, with_kv
+from kvsplice.interventions.execution import (
+    caches,
+    decoding,
+    interpreter,
+    layout,
+    masks,
+    partial,
+    reading,
+    recurrence,
+    rope,
+    rows,
+    snapshots,
+    speculation,
+)
+from kvsplice.interventions.execution.caches import kv_layers_of
+from kvsplice.interventions.execution.interpreter import execute
 from kvsplice.interventions.job import Job, Output
 from kvsplice.interventions.limits import DTYPE_BYTES
 from kvsplice.interventions.models.checkpoint import Checkpoint
-from kvsplice.interventions.splice import execute
+from kvsplice.interventions.splice import trace
 from nnsight.schema.request import RequestModel
 from nnsight.tracing.backend import Backend
 from transformers import AutoModelForImageTextToText
 
-SHIPPED_MODULES = (splice, decoding, drafting, guessing, masks, passes, reading, recurrence, writing)
+SHIPPED_MODULES = (
+    splice,
+    caches,
+    decoding,
+    interpreter,
+    layout,
+    masks,
+    partial,
+    reading,
+    recurrence,
+    rope,
+    rows,
+    snapshots,
+    speculation,
+)
 
 
 class RemoteBackend:
@@ -138,8 +166,8 @@ def inspection_payload(model: Any, empty_job: Job, needs_eager: bool) -> bytes:
     with model.session(backend=serializer):
         facts = nnsight.save({"dtype": execute(model, empty_job)["dtype"]})
         zero = torch.zeros(1, 1, dtype=torch.long)
-        seen = traced(model, {"input_ids": zero, "position_ids": zero, "output_attentions": needs_eager})
-        layers = with_kv(seen["cache" if "cache" in seen else "past_key_values"])
+        seen = trace(model, {"input_ids": zero, "position_ids": zero, "output_attentions": needs_eager})
+        layers = kv_layers_of(seen["cache" if "cache" in seen else "past_key_values"])
         facts["heads"] = max(layer.keys.shape[1] for layer in layers.values())
         # Only eager attention returns its weights. The config would not tell: a sandbox has its own.
         facts["eager"] = any(weights is not None for weights in seen.get("attentions") or ())

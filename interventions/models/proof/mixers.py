@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.execution.passes import states_in
+from kvsplice.interventions.execution.caches import recurrent_states_of
 from kvsplice.interventions.job import Mixer
 from kvsplice.interventions.models.architecture import RecurrentBytes
 from torch.overrides import TorchFunctionMode
@@ -19,7 +19,11 @@ _LIVE_TENSORS = 8
 
 
 def recurrent_layers(cache: Any) -> list[int]:
-    return [index for index, layer in enumerate(cache.layers) if hasattr(layer, "conv_states") and states_in(layer)]
+    return [
+        index
+        for index, layer in enumerate(cache.layers)
+        if hasattr(layer, "conv_states") and recurrent_states_of(layer)
+    ]
 
 
 def locate_mixers(model: Any, layers: list[int]) -> dict[int, Mixer]:
@@ -60,7 +64,7 @@ def recurrent_bytes(skeleton: Any, mixers: dict[int, Mixer]) -> RecurrentBytes:
         with torch.no_grad(), _Largest() as largest:
             mixer(torch.empty(1, length, text.hidden_size, device="meta"), cache)
         work.append(_LIVE_TENSORS * largest.bytes)
-    state = sum(state.nbytes for state in states_in(cache.layers[layer]).values())
+    state = sum(state.nbytes for state in recurrent_states_of(cache.layers[layer]).values())
     return RecurrentBytes(len(mixers) * state, work[0], work[1] // _LONG_TEXT)
 
 

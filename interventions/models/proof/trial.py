@@ -8,11 +8,11 @@ from typing import Any
 
 import nnsight
 import torch
-from kvsplice.interventions import splice
 from kvsplice.interventions.backends.optional_kernels import optional_kernels, without_kernels
 from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.execution.passes import with_kv
+from kvsplice.interventions.execution import interpreter
+from kvsplice.interventions.execution.caches import kv_layers_of
 from kvsplice.interventions.limits import GIB, Limits
 from kvsplice.interventions.models.architecture import HEADS_AND_HALVES, MOVED_KEYS, Architecture, LayerCache, Proof
 from kvsplice.interventions.models.proof.mixers import locate_mixers, recurrent_layers
@@ -25,7 +25,7 @@ from kvsplice.interventions.models.proof.reading import (
     mask_forms,
 )
 from kvsplice.interventions.models.proof.reference import HybridReference, Reference
-from kvsplice.interventions.models.proof.rotary import find_turnings
+from kvsplice.interventions.models.proof.rotary import find_ropes
 from kvsplice.interventions.models.proof.shrinking import CHUNK, VOCABULARY, WINDOW, random_model, shrink
 from kvsplice.interventions.queries import Closing, Generate, Generation, Query, Score
 from kvsplice.interventions.states import Ids, State, with_stale_reply
@@ -62,7 +62,10 @@ def _try(model: Any) -> Findings:
     comparisons = Comparisons(model)
     at_zero = comparisons.reference.cache_of(_TOKEN)
     mixers = locate_mixers(model, recurrent_layers(at_zero)) if comparisons.is_hybrid else {}
-    shapes = {i: (kv.keys.shape[1], kv.keys.shape[3], kv.values.shape[3]) for i, kv in with_kv(at_zero).items()}
+    shapes = {
+        index: (layer.keys.shape[1], layer.keys.shape[3], layer.values.shape[3])
+        for index, layer in kv_layers_of(at_zero).items()
+    }
     if not shapes or (len(shapes) < len(at_zero.layers) and not mixers):
         raise KvspliceError("its layers do not all keep per-token keys and values, or a state that the engine knows")
     cache = tuple(LayerCache(*shapes.get(i, (0, 0, 0)), mixer=mixers.get(i)) for i in range(len(at_zero.layers)))
@@ -97,8 +100,8 @@ def _find_masks(model: Any, comparisons: Comparisons, cache: tuple[LayerCache, .
 
 def _with_moved_keys(model: Any, comparisons: Comparisons, findings: Findings, at_zero: Any) -> Findings:
     position = min(_FAR_POSITION, context_limit(model.config.get_text_config())[0] - 1)
-    turnings = find_turnings(model, at_zero, comparisons.reference.cache_of(_TOKEN, position), position)
-    cache = tuple(replace(layer, turning=turning) for layer, turning in zip(findings.cache, turnings, strict=True))
+    ropes = find_ropes(model, at_zero, comparisons.reference.cache_of(_TOKEN, position), position)
+    cache = tuple(replace(layer, rope=rope) for layer, rope in zip(findings.cache, ropes, strict=True))
     gap = comparisons.moved_keys(describe(model, Findings(findings.masks, cache, Proof(capabilities=(MOVED_KEYS,)))))
     _require_close(gap, comparisons.tolerance)
     return Findings(findings.masks, cache, Proof({**findings.proof.gaps, MOVED_KEYS: gap.nats}))
@@ -177,7 +180,7 @@ class Comparisons:
 
     def _run(self, architecture: Architecture, queries: list[Query], **limits: Any) -> list[Any]:
         plan = Plan(architecture, queries)
-        return plan.answers(splice.execute(self._model, plan.job(Limits("float32", GIB, **limits))))
+        return plan.answers(interpreter.execute(self._model, plan.job(Limits("float32", GIB, **limits))))
 
 
 def _gap(ours: tuple[float, ...] | torch.Tensor, theirs: torch.Tensor) -> float:

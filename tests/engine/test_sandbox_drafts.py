@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from kvsplice.interventions.execution import drafting
+from kvsplice.interventions.execution import speculation
 from kvsplice.interventions.queries import Closing, Generate
 from kvsplice.interventions.states import State, with_stale_reply
 
@@ -40,7 +40,7 @@ def test_drafts_give_the_same_generations(bench, family):
 
 @pytest.mark.parametrize("wrong", [0.2, 1])
 def test_a_wrong_draft_changes_nothing(bench, monkeypatch, wrong):
-    model, generated, generator = bench(), drafting.generated, random.Random(0)
+    model, generated, generator = bench(), speculation.generated, random.Random(0)
 
     def spoiled(run, inputs):
         return (
@@ -50,7 +50,7 @@ def test_a_wrong_draft_changes_nothing(bench, monkeypatch, wrong):
             % 100
         )
 
-    monkeypatch.setattr(drafting, "generated", spoiled)
+    monkeypatch.setattr(speculation, "generated", spoiled)
     queries = generations(model)
     assert_same(Socket(model.checkpoint, "float32").engine.run(queries), model.engine().run(queries))
 

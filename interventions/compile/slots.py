@@ -1,0 +1,42 @@
+"""Gives each stored token a slot in the bank, and each snapshot a place, reusing both after their last read.
+
+The schedule writes steps in which a token is known by its node's serial number. This renumbers them in place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from kvsplice.interventions.job import NO_SLOT, Step
+
+
+def assign_slots(steps: Sequence[Step]) -> int:
+    """The size of the bank of K/V. A token that no later step reads gets `NO_SLOT`."""
+    return _renumber(steps, read_fields=("reads", "replayed", "spare"), written_fields=("writes", "spare"))
+
+
+def assign_snapshots(steps: Sequence[Step]) -> int:
+    """The size of the bank of snapshots. Each gets a place, since `NO_SLOT` there is the state before any token."""
+    return _renumber(steps, read_fields=("starts", "snapshots"), written_fields=("snapshots",))
+
+
+def _renumber(steps: Sequence[Any], read_fields: tuple[str, ...], written_fields: tuple[str, ...]) -> int:
+    def serials_in(step: Any, fields: tuple[str, ...]) -> list[int]:
+        return [serial for field in fields for serial in step.get(field, ()) if serial != NO_SLOT]
+
+    last_read = {serial: index for index, step in enumerate(steps) for serial in serials_in(step, read_fields)}
+    slots: dict[int, int] = {}
+    free: list[int] = []
+    size = 0
+    for index, step in enumerate(steps):
+        for serial in serials_in(step, written_fields):
+            if serial in last_read and serial not in slots:
+                slots[serial] = free.pop() if free else size
+                size = max(size, slots[serial] + 1)
+        read = dict.fromkeys(serials_in(step, read_fields))
+        assert read.keys() <= slots.keys(), "a step reads what no earlier step has written"
+        for field in {*read_fields, *written_fields} & step.keys():
+            step[field] = [slots.get(serial, NO_SLOT) for serial in step[field]]
+        free += [slots.pop(serial) for serial in read if last_read[serial] == index]
+    return size

@@ -1,0 +1,112 @@
+"""Runs a job's steps in order, on an nnsight model. Like `splice.py`, all of `execution/` is shipped to NDIF."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from kvsplice.interventions.execution.decoding import decode
+from kvsplice.interventions.execution.layout import find_layout, find_mixers, require_shapes
+from kvsplice.interventions.execution.partial import overwrite_part, steer
+from kvsplice.interventions.execution.reading import cache_distance, divergence, read_cache
+from kvsplice.interventions.execution.rope import rotate_keys
+from kvsplice.interventions.execution.snapshots import load_snapshot, read_snapshot, take_snapshots
+from kvsplice.interventions.splice import overwrite, prefill
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from kvsplice.interventions.execution.state import CacheLayout, Execution
+    from kvsplice.interventions.job import Job, LoadCache, Output, Report
+
+
+def execute(model: Any, job: Job, report: Report | None = None, unobserved: Callable[[], Any] | None = None) -> Output:
+    """Run a job, and return what its steps have read.
+
+    Args:
+        model: an nnsight model, here or on a server.
+        report: hears of each answer that is ready before the job ends.
+        unobserved: opens a context round the passes over idle tokens, which belong to no conversation.
+    """
+    unobserved = unobserved or torch.no_grad
+    operations: dict[str, Any] = {
+        "prefill": prefill,
+        "overwrite": overwrite,
+        "rotate_keys": rotate_keys,
+        "overwrite_part": overwrite_part,
+        "steer": steer,
+        "load_cache": load_cache,
+        "read_cache": read_cache,
+        "cache_distance": cache_distance,
+        "load_snapshot": load_snapshot,
+        "read_snapshot": read_snapshot,
+    }
+    with torch.no_grad():
+        with unobserved():
+            layout = find_layout(model, job["mixers"])
+        run = begin(model, layout, job, report)
+        for step in job["steps"]:
+            if step["op"] in operations:
+                operations[step["op"]](run, step)
+            elif step["op"] == "take_snapshots":
+                with unobserved():
+                    take_snapshots(run, step)
+            elif step["op"] != "decode":
+                raise ValueError(f"unknown step {step['op']!r}")
+        for name, reference in job["divergences"]:
+            run["output"]["divergences"].append(divergence(run["distributions"][name], run["distributions"][reference]))
+
+        # Decoding takes longest, so all other answers are reported before it.
+        if report and job["generations"]:
+            report(run["output"], [])
+        for step in job["steps"]:
+            if step["op"] == "decode":
+                decode(run, step)
+    return run["output"]
+
+
+def begin(model: Any, layout: CacheLayout, job: Job, report: Report | None) -> Execution:
+    """A job's empty banks and output. Each bank has one place more than the job needs, which `NO_SLOT` indexes."""
+    require_shapes(layout, job["cache_shapes"])
+    bank = {
+        layer: {
+            name: sample.new_zeros(len(sample), job["slots"] + 1, sample.shape[2]) for name, sample in samples.items()
+        }
+        for layer, samples in layout["sample"].items()
+    }
+    snapshots = {
+        layer: {name: state.new_zeros(job["snapshots"] + 1, *state.shape[1:]) for name, state in states.items()}
+        for layer, states in layout["sample_states"].items()
+    }
+    output: Output = {
+        "dtype": str(layout["dtype"]).removeprefix("torch."),
+        "cache_name": layout["cache_name"],
+        "finite": True,
+        "traces": 0,
+        "scores": [0.0] * job["scores"],
+        "top_tokens": {},
+        "generations": [{"ids": [], "truncated": False, "log_probs": []} for _ in range(job["generations"])],
+        "divergences": [],
+        "distances": [],
+        "tensors": [None] * job["tensors"],
+    }
+    return {
+        "model": model,
+        "layout": layout,
+        "job": job,
+        "report": report,
+        "bank": bank,
+        "mixers": find_mixers(model, job["mixers"]),
+        "snapshots": snapshots,
+        "shares_memory": False,
+        "distributions": {},
+        "output": output,
+    }
+
+
+def load_cache(run: Execution, step: LoadCache) -> None:
+    """Put K/V that were computed earlier in their slots."""
+    slots, tokens = torch.tensor(step["writes"]), torch.tensor(step["tokens"])
+    for layer, held_tensors in enumerate(step["layers"]):
+        for tensor, held in zip(run["bank"].get(layer, {}).values(), held_tensors, strict=True):
+            tensor[:, slots] = held[:, tokens].to(tensor.device, tensor.dtype)
