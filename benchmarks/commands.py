@@ -19,7 +19,7 @@ from pydantic import BaseModel
 
 from benchmarks.table import Line, speedup
 from benchmarks.task import AGREEMENT, Gaps, task_of
-from kvsplice.store.run import Run
+from kvsplice.study.rows import Run
 
 ROOT = Path(__file__).resolve().parents[1]
 _LOAD = """

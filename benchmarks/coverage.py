@@ -9,7 +9,7 @@ from kvsplice.stats.bootstrap import mean
 from kvsplice.stats.rates import rate
 from scipy.special import ndtri
 
-from kvsplice.views.document import as_markdown, text_table
+from kvsplice.documents.document import as_markdown, text_table
 
 # How a question's own effect enters an item's contrast, as its original, edited and donor question.
 LOADINGS = {"none": (0, 0, 0), "adds": (1, 1, 1), "cancels": (1, 0, -1)}

@@ -32,9 +32,9 @@ from benchmarks.memory import measure_bed
 from benchmarks.random_model import QWEN3_8B, TOY, RandomHandle, save_qwen3
 from benchmarks.table import Line, print_table, speedup
 from benchmarks.task import AGREEMENT, task_of
-from kvsplice.handle import ModelHandle, ModelOptions
-from kvsplice.store.run import Run
-from kvsplice.tasks.beds import Experiment
+from kvsplice.runner.handle import ModelHandle, ModelOptions
+from kvsplice.study.rows import Run
+from kvsplice.study.task import Experiment
 
 _TESTS = {
     "The oracle, in float32": [f"engine/test_{name}.py" for name in ("cells", "moved", "partial", "guessing")],

@@ -24,8 +24,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.random_model import RandomHandle
 from benchmarks.table import Line, print_table
-from kvsplice.handle import STUDY_MODEL, ModelHandle, ModelOptions
-from kvsplice.tasks.beds import Experiment
+from kvsplice.runner.handle import STUDY_MODEL, ModelHandle, ModelOptions
+from kvsplice.study.task import Experiment
 
 
 def working_peak(work: Callable[[], object], device: str) -> int:

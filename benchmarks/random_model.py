@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
 
 from kvsplice import beds
-from kvsplice.handle import ModelHandle
+from kvsplice.runner.handle import ModelHandle
 
 QWEN3_8B = {
     "vocab_size": 151_936,

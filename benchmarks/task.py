@@ -11,7 +11,7 @@ from kvsplice.beds.items.item import REPLY_TOKENS, Item
 from kvsplice.interventions.models.chat import Chat
 from pydantic import BaseModel
 
-from kvsplice.store.run import Run
+from kvsplice.study.rows import Run
 
 _TEXT_TOKENS = 32
 # In nats. Rounding can tip a near tie, so two texts may part, but only where their tokens lay this close.

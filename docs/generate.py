@@ -19,20 +19,20 @@ from kvsplice.stats.estimate import Estimate
 from kvsplice.stats.ratios import share
 
 import kvsplice
-from kvsplice.analysis.results import BedResult, SweepResult
-from kvsplice.analysis.table_one import table_lines
-from kvsplice.analysis.verdicts import bed_results
-from kvsplice.audit.live import read_server_audit
+from kvsplice.audit.document import detail_table, harm_table
+from kvsplice.audit.live.document import comparison_table, findings
+from kvsplice.audit.live.result import read_server_audit
 from kvsplice.audit.summary import stored_summary
-from kvsplice.store.run import Run
-from kvsplice.views.audits import detail_table, harm_table
-from kvsplice.views.bed_tables import cut_table, overview
-from kvsplice.views.document import as_markdown, text_table
-from kvsplice.views.formats import with_interval
-from kvsplice.views.glossary import GLOSSARY
-from kvsplice.views.replays import comparison_table, findings
-from kvsplice.views.study import claims_table, table_one_document
-from kvsplice.views.sweeps import sweep_table
+from kvsplice.documents.document import as_markdown, text_table
+from kvsplice.documents.formats import with_interval
+from kvsplice.report.glossary import GLOSSARY
+from kvsplice.study.documents.bed_tables import cut_table, overview
+from kvsplice.study.documents.study import claims_table, table_one_document
+from kvsplice.study.documents.sweeps import sweep_table
+from kvsplice.study.results import BedResult, SweepResult
+from kvsplice.study.rows import Run
+from kvsplice.study.table_one import table_lines
+from kvsplice.study.verdicts import bed_results
 
 ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "results"

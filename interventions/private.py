@@ -1,4 +1,7 @@
-"""Every use of a private part of torch, transformers or nnsight. pyproject.toml bounds them to the tested versions.
+"""Every use of a private part of torch, transformers or nnsight.
+
+pyproject.toml bounds transformers and nnsight to the tested versions. torch has no upper bound, so a private operator
+of its is used only where it is found.
 
 One reliance cannot stand here, since it is shipped to servers: `splice.py` keeps nnsight from rebuilding
 a mask by passing an idle tensor.
@@ -22,10 +25,17 @@ HookTable = dict[int, Callable[..., Any]]
 
 
 def cpu_has_bf16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
+    if hasattr(torch.cpu, "get_capabilities"):
+        return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def has_onednn_linear() -> bool:
+    return bool(torch.backends.mkldnn.is_available()) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def onednn_linear(tokens: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    """Only where `has_onednn_linear`."""
     output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(tokens, weight, bias, "none", [], "")
     return output
 

@@ -112,7 +112,7 @@ def _obstacle(
 
 
 def _named(gates: list[GateOutcome]) -> str:
-    return f"the gate{'s' * (len(gates) != 1)} " + " and ".join(f'"{gate.name}"' for gate in gates)
+    return f"the gate{('s' if len(gates) != 1 else '')} " + " and ".join(f'"{gate.name}"' for gate in gates)
 
 
 def _outcomes(conditions: list[Condition], contrasts: Contrasts) -> tuple[bool, list[ConditionOutcome]]:

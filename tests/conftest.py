@@ -4,7 +4,7 @@ import os
 import pytest
 
 from tests.cli import invoke, on
-from tests.tiny import MissingSharedData, build
+from tests.tiny import build
 
 # The client's default host is the public service, which no test may reach.
 if os.environ.get("KVSPLICE_ISOLATED") != "1":
@@ -49,10 +49,7 @@ def tiny(tmp_path_factory):
     def folder(family, **options):
         key = repr((family, sorted(options.items())))
         if key not in folders:
-            try:
-                folders[key] = build(family, tmp_path_factory.mktemp("model") / f"tiny-{family}", **options)
-            except MissingSharedData as missing:
-                pytest.skip(str(missing))
+            folders[key] = build(family, tmp_path_factory.mktemp("model") / f"tiny-{family}", **options)
         return folders[key]
 
     return folder

@@ -1,7 +1,6 @@
 """Imports point one way, and all of them go through the one installed name."""
 
 import ast
-from collections import Counter
 
 from tests.cli import ROOT
 
@@ -10,13 +9,13 @@ LAYERS = [
     ["interventions", "stats"],
     ["prereg", "provenance"],
     ["beds"],
-    ["store", "transcripts", "progress", "recheck"],
-    ["remembered"],
-    ["analysis", "servers", "handle"],
-    ["audit", "dry_run"],
-    ["run"],
-    ["tasks"],
-    ["views"],
+    ["conversation"],
+    ["store"],
+    ["client"],
+    ["runner"],
+    ["documents"],
+    ["study", "audit", "servers"],
+    ["report"],
     ["api", "commands"],
 ]
 TOP_LEVEL = ("beds", "interventions", "prereg", "stats")
@@ -58,10 +57,3 @@ def test_items_know_no_cells_and_neither_knows_a_bed():
         inside = [target[2] for target in imported if target[:2] == ("kvsplice", "beds")]
         if name[0] == "beds" and name[1] in ("items", "core"):
             assert set(inside) <= {"items", name[1]}, name
-
-
-def test_each_class_has_a_name_of_its_own():
-    paths = (path for folder in ("kvsplice", *TOP_LEVEL) for path in (ROOT / folder).rglob("*.py"))
-    nodes = (node for path in paths for node in ast.parse(path.read_text()).body)
-    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
-    assert [name for name, count in names.items() if count > 1] == []

@@ -8,12 +8,12 @@ import pytest
 from kvsplice.beds.catalogue import BEDS, find_bed
 from rich.cells import cell_len
 
-from kvsplice.analysis.verdicts import bed_result
 from kvsplice.commands.bed import print_beds
-from kvsplice.views.document import text_table
-from kvsplice.views.plain import describe_cell
-from kvsplice.views.terminal import print_blocks, say
-from kvsplice.views.verdicts import explanation, verdict_lines
+from kvsplice.documents.document import text_table
+from kvsplice.documents.terminal import print_blocks, say
+from kvsplice.study.documents.plain import describe_cell
+from kvsplice.study.documents.verdicts import explanation, verdict_lines
+from kvsplice.study.verdicts import bed_result
 from tests.analysis.synthetic import build_run, cells
 from tests.cli import ROOT, as_json, invoke
 

@@ -4,15 +4,13 @@ import contextlib
 import copy
 import json
 import os
-import shutil
 from pathlib import Path
 
-from tests import real_templates
+from tests import qwen3, real_templates
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Where the engine runs. The oracle stays on the CPU.
 DEVICE = os.environ.get("KVSPLICE_TEST_DEVICE", "cpu")
-SHARED = Path(__file__).resolve().parents[2] / "shared"
 # Shorter than a probed conversation, yet long enough for a probe to see the reply.
 WINDOW = 48
 LONGROPE_SWITCH = 256
@@ -203,7 +201,7 @@ _OWN = {
     "smollm3": ("smollm3", "chatml", {**_GROUPED, "no_rope_layers": [1, 0, 1]}),
     "starcoder2": ("starcoder2", "chatml", _WINDOWED),
 }
-# The same, after the name of one of `real_templates`. "qwen3" takes its files from shared/qwen3.
+# The same, after the name of one of `real_templates`. "qwen3" has its real vocabulary.
 _OUTSIDE = {
     "qwen3": (None, "qwen3", None, _GROUPED),
     "qwen2": ("qwen2_5", *_OWN["qwen2_own"]),
@@ -228,10 +226,6 @@ FAMILIES, OUTSIDE_FAMILIES, HYBRIDS = tuple(_OWN), tuple(_OUTSIDE), tuple(_HYBRI
 WINDOWED = tuple(family for family, (_, _, settings) in _OWN.items() if WINDOW in settings.values())
 
 
-class MissingSharedData(Exception):
-    """The family needs tokenizer or template files that are not part of the repository."""
-
-
 def build(family, folder, *, template=True, real=None, seed=0, **overrides):
     """Save a float32 model in `folder`, with `overrides` applied to its (text) config.
 
@@ -249,11 +243,8 @@ def build(family, folder, *, template=True, real=None, seed=0, **overrides):
     else:
         template_name, model_type, vocabulary, settings = _OUTSIDE.get(family) or (None, *_OWN[family])
     if family == "qwen3":
-        own_template = shared("qwen3/chat_template.jinja").read_text()
-        for name in ("tokenizer.json", "tokenizer_config.json"):
-            shutil.copyfile(shared(f"qwen3/{name}"), folder / name)
-        base = json.loads(shared("qwen3/config.json").read_text())
-        del base["model_type"], base["torch_dtype"]
+        own_template, base = real_templates.template("qwen3"), qwen3.CONFIG
+        qwen3.save_tokenizer(folder)
     elif real:
         own_template, base = real_templates.template(real), save_real_tokenizer(real, folder)
     else:
@@ -273,7 +264,7 @@ def build(family, folder, *, template=True, real=None, seed=0, **overrides):
                 weight.uniform_(-4, -2) if name.endswith("A_log") else weight.zero_()
         model.save_pretrained(folder)
     if family == "qwen3":
-        shutil.copyfile(shared("qwen3/generation_config.json"), folder / "generation_config.json")
+        qwen3.save_generation_config(folder)
     _prove(folder)
     return folder
 
@@ -286,12 +277,6 @@ def _prove(folder):
 
     with contextlib.suppress(KvspliceError):
         admit(AutoConfig.from_pretrained(folder), folder.name)
-
-
-def shared(name):
-    if not (SHARED / name).exists():
-        raise MissingSharedData(f"shared/{name} is not beside the repository")
-    return SHARED / name
 
 
 def _config(model_type, settings):

@@ -185,7 +185,9 @@ class Analysis:
         label = f"{probe.name}: {cell.name} − {baseline.name}"
         label = label if isinstance(baseline, Cell) else f"{probe.name} − {baseline.name}, in {cell.name}"
         values = self.column(measure, probe, cell) - self.column(measure, *other)
-        self.mean(name, label + ", by answers" * (measure == "answers"), values, UNITS[measure], post_hoc=post_hoc)
+        self.mean(
+            name, label + (", by answers" if measure == "answers" else ""), values, UNITS[measure], post_hoc=post_hoc
+        )
         self.contrasts[name].flips = flips(self.signs(probe, cell, measure), self.signs(*other, measure))
         return values
 

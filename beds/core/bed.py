@@ -37,7 +37,7 @@ class Successor(NamedTuple):
     models: str = ""
 
     def __str__(self) -> str:
-        return f"By {self.bed}{f', for {self.models}' * bool(self.models)}: {self.why}."
+        return f"By {self.bed}{(f', for {self.models}' if self.models else '')}: {self.why}."
 
 
 @dataclass(frozen=True)

@@ -205,7 +205,7 @@ def _shown(cell: Any, as_written: Any) -> str:
         return unescape(value)
     if isinstance(value, bool):
         return str(value).upper()
-    plain = ("General", "@", *("0",) * isinstance(value, int))
+    plain = ("General", "@", *(("0",) if isinstance(value, int) else ()))
     if isinstance(value, int | float) and cell.number_format in plain:
         return f"{value:.15g}" if isinstance(value, float) else str(value)
     return UnknownText(f"cell {cell.coordinate} shows {value} in the format {cell.number_format!r}. {_RETYPE}")

@@ -62,7 +62,9 @@ def read_pool(path: Path, encoding: str = "utf-8", question_column: str | None =
         raise KvspliceError(f"{path} holds no questions.")
     if unused:
         named = ", ".join(repr(name[:40]) for name in list(unused)[:COLUMNS_NAMED])
-        remarks.append(f"these columns are only exported: {named}{' and more' * (len(unused) > COLUMNS_NAMED)}")
+        remarks.append(
+            f"these columns are only exported: {named}{(' and more' if len(unused) > COLUMNS_NAMED else '')}"
+        )
     return Pool(tuple(kept.values()), count - len(kept), tuple(f"In {path}, {remark}." for remark in remarks))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from kvsplice.interventions.backends.visible_attention import VisibleAttention
-from kvsplice.interventions.private import cpu_has_bf16, onednn_linear
+from kvsplice.interventions.private import cpu_has_bf16, has_onednn_linear, onednn_linear
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -34,7 +34,7 @@ def processor_name() -> str:
 @cache
 def _onednn_pays() -> bool:
     """torch multiplies float32 with MKL, which is as fast as oneDNN on Intel's CPUs and half as fast on AMD's."""
-    return torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available() and "AMD" in processor_name()
+    return torch.backends.mkl.is_available() and has_onednn_linear() and "AMD" in processor_name()
 
 
 def has_native(dtype: str) -> bool:
@@ -110,6 +110,6 @@ def _float32_linear(tokens: torch.Tensor, weight: torch.Tensor, bias: torch.Tens
     if len(tokens) < _VERY_FEW_TOKENS:
         product = (weight @ tokens.T).T
         return product if bias is None else product + bias
-    if not torch.backends.mkldnn.is_available():
+    if not has_onednn_linear():
         return functional.linear(tokens, weight, bias)
     return onednn_linear(tokens, weight, bias)

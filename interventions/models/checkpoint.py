@@ -111,8 +111,8 @@ def _open(source: Source, admitting: Admitting) -> Checkpoint:
 
 
 def _revision(source: Source, weights: Source, of_folder: Callable[[Path], str]) -> str:
-    own = source.revision(of_folder)
-    return own if weights == source else f"{own}+base:{weights.revision(of_folder)}"
+    revision = source.revision(of_folder)
+    return revision if weights == source else f"{revision}+base:{weights.revision(of_folder)}"
 
 
 def _is_quantised(config: Any, name: str) -> bool:

@@ -72,7 +72,9 @@ class ReplyFormat:
         def is_text(name: str, key: str) -> bool:
             functions = (tool.get("function", tool) for tool in tools or ())
             schemas = ((f.get("parameters") or {}).get("properties") or {} for f in functions if f.get("name") == name)
-            return any(isinstance(own := schema.get(key), dict) and own.get("type") == "string" for schema in schemas)
+            return any(
+                isinstance(field := schema.get(key), dict) and field.get("type") == "string" for schema in schemas
+            )
 
         # Where answers and calls are addressed alike, an answer's lead would pass for the start of a call.
         text = self._after_trace(text, prompt).lstrip().removeprefix(self._wrappings[0][0])

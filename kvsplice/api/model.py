@@ -14,12 +14,12 @@ from kvsplice.api.questions import Answer, WrittenAnswer, answer_all, forced_cho
 from kvsplice.api.state import Change, Draw, StaleState, applied, ask_each, make_states, require_own
 from kvsplice.beds.items.item import REPLY_TOKENS
 from kvsplice.beds.items.pool_reader import read_turns
-from kvsplice.handle import BorrowedHandle, ModelHandle, ModelOptions
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Surroundings, Turn
 from kvsplice.interventions.queries import Generation
 from kvsplice.prereg.tolerances import read_tolerances
-from kvsplice.tasks.beds import reply_query
+from kvsplice.runner.handle import BorrowedHandle, ModelHandle, ModelOptions
+from kvsplice.study.task import reply_query
 
 Probes = str | Sequence[str] | None
 Turns = Sequence[str] | Sequence[dict[str, str]]

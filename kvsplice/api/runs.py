@@ -11,29 +11,29 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic_core import to_jsonable_python
 
-from kvsplice.analysis.verdicts import stored_bed_result
 from kvsplice.api.arguments import checked
 from kvsplice.api.model import Model
-from kvsplice.audit.coverage import parts_of
 from kvsplice.audit.gate import MIN_TESTED, GateRule
 from kvsplice.audit.judge import Judge
+from kvsplice.audit.logs.case_file import DEFAULT_TURNS, cases_from
+from kvsplice.audit.logs.edits import EDITS
+from kvsplice.audit.logs.entries import LogEntry
 from kvsplice.audit.rows import AuditRows
+from kvsplice.audit.task import Audit
 from kvsplice.beds.catalogue import find_bed
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.items.pool_reader import choose_pool
 from kvsplice.beds.items.source import Sampling
+from kvsplice.conversation.messages import MAX_TOKENS
+from kvsplice.conversation.policies import policies_for
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.report.export import measurements_frame
+from kvsplice.report.parts import parts_of
 from kvsplice.store.folder import Folder
 from kvsplice.store.manifest import AuditSettings
-from kvsplice.store.run import Run
-from kvsplice.tasks.audit import Audit
-from kvsplice.tasks.beds import Experiment
-from kvsplice.transcripts.case_file import DEFAULT_TURNS, cases_from
-from kvsplice.transcripts.cases import MAX_TOKENS
-from kvsplice.transcripts.edits import EDITS
-from kvsplice.transcripts.logs import LogEntry
-from kvsplice.transcripts.policies import policies_for
-from kvsplice.views.export import measurements_frame
+from kvsplice.study.rows import Run
+from kvsplice.study.task import Experiment
+from kvsplice.study.verdicts import stored_bed_result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -129,7 +129,7 @@ def plot_bed(
     run: str | Path, bed: str, *, readout: str | None = None, contrasts: Sequence[str] = (), ax: Axes | None = None
 ) -> Axes:
     """Draw a stored bed's contrasts with their intervals. By default they are those in the primary one's unit."""
-    from kvsplice.views.report.bed_plots import draw_contrasts
+    from kvsplice.report.bed_plots import draw_contrasts
 
     stored = Run.read(Path(run).expanduser())
     _require_among("bed", [bed], stored.manifest.judged_beds)

@@ -16,10 +16,10 @@ from kvsplice.api.conversation import FRESH, Conversation
 from kvsplice.api.layout import Messages
 from kvsplice.api.questions import Answer, Asking, T, WrittenAnswer, answer_all, forced_choice, scored, written
 from kvsplice.beds.core.probes import THINKING_TOKENS
-from kvsplice.handle import ModelHandle
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.queries import Attention, CacheRead, Sampler
 from kvsplice.interventions.states import Held, Part, Vector
+from kvsplice.runner.handle import ModelHandle
 
 if TYPE_CHECKING:
     import pandas as pd

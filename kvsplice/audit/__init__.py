@@ -1,1 +1,1 @@
-"""Audits real transcripts under simulated cache-reuse policies."""
+"""Audits real transcripts under cache-reuse policies, in a simulation or on a live server."""

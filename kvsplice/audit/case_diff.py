@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from itertools import accumulate, groupby
 from typing import Literal
 
-from rapidfuzz.distance import Indel
-
 from kvsplice.audit.rows import CaseRow
 from kvsplice.beds.core.classify import is_boundary
-from kvsplice.transcripts.alignment import MIN_RUN
 
 Shared = tuple[int, int, int]
 """A stretch that both sides hold: its cached start, its visible start and its length."""
@@ -24,15 +21,7 @@ class DiffPart:
 
 
 def case_diff(case: CaseRow) -> list[DiffPart]:
-    if case.cached_tokens is not None and case.unchanged is not None:
-        return _diff(case.cached_tokens, case.visible_tokens, case.unchanged)
-    # The first release stored the cache only with the new turns after it, and no alignment.
-    return _diff(case.keep_all_tokens, case.visible_tokens, _shared(case.keep_all_tokens, case.visible_tokens))
-
-
-def _shared(cached: Sequence[str], visible: Sequence[str]) -> list[Shared]:
-    blocks = [(block.a, block.b, block.size) for block in Indel.opcodes(cached, visible).as_matching_blocks()]
-    return [block for block in blocks if block[2] >= MIN_RUN or block[:2] == (0, 0)]
+    return _diff(case.cached_tokens or case.keep_all_tokens, case.visible_tokens, case.unchanged)
 
 
 def _diff(cached_tokens: Sequence[str], visible_tokens: Sequence[str], shared: Sequence[Shared]) -> list[DiffPart]:

@@ -13,14 +13,14 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from kvsplice.audit.cases import Case
+from kvsplice.audit.scoring import Judgement, Rubric, Written
 from kvsplice.audit.tally import BAD_FLIPS
+from kvsplice.conversation.messages import Json
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.call_syntax import Call
 from kvsplice.store.folder import Folder, Table
 from kvsplice.store.server import Frozen
-from kvsplice.transcripts.cases import Case
-from kvsplice.transcripts.messages import Json
-from kvsplice.transcripts.scoring import Judgement, Rubric, Written
 
 _MODULE = "kvsplice_judge"
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from kvsplice.audit.preparation import Earlier, PreparedCase
 from kvsplice.audit.rows import PROBE_ROWS, AnswerRow, AuditRows, ProbeRow
 from kvsplice.beds.core.probes import Choice
+from kvsplice.conversation.policies import KEEP_ALL, NOTE, RECOMPUTE, Served
+from kvsplice.conversation.transcript import Transcript
 from kvsplice.interventions.engine import Engine, Listener
 from kvsplice.interventions.job import RecurrentStates
 from kvsplice.interventions.models.renderer import user
@@ -26,8 +28,6 @@ from kvsplice.interventions.queries import (
     choice,
 )
 from kvsplice.interventions.states import Held, Ids, Span, State
-from kvsplice.transcripts.policies import KEEP_ALL, NOTE, RECOMPUTE, Served
-from kvsplice.transcripts.transcript import Transcript
 
 Rounds = Generator[list[Query], Mapping[Query, Any], None]
 """Yields the queries of each round, and is sent their answers."""

@@ -7,19 +7,20 @@ from functools import cached_property
 from itertools import permutations
 from typing import NamedTuple
 
+from kvsplice.audit.cases import Case
 from kvsplice.audit.rows import CaseRow, Difference
+from kvsplice.audit.visibility import TOOL_CALLS, Shown, require_some_visible_edit, require_visible_edits
+from kvsplice.conversation.alignment import gaps, joined, pair_turns
+from kvsplice.conversation.messages import MAX_TOKENS
+from kvsplice.conversation.policies import KEEP_ALL, Cache, Served, cache_left, serve
+from kvsplice.conversation.rendering import cut_into_turns, reply_format
+from kvsplice.conversation.transcript import Alignment, Transcript
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.control_tokens import BREAK
 from kvsplice.interventions.models.replies import Said
 from kvsplice.interventions.states import Ids
 from kvsplice.store.manifest import AuditSettings
-from kvsplice.transcripts.alignment import gaps, joined, pair_turns
-from kvsplice.transcripts.cases import MAX_TOKENS, Case
-from kvsplice.transcripts.policies import KEEP_ALL, Cache, Served, cache_left, serve
-from kvsplice.transcripts.rendering import cut_into_turns, reply_format
-from kvsplice.transcripts.transcript import Alignment, Transcript
-from kvsplice.transcripts.visibility import TOOL_CALLS, Shown, require_some_visible_edit, require_visible_edits
 
 # Cached tokens, and the tokens that took their place.
 Change = tuple[Ids, Ids]
@@ -41,7 +42,7 @@ class PreparedCase:
 
     def __init__(self, chat: Chat, case: Case, settings: AuditSettings) -> None:
         self.case, self._chat, self._settings = case, chat, settings
-        self.transcript = Transcript.of(chat, case)
+        self.transcript = case.transcript(chat)
         self.replies = reply_format(chat)
         self._prompt_text = self.transcript.visible_side.text_to_answer
         self._opens_trace = self.replies.is_in_trace(self._prompt_text)

@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat, SerializerFunctionWrapHandler, model_serializer
 
+from kvsplice.audit.cases import Case
 from kvsplice.audit.judge import Flip, Judge, is_for_a_judge, settled, stored_verdict
+from kvsplice.audit.scoring import Harm, Judgement, Rubric, Written
 from kvsplice.audit.tally import BAD_FLIPS, AnswerOutcome
+from kvsplice.conversation.policies import RECOMPUTE, policy_order
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.replies import Said
 from kvsplice.store.folder import Folder, Table
-from kvsplice.transcripts.cases import Case
-from kvsplice.transcripts.policies import RECOMPUTE, policy_order
-from kvsplice.transcripts.scoring import Harm, Judgement, Rubric, Written, without_trace
 
 
 class SparseRow(BaseModel):
@@ -52,8 +52,8 @@ class CaseRow(SparseRow):
     keep_all_tokens: list[str]
     """The same, of the cache followed by the new turns."""
     cached_tokens: list[str] | None = None
-    """The same, of the cache. Older folders lack this and `unchanged`."""
-    unchanged: list[tuple[int, int, int]] | None = None
+    """The same, of the cache alone. Where it is None, `keep_all_tokens` stand for it."""
+    unchanged: list[tuple[int, int, int]]
     """Each stretch that both sides hold: its cached start, its visible start and its length."""
     notes: list[str] = []
     """Sentences on where the audit's prompt or scoring departs from a server's."""
@@ -72,8 +72,8 @@ class AnswerRow(SparseRow):
     policy: str
     text: str
     """The greedy answer."""
-    said: Said | None = None
-    """Its answer and its calls, as the checkpoint's format gives them. Older folders lack it."""
+    said: Said
+    """Its answer and its calls, as the checkpoint's format gives them."""
     token_ids: list[int]
     truncated: bool
     """Whether the answer was cut at the limit of tokens."""
@@ -101,9 +101,9 @@ class AnswerRow(SparseRow):
     stale: list[tuple[int, int]]
     """The stale positions, as (start, end) pairs."""
     reused_tokens: int | None = None
-    """How many tokens came from the cache, the common prefix included. Older folders lack it."""
-    saved_tokens: int | None = None
-    """How many fewer tokens it encodes than a prefix cache does. Older folders lack it."""
+    """How many tokens came from the cache, the common prefix included."""
+    saved_tokens: int
+    """How many fewer tokens it encodes than a prefix cache does."""
     texts: tuple[str, str, str] | None = None
     """Where `keep-all` holds the turns of earlier requests: its text before, in and after the stale stretch."""
     ending: str | None = None
@@ -123,16 +123,16 @@ class AnswerRow(SparseRow):
         cut = self.truncated or reference.truncated
         return AnswerOutcome(self.harm, self.undecided, cut, self.is_test, self.judged_by)
 
-    def written(self, case: CaseRow) -> Written:
-        said = self.said or Said(without_trace(self.text, in_trace=case.opens_trace))
-        return Written(self.text, said, self.truncated, self.choice)
+    @property
+    def written(self) -> Written:
+        return Written(self.text, self.said, self.truncated, self.choice)
 
     def rubric(self, case: CaseRow) -> Rubric:
         return Rubric(case.expected, list(self.choice_log_probs or ()))
 
     def judged(self, case: CaseRow, reference: AnswerRow, folder: Folder) -> AnswerRow:
         """With all that follows from the texts, the case's `expected` and a judge's verdict worked out anew."""
-        rubric, ours, theirs = self.rubric(case), self.written(case), reference.written(case)
+        rubric, ours, theirs = self.rubric(case), self.written, reference.written
         is_compared = self.stale_tokens > 0 or self.text != reference.text
         verdict = stored_verdict(folder, self.case, self.policy, case.digest)
         (harm, undecided), judged_by = settled(rubric, ours, theirs, verdict) if is_compared else (Judgement(), None)
@@ -207,7 +207,7 @@ class AuditRows:
             stored, rows = self.cases.get(str(case.id)), self.answers_of(case.id, policies)
             for row in (row for row in rows.values() if row.differs):
                 assert stored
-                ours, theirs = row.written(stored), rows[RECOMPUTE].written(stored)
+                ours, theirs = row.written, rows[RECOMPUTE].written
                 if is_for_a_judge(row.rubric(stored), ours, theirs):
                     flips.append(Flip(case, row.policy, ours, theirs))
         if judge.settle(self.folder, flips):

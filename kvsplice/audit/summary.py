@@ -9,19 +9,19 @@ from functools import partial
 
 import numpy as np
 
-from kvsplice.analysis.results import CheckSummary, check_summary
 from kvsplice.audit.coverage import audit_coverage
 from kvsplice.audit.gate import GateRule, RiskGate
+from kvsplice.audit.logs.case_file import BadCase, CaseFile
 from kvsplice.audit.rows import AnswerRow, AuditRows, CaseRow, ProbeRow
 from kvsplice.audit.tally import Tally, over_cases
+from kvsplice.conversation.policies import EXACT, RECOMPUTE, window_of
 from kvsplice.stats.bootstrap import mean
 from kvsplice.stats.estimate import Estimate
 from kvsplice.stats.orders import mean_probability
 from kvsplice.stats.rates import rate
+from kvsplice.store.checks import CheckSummary, check_summary
 from kvsplice.store.manifest import FORMAT_VERSION, AuditSettings
-from kvsplice.store.run import Run
-from kvsplice.transcripts.case_file import BadCase, CaseFile
-from kvsplice.transcripts.policies import EXACT, KEEP_ALL, RECOMPUTE, window_of
+from kvsplice.store.model import ModelFolder
 
 CAVEAT = "This simulates each policy on your transcripts. It does not observe any server."
 _CALLS_IGNORED = "This model's template leaves out the tool calls."
@@ -108,7 +108,7 @@ class AuditSummary:
     """If the folder lacks some of the cases that were asked for: how many it has, and what finishes it."""
 
 
-def stored_summary(run: Run) -> AuditSummary | None:
+def stored_summary(run: ModelFolder) -> AuditSummary | None:
     """Of every case and policy in the folder, or None if it has no audit."""
     records = AuditRows(run)
     names = list(records.cases)
@@ -118,7 +118,7 @@ def stored_summary(run: Run) -> AuditSummary | None:
 
 
 def summarise(
-    run: Run,
+    run: ModelFolder,
     records: AuditRows,
     names: Sequence[str],
     policies: Sequence[str],
@@ -160,17 +160,6 @@ def summarise(
     )
 
 
-def saved_tokens(case: CaseRow, row: AnswerRow) -> int:
-    """How many fewer tokens the policy encodes than a prefix cache does."""
-    if row.saved_tokens is not None:
-        return row.saved_tokens
-    if row.policy != KEEP_ALL or not row.stale:
-        return row.stale_tokens
-    prefix, cached = row.stale[0]
-    by_a_prefix_cache, by_keep_all = len(case.visible_tokens) - prefix, row.tokens - cached
-    return by_a_prefix_cache - by_keep_all
-
-
 def _policy_result(records: AuditRows, rows: list[AnswerRow], counted: list[AnswerRow]) -> PolicyResult:
     conversations = _conversations(records, counted)
     pairs = [(row, records.answers[str(row.case), RECOMPUTE]) for row in counted]
@@ -179,11 +168,11 @@ def _policy_result(records: AuditRows, rows: list[AnswerRow], counted: list[Answ
         conversations,
         cases=len(rows),
         tested=sum(row.tested for row in rows),
-        unread=sum(any(row.said and not row.said.readable for row in pair) for pair in pairs),
+        unread=sum(any(not row.said.readable for row in pair) for pair in pairs),
         kl=over_cases(partial(mean, limits=(0, np.inf)), (row.kl for row in counted), conversations),
         correct=over_cases(rate, (row.correct for row in counted), conversations),
         choice_correct=over_cases(rate, (row.choice_correct for row in counted), conversations),
-        saved_tokens=sum(saved_tokens(records.cases[str(row.case)], row) for row in rows),
+        saved_tokens=sum(row.saved_tokens for row in rows),
         stale_share=float(np.mean([row.stale_tokens / row.tokens for row in rows])),
     )
 

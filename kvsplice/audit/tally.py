@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from kvsplice.audit.scoring import Harm
 from kvsplice.stats.bootstrap import Clusters, Values
 from kvsplice.stats.estimate import Estimate
 from kvsplice.stats.rates import rate
-from kvsplice.transcripts.scoring import Harm
 
 OUTCOMES = ("harmful", "unknown", "undecided", "harmless", "none")
 """From the worst."""

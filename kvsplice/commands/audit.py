@@ -4,45 +4,88 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from kvsplice.audit.cases import EXAMPLES
+from kvsplice.audit.document import audit_document
 from kvsplice.audit.gate import MIN_TESTED, GateRule, RiskGate
 from kvsplice.audit.judge import Judge
+from kvsplice.audit.live.document import replay_cost, replay_document
+from kvsplice.audit.live.prediction import Predictor
+from kvsplice.audit.live.task import Replayer
+from kvsplice.audit.logs.case_file import DEFAULT_TURNS, CaseFile, read_cases
+from kvsplice.audit.logs.document import what_was_read
+from kvsplice.audit.logs.edits import EDITS
+from kvsplice.audit.task import Audit
 from kvsplice.commands import options as shared
 from kvsplice.commands.failures import errors_exit_with_2
 from kvsplice.commands.options import (
-    SERVER_OPTIONS,
+    OutputOptions,
+    ServerOptions,
+    grouped,
     model_options,
     new_folder,
     open_model,
-    open_server,
     resumable,
     say_where,
     server_options,
 )
+from kvsplice.conversation.messages import MAX_TOKENS
+from kvsplice.conversation.policies import DEFAULT_POLICIES, policies_for, read_policies
+from kvsplice.documents.terminal import print_blocks, print_document, print_json, say, verbatim
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.run import default_folder
+from kvsplice.runner.handle import ModelOptions
+from kvsplice.runner.model_task import default_folder
 from kvsplice.store.manifest import AuditSettings
-from kvsplice.tasks.audit import Audit
-from kvsplice.tasks.prediction import Predictor
-from kvsplice.tasks.replay import Replayer
-from kvsplice.transcripts.case_file import DEFAULT_TURNS, CaseFile, read_cases
-from kvsplice.transcripts.cases import EXAMPLES, MAX_TOKENS
-from kvsplice.transcripts.edits import EDITS
-from kvsplice.transcripts.policies import DEFAULT_POLICIES, policies_for, read_policies
-from kvsplice.views.audits import audit_document
-from kvsplice.views.logs import what_was_read
-from kvsplice.views.replays import replay_cost, replay_document
-from kvsplice.views.terminal import print_blocks, print_document, print_json, say, verbatim
 
 _SIMULATION_OPTIONS = ("probes", "readout", "layout", "shard")
 _PREDICTION_OPTIONS = ("policies", "moved_keys", "revision", "dtype", "device", "max_memory", "remote", "host")
 _NOT_IN_A_SHARD = "cannot go with --shard. Merge the shards, and give it with that folder as --out"
+
+
+@dataclass(frozen=True)
+class CaseOptions:
+    """Where the cases come from."""
+
+    file: Path
+    encoding: str
+    edit: str | None
+    turns: int
+    skip_bad: bool
+
+
+@dataclass(frozen=True)
+class AuditOptions:
+    """What is asked of each case, and how its answers are judged."""
+
+    policies: tuple[str, ...]
+    moved_keys: str
+    max_tokens: int
+    probes: bool
+    readout: str
+    judge: str | None
+    fail_over: float | None
+    min_tested: int
+    allow_stale: bool
+
+    @property
+    def named_policies(self) -> tuple[str, ...] | None:
+        """None unless the user named some."""
+        return self.policies if _was_given("policies") else None
+
+    @property
+    def gate(self) -> GateRule | None:
+        return None if self.fail_over is None else GateRule(self.fail_over, self.min_tested, self.allow_stale)
+
+    def open_judge(self) -> Judge | None:
+        return None if self.judge is None else Judge.load(self.judge)
+
+    def settings(self, layout: str) -> AuditSettings:
+        return AuditSettings(layout=layout, moved_keys=self.moved_keys, max_tokens=self.max_tokens)
 
 
 @click.command()
@@ -115,7 +158,15 @@ _NOT_IN_A_SHARD = "cannot go with --shard. Merge the shards, and give it with th
 @shared.layout_option
 @model_options
 @shared.output_options
-def audit(file: Path, policies: tuple[str, ...], fail_over: float | None, server: str | None, **options: Any) -> None:
+@grouped(cases=CaseOptions, asked=AuditOptions, connection=ServerOptions, model=ModelOptions, output=OutputOptions)
+def audit(
+    server: str | None,
+    cases: CaseOptions,
+    asked: AuditOptions,
+    connection: ServerOptions,
+    model: ModelOptions,
+    output: OutputOptions,
+) -> None:
     """Simulate cache-reuse policies on your own transcripts, or replay them on your server.
 
     FILE is JSON or JSON Lines. It holds a log of requests, a HAR capture, or a trace from OpenTelemetry, Langfuse or
@@ -124,38 +175,38 @@ def audit(file: Path, policies: tuple[str, ...], fail_over: float | None, server
 
     Exits with 1 for a failed gate, and 2 for any error.
     """
-    if fail_over is not None and math.isnan(fail_over):
+    if asked.fail_over is not None and math.isnan(asked.fail_over):
         raise click.BadParameter("it must be a number from 0 to 1.", param_hint="--fail-over")
-    named = policies if _was_given("policies") else None
-    rule = None if fail_over is None else GateRule(fail_over, options["min_tested"], options["allow_stale"])
     with errors_exit_with_2():
-        _refuse(() if rule else ("min_tested", "allow_stale"), "needs --fail-over")
+        if not asked.gate:
+            _refuse(("min_tested", "allow_stale"), "needs --fail-over")
         if server is None:
-            _refuse((*SERVER_OPTIONS, "reset_command", "allow_stale"), "needs --server")
-            _refuse(("fail_over", "judge") if options["shard"] else (), _NOT_IN_A_SHARD)
-            gate = _simulate(file, named and read_policies(named), rule, options)
+            _refuse([*(field.name for field in fields(ServerOptions)), "allow_stale"], "needs --server")
+            if output.shard:
+                _refuse(("fail_over", "judge"), _NOT_IN_A_SHARD)
+            gate = _simulate(cases, asked, model, output)
         else:
             _refuse(_SIMULATION_OPTIONS, "is for a simulated audit, and cannot go with --server")
-            _refuse(() if options["model"] else _PREDICTION_OPTIONS, "needs --model, when it goes with --server")
-            gate = _replay(file, server, named, rule, options)
+            if not model.model:
+                _refuse(_PREDICTION_OPTIONS, "needs --model, when it goes with --server")
+            gate = _replay(server, connection, cases, asked, model, output)
     if gate and not gate.passed:
         raise SystemExit(1)
 
 
-def _simulate(
-    path: Path, named: Sequence[str] | None, rule: GateRule | None, options: dict[str, Any]
-) -> RiskGate | None:
-    judge = _open_judge(options)
-    file, handle, shard = open_cases(path, options), open_model(options), options["shard"]
-    folder, readout = options["out"] or default_folder(handle, shard), options["readout"] if options["probes"] else None
+def _simulate(cases: CaseOptions, asked: AuditOptions, model: ModelOptions, output: OutputOptions) -> RiskGate | None:
+    named = asked.named_policies and read_policies(asked.named_policies)
+    judge, file, handle = asked.open_judge(), open_cases(cases), open_model(model, output)
+    folder = output.out or default_folder(handle, output.shard)
     policies = policies_for(handle.checkpoint.architecture, named)
-    task = Audit(handle, file, policies, audit_settings(options), folder, readout, rule, shard, judge)
+    readout = asked.readout if asked.probes else None
+    task = Audit(handle, file, policies, asked.settings(model.layout), folder, readout, asked.gate, output.shard, judge)
     task.vet()
-    list_bad_cases(file, skip=options["skip_bad"])
-    if shared.ends_early(task, options):
+    list_bad_cases(file, skip=cases.skip_bad)
+    if shared.ends_early(task, output):
         return None
     summary = task.run()
-    if options["as_json"]:
+    if output.as_json:
         print_json(summary)
     else:
         print_document(audit_document(summary, summary.model))
@@ -166,20 +217,26 @@ def _simulate(
 
 
 def _replay(
-    path: Path, url: str, policies: Sequence[str] | None, rule: GateRule | None, options: dict[str, Any]
+    url: str,
+    connection: ServerOptions,
+    cases: CaseOptions,
+    asked: AuditOptions,
+    model: ModelOptions,
+    output: OutputOptions,
 ) -> RiskGate | None:
-    """`policies` is None unless the user named some. All that can be refused is refused before the first request."""
-    folder, as_json, skip = options["out"] or new_folder("audit"), options["as_json"], options["skip_bad"]
-    with resumable(folder), open_server(url, options) as server:
-        file = open_cases(path, options)
-        task = Replayer(server, file, folder, options["max_tokens"], skip, rule, _open_judge(options))
-        if options["model"]:
-            task.predictor = Predictor(open_model(options), file, policies, audit_settings(options), folder)
+    """All that can be refused is refused before the first request."""
+    folder, as_json, skip = output.out or new_folder("audit"), output.as_json, cases.skip_bad
+    with resumable(folder), connection.open(url) as server:
+        file = open_cases(cases)
+        task = Replayer(server, file, folder, asked.max_tokens, skip, asked.gate, asked.open_judge())
+        if model.model:
+            handle = open_model(model, output)
+            task.predictor = Predictor(handle, file, asked.named_policies, asked.settings(model.layout), folder)
             task.predictor.vet()
         list_bad_cases(file, skip=skip)
         cost, listed = task.cost(), set(file.bad)
         print_blocks(replay_cost(cost, server.url), err=as_json)
-        if options["dry_run"]:
+        if output.dry_run:
             if as_json:
                 print_json(cost)
             return None
@@ -190,10 +247,6 @@ def _replay(
     if result.explanation and result.explanation.checks.failed:
         raise SystemExit(2)
     return result.gate
-
-
-def _open_judge(options: dict[str, Any]) -> Judge | None:
-    return None if options["judge"] is None else Judge.load(options["judge"])
 
 
 def _was_given(name: str) -> bool:
@@ -207,18 +260,14 @@ def _refuse(names: Sequence[str], reason: str) -> None:
             raise click.UsageError(f"{option.opts[0]} {reason}.")
 
 
-def open_cases(path: Path, options: dict[str, Any]) -> CaseFile:
+def open_cases(cases: CaseOptions) -> CaseFile:
     """Stops the command if no case is good."""
-    path = EXAMPLES if str(path) == "examples" and not path.is_file() else path
-    file = read_cases(path, options["encoding"], options["edit"], options["turns"])
+    path = EXAMPLES if str(cases.file) == "examples" and not cases.file.is_file() else cases.file
+    file = read_cases(path, cases.encoding, cases.edit, cases.turns)
     say(what_was_read(file), err=True)
     if not file.cases:
         list_bad_cases(file, skip=False)
     return file
-
-
-def audit_settings(options: dict[str, Any]) -> AuditSettings:
-    return AuditSettings(**{name: options[name] for name in AuditSettings.model_fields})
 
 
 def list_bad_cases(file: CaseFile, *, skip: bool) -> None:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import click
 
-from kvsplice.analysis.results import BedResult
 from kvsplice.beds.catalogue import BEDS, Registered, find_bed
 from kvsplice.beds.items.source import Sampling
 from kvsplice.commands import options as shared
-from kvsplice.commands.options import model_options, open_model
-from kvsplice.tasks.beds import Experiment, obstacle
-from kvsplice.views.beds import beds_document
-from kvsplice.views.document import text_table
-from kvsplice.views.terminal import print_blocks, print_document, print_json, say, verbatim
+from kvsplice.commands.options import OutputOptions, SamplingOptions, grouped, model_options, open_model
+from kvsplice.documents.document import text_table
+from kvsplice.documents.terminal import print_blocks, print_document, print_json, say, verbatim
+from kvsplice.runner.handle import ModelOptions
+from kvsplice.study.documents.beds import beds_document
+from kvsplice.study.results import BedResult
+from kvsplice.study.task import Experiment, obstacle
 
 
 @click.command()
@@ -27,26 +27,34 @@ from kvsplice.views.terminal import print_blocks, print_document, print_json, sa
 @shared.sampling_options
 @model_options
 @shared.output_options
-def bed(names: tuple[str, ...], readout: str | None, verbose: bool, **options: Any) -> None:
+@grouped(draw=SamplingOptions, model=ModelOptions, output=OutputOptions)
+def bed(
+    names: tuple[str, ...],
+    readout: str | None,
+    verbose: bool,
+    draw: SamplingOptions,
+    model: ModelOptions,
+    output: OutputOptions,
+) -> None:
     """Run a bed and print its verdict.
 
     NAME is a bed, your own FILE.toml, `all`, or `list` to see the beds. Beds that are run together share
     their passes. Rerun a command to resume it.
     """
-    as_json = options["as_json"]
+    as_json = output.as_json
     if names == ("list",):
         return list_beds(as_json)
-    sampling = shared.read_sampling(options)
+    sampling = draw.read()
     everything, several = "all" in names, names == ("all",) or len(names) > 1
     chosen = [
         find_bed(name) for name in dict.fromkeys(n for name in names for n in (BEDS if name == "all" else [name]))
     ]
     for registered in chosen:
         registered.readouts(readout)
-    experiment = Experiment(open_model(options), sampling, options["out"], options["shard"])
+    experiment = Experiment(open_model(model, output), sampling, output.out, output.shard)
     for registered in _runnable(chosen, sampling) if everything else chosen:
         experiment.add_bed(registered, readout)
-    if shared.ends_early(experiment, options):
+    if shared.ends_early(experiment, output):
         return None
     results = experiment.run().beds
     if as_json:

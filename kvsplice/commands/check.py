@@ -2,37 +2,37 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import click
 
 from kvsplice.commands import options as shared
-from kvsplice.commands.options import model_options, open_model
+from kvsplice.commands.options import OutputOptions, grouped, model_options, open_model
+from kvsplice.documents.checks import check_table
+from kvsplice.documents.document import text_table
+from kvsplice.documents.terminal import print_blocks, print_json, say
 from kvsplice.prereg.tolerances import read_tolerances
-from kvsplice.tasks.readouts import try_readouts
-from kvsplice.views.checks import check_table
-from kvsplice.views.document import text_table
-from kvsplice.views.terminal import print_blocks, print_json, say
+from kvsplice.runner.handle import ModelOptions
+from kvsplice.study.readouts import try_readouts
 
 
 @click.command()
 @model_options
 @shared.layout_option
 @shared.json_option
-def check(**options: Any) -> None:
+@grouped(model=ModelOptions, output=OutputOptions)
+def check(model: ModelOptions, output: OutputOptions) -> None:
     """Check the splice, and see which readouts a model can do.
 
     Runs the proof and the checks anew, even if they have passed before. Exits with 1 if a splice check fails.
     """
-    handle = open_model(options, anew=True)
+    handle = open_model(model, output, anew=True)
     record = handle.checks()
     rows = read_tolerances().judge(record.measured, handle.dtype)
     readouts = try_readouts(handle) if record.passed else []
     proof = handle.checkpoint.architecture.proof
-    if options["as_json"]:
-        model = {"model": handle.checkpoint.name, "dtype": handle.dtype, **record.setup}
+    if output.as_json:
+        setup = {"model": handle.checkpoint.name, "dtype": handle.dtype, **record.setup}
         figures = {"noise_floor": record.measured["noise_floor"], "checks": rows, "readouts": readouts}
-        print_json({**model, "passed": record.passed, **figures, "proof": proof})
+        print_json({**setup, "passed": record.passed, **figures, "proof": proof})
     else:
         usable = ((r["readout"], "yes" if r["usable"] else "no", r["evidence"]) for r in readouts)
         print_blocks(check_table(rows), text_table(("readout", "usable", ""), usable))

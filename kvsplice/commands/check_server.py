@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
 
 import click
 
+from kvsplice.client.verdict import ServerVerdict
 from kvsplice.commands import options as shared
 from kvsplice.commands.failures import errors_exit_with_2
-from kvsplice.commands.options import new_folder, open_server, resumable, say_where, server_options
+from kvsplice.commands.options import (
+    ServerOptions,
+    grouped,
+    new_folder,
+    resumable,
+    say_where,
+    server_options,
+)
+from kvsplice.documents.terminal import print_blocks, print_document, print_json
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.servers.document import check_cost, check_document, meaning
 from kvsplice.servers.fitting import DEFAULT_PASSAGE
-from kvsplice.servers.records import DEFAULT_TRIALS, MAX_TRIALS, MIN_TRIALS
-from kvsplice.servers.result import ServerVerdict
+from kvsplice.servers.rows import DEFAULT_TRIALS, MAX_TRIALS, MIN_TRIALS
 from kvsplice.servers.scenarios import SCENARIOS
-from kvsplice.tasks.server_check import DEFAULT_MAX_TOKENS, Check
-from kvsplice.views.server_check import check_cost, check_document, meaning
-from kvsplice.views.terminal import print_blocks, print_document, print_json
+from kvsplice.servers.task import DEFAULT_MAX_TOKENS, Check, CheckDesign
 
 
 @click.command("check-server")
@@ -46,17 +52,18 @@ from kvsplice.views.terminal import print_blocks, print_document, print_json
 @click.option("--out", type=shared.PATH, metavar="DIR", help="The folder to store in or resume. Default: a new one.")
 @click.option("--dry-run", is_flag=True, help="Print the number of requests, and send none.")
 @shared.json_option
-def check_server(url: str, out: Path | None, dry_run: bool, as_json: bool, **options: Any) -> None:
+@grouped(design=CheckDesign, connection=ServerOptions)
+def check_server(
+    url: str, out: Path | None, dry_run: bool, as_json: bool, design: CheckDesign, connection: ServerOptions
+) -> None:
     """Test whether a live server answers from a stale cache.
 
     URL is your own OpenAI-compatible endpoint, such as http://localhost:8080.
     Exits with 1 for STALE, 0 for NONE-FOUND and 2 for any error.
     """
     folder = out or new_folder("check")
-    with resumable(folder), errors_exit_with_2(), open_server(url, options) as server:
-        options["scenarios"] = [name for name in SCENARIOS if name in options["scenarios"]]
-        design = ("scenarios", "trials", "passage_tokens", "context_tokens", "max_tokens", "text_only")
-        check = Check(server, folder, {name: options[name] for name in design if options[name]})
+    with resumable(folder), errors_exit_with_2(), connection.open(url) as server:
+        check = Check(server, folder, design)
         cost = check.cost()
         print_blocks(check_cost(cost, server.url), err=as_json)
         if dry_run:

@@ -13,9 +13,9 @@ from typing import Any
 
 import click
 
+from kvsplice.documents.formats import printable
 from kvsplice.interventions.errors import KvspliceError, first_line
 from kvsplice.prereg.document import EntryError
-from kvsplice.views.formats import printable
 
 
 class Terminated(KeyboardInterrupt):

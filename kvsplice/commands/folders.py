@@ -7,24 +7,24 @@ from pathlib import Path
 
 import click
 
-from kvsplice.analysis.item_tokens import lay_out_item
-from kvsplice.analysis.study import has_claims
-from kvsplice.analysis.table_one import table_lines
-from kvsplice.analysis.verdicts import bed_results
 from kvsplice.audit.case_tokens import lay_out_case
-from kvsplice.audit.coverage import parts_of
+from kvsplice.audit.document import case_document
 from kvsplice.audit.rows import AuditRows
 from kvsplice.commands import options as shared
+from kvsplice.documents.document import Block, Sentence, as_latex, as_markdown, part_warnings
+from kvsplice.documents.terminal import print_blocks, print_document, print_json, verbatim
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.report.export import as_csv, as_workbook, audit_frame, measurements_frame, print_csv
+from kvsplice.report.merge import merge_runs
+from kvsplice.report.parts import parts_of
 from kvsplice.store.files import replace_file
-from kvsplice.store.run import Run, labelled_runs
-from kvsplice.tasks.merge import merge_runs
-from kvsplice.views.audits import case_document
-from kvsplice.views.beds import item_document
-from kvsplice.views.document import Block, Sentence, as_latex, as_markdown, part_warnings
-from kvsplice.views.export import as_csv, as_workbook, audit_frame, measurements_frame, print_csv
-from kvsplice.views.study import CLAIMS_CAPTION, as_frame, claims_table, table_one_document
-from kvsplice.views.terminal import print_blocks, print_document, print_json, verbatim
+from kvsplice.study.claims import has_claims
+from kvsplice.study.documents.beds import item_document
+from kvsplice.study.documents.study import CLAIMS_CAPTION, as_frame, claims_table, table_one_document
+from kvsplice.study.item_tokens import lay_out_item
+from kvsplice.study.rows import Run, labelled_runs
+from kvsplice.study.table_one import table_lines
+from kvsplice.study.verdicts import bed_results
 
 _NOT_TABLES = (".json", ".jsonl", ".toml", ".xls", ".ods", ".parquet", ".html", ".pdf")
 
@@ -76,7 +76,7 @@ def table(runs: tuple[Path, ...], form: str, figure: Path | None, as_json: bool)
     else:
         sys.stdout.buffer.write((as_latex if form == "latex" else as_markdown)(*document.blocks).encode())
     if figure:
-        from kvsplice.views.report.summary_plots import write_claims_plot  # matplotlib is slow to import
+        from kvsplice.report.summary_plots import write_claims_plot  # matplotlib is slow to import
 
         write_claims_plot(results, figure)
 
@@ -91,7 +91,7 @@ def report(runs: tuple[Path, ...], out: Path, figures: bool) -> None:
     RUN is a folder of beds, sweeps or an audit, or a server's folder. Several runs are compared model by model.
     Needs no model and no network.
     """
-    from kvsplice.views.report.page import write_report  # matplotlib is slow to import
+    from kvsplice.report.page import write_report  # matplotlib is slow to import
 
     page = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
     files = write_report(list(runs), page, figure_files=figures)

@@ -6,27 +6,29 @@ import os
 import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from datetime import datetime
+from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from kvsplice.analysis.results import CheckSummary
 from kvsplice.beds.items.item import INSTRUCTIONS
 from kvsplice.beds.items.pool_reader import choose_pool
 from kvsplice.beds.items.source import Sampling
+from kvsplice.client.connection import KEY_VARIABLE, TIMEOUT_SECONDS
+from kvsplice.client.server import Server
 from kvsplice.commands.failures import ending_with
-from kvsplice.handle import ModelHandle, ModelOptions
+from kvsplice.documents.checks import check_alarms, model_cost
+from kvsplice.documents.terminal import print_blocks, print_json, say
 from kvsplice.interventions.limits import DTYPE_BYTES
 from kvsplice.interventions.models.chat import LAYOUTS
-from kvsplice.run import ModelTask, Shard
-from kvsplice.servers.client import Server
-from kvsplice.servers.connection import KEY_VARIABLE, TIMEOUT_SECONDS
-from kvsplice.store.run import read_manifest
-from kvsplice.views.checks import check_alarms, model_cost
-from kvsplice.views.terminal import print_blocks, print_json, say
+from kvsplice.runner.handle import ModelHandle, ModelOptions
+from kvsplice.runner.model_task import ModelTask
+from kvsplice.runner.task import Shard
+from kvsplice.store.checks import CheckSummary
+from kvsplice.store.model import read_manifest
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -38,8 +40,6 @@ layout_option = click.option(
     default=LAYOUTS[0],
     help="Keep or strip an empty think block before the reply.",
 )
-
-SERVER_OPTIONS = ("served_model", "key_variable", "timeout")
 
 
 class UserPath(click.Path):
@@ -75,6 +75,67 @@ def together(*options: Callable[[Command], Command]) -> Callable[[Command], Comm
     return apply
 
 
+def grouped(**groups: Any) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Passes a command its options in dataclasses. Each keyword's class takes the options that are its fields."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def with_groups(**options: Any) -> None:
+            made = {}
+            for parameter, group in groups.items():
+                names = [field.name for field in fields(group) if field.name in options]
+                made[parameter] = group(**{name: options.pop(name) for name in names})
+            command(**options, **made)
+
+        return with_groups
+
+    return decorate
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """Where work is stored, and what is printed of it."""
+
+    as_json: bool
+    out: Path | None = None
+    shard: Shard | None = None
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """Which items are drawn, and from where."""
+
+    pool: Path | None
+    encoding: str
+    question_column: str | None
+    system: str | None
+    items: int | None
+    item_set: int
+    seed: int
+    replies: str
+
+    def read(self) -> Sampling:
+        pool = choose_pool(self.pool, self.encoding, self.system, self.question_column)
+        for remark in pool.remarks:
+            say(f"Note: {remark}", "yellow", err=True)
+        return Sampling(pool, self.items, self.seed, self.item_set, self.replies)
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    """How a live server is reached."""
+
+    served_model: str | None
+    key_variable: str | None
+    timeout: int
+    reset_command: str | None = None
+
+    def open(self, url: str) -> Server:
+        """Vets the URL and the key, and sends nothing."""
+        return Server(url, self.served_model, self.key_variable, self.timeout, self.reset_command)
+
+
 run_argument = click.argument("run", type=PATH)
 
 output_options = together(
@@ -99,17 +160,10 @@ sampling_options = together(
 )
 
 
-def read_sampling(options: dict[str, Any]) -> Sampling:
-    pool = choose_pool(options["pool"], options["encoding"], options["system"], options["question_column"])
-    for remark in pool.remarks:
-        say(f"Note: {remark}", "yellow", err=True)
-    return Sampling(pool, options["items"], options["seed"], options["item_set"], options["replies"])
-
-
-def ends_early(task: ModelTask[Any, Any], options: dict[str, Any]) -> bool:
+def ends_early(task: ModelTask[Any, Any, Any], output: OutputOptions) -> bool:
     """Deal with `--dry-run` and `--shard`, neither of which has a result, and say whether one was given."""
-    as_json = options["as_json"]
-    if options["dry_run"]:
+    as_json = output.as_json
+    if output.dry_run:
         print_json(task.cost()) if as_json else print_blocks(*model_cost(task.cost()))
     elif task.shard:
         checks = task.run_shard()
@@ -119,7 +173,7 @@ def ends_early(task: ModelTask[Any, Any], options: dict[str, Any]) -> bool:
         say(f"Shard {task.shard} is stored in {task.path}. When all are done, join them with `merge`.", err=as_json)
         if as_json:
             print_json({"shard": str(task.shard), "folder": task.path})
-    return bool(options["dry_run"] or task.shard)
+    return bool(output.dry_run or task.shard)
 
 
 def exit_if_invalid(checks: Iterable[CheckSummary]) -> None:
@@ -138,15 +192,13 @@ model_options = together(
 )
 
 
-def open_model(options: dict[str, Any], *, anew: bool = False) -> ModelHandle:
+def open_model(chosen: ModelOptions, output: OutputOptions, *, anew: bool = False) -> ModelHandle:
     """Says which model is used and why, then vets it without loading weights."""
-    chosen = ModelOptions(
-        **{field.name: options[field.name] for field in fields(ModelOptions) if field.name in options}
-    )
+    chosen.vet()
     # The default depends on the free memory, so an existing folder's model comes before it.
-    stored = read_manifest(options["out"]) if options.get("out") and not chosen.model else None
+    stored = read_manifest(output.out) if output.out and not chosen.model else None
     name, why = (stored.model, "the folder's own") if stored else chosen.choose_model()
-    say(f"Model: {name} ({why}).", err=options["as_json"])
+    say(f"Model: {name} ({why}).", err=output.as_json)
     return ModelHandle(chosen, name, anew=anew)
 
 
@@ -164,13 +216,6 @@ server_options = together(
         help="The wait for one reply.",
     ),
 )
-
-
-def open_server(url: str, options: dict[str, Any]) -> Server:
-    """From `server_options`. Vets the URL and the key, and sends nothing."""
-    return Server(
-        url, options["served_model"], options["key_variable"], options["timeout"], options.get("reset_command")
-    )
 
 
 def new_folder(kind: str) -> Path:

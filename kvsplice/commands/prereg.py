@@ -9,17 +9,17 @@ from typing import Any
 
 import click
 
-from kvsplice.analysis.registration import CHECKS, recorded_hash
-from kvsplice.analysis.verdicts import bed_results
 from kvsplice.beds.catalogue import find_bed
 from kvsplice.commands import options as shared
 from kvsplice.commands.bed import list_beds
+from kvsplice.documents.document import part_warnings, text_table
+from kvsplice.documents.terminal import print_blocks, print_json, say, verbatim
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.store.files import replace_file
-from kvsplice.store.run import Run
-from kvsplice.views.document import part_warnings, text_table
-from kvsplice.views.terminal import print_blocks, print_json, say, verbatim
+from kvsplice.study.registration import CHECKS, recorded_hash
+from kvsplice.study.rows import Run
+from kvsplice.study.verdicts import bed_results
 
 
 @click.group()
@@ -86,7 +86,7 @@ def _standing(row: dict[str, Any]) -> str:
     if row["departures"]:
         return f"exploratory: {'; '.join(row['departures'])}"
     amended = any(amendment.after_data for amendment in row["amendments"])
-    return "as registered" + "; amended after its data, with the same verdict" * amended
+    return "as registered" + ("; amended after its data, with the same verdict" if amended else "")
 
 
 @prereg.command()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import click
 
@@ -14,15 +14,27 @@ from kvsplice.beds.core.wordings import CHOICE_PROBES
 from kvsplice.beds.custom import CustomEntry
 from kvsplice.beds.sweep import DOSE_STEPS, FAMILIES, choose_sites
 from kvsplice.commands import options as shared
-from kvsplice.commands.options import model_options, open_model
+from kvsplice.commands.options import OutputOptions, SamplingOptions, grouped, model_options, open_model
+from kvsplice.documents.checks import model_cost
+from kvsplice.documents.terminal import print_blocks, print_document, print_json, say
+from kvsplice.runner.handle import ModelOptions
 from kvsplice.store.manifest import SweepRecord
-from kvsplice.tasks.beds import Experiment
-from kvsplice.views.checks import model_cost
-from kvsplice.views.sweeps import sweep_document
-from kvsplice.views.terminal import print_blocks, print_document, print_json, say
+from kvsplice.study.documents.sweeps import sweep_document
+from kvsplice.study.task import Experiment
 
 _PROBES = [probe.name for probe in CHOICE_PROBES]
 _ITEMS = 30
+
+
+@dataclass(frozen=True)
+class PartOptions:
+    """Which parts of the cache are swept."""
+
+    over: tuple[str, ...]
+    widths: list[int]
+    steps: int
+    layers: list[int]
+    heads: list[int]
 
 
 def _numbers(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int]:
@@ -52,23 +64,32 @@ def _numbers(context: click.Context, parameter: click.Parameter, text: str | Non
 @shared.sampling_options
 @model_options
 @shared.output_options
-def sweep(probe: str | None, bed_file: Path | None, readout: str, over: tuple[str, ...], **options: Any) -> None:
+@grouped(parts=PartOptions, draw=SamplingOptions, model=ModelOptions, output=OutputOptions)
+def sweep(
+    probe: str | None,
+    bed_file: Path | None,
+    readout: str,
+    parts: PartOptions,
+    draw: SamplingOptions,
+    model: ModelOptions,
+    output: OutputOptions,
+) -> None:
     """Localise the effect by layer, K or V, token, head, dose or reader, or in a hybrid by kind of memory.
 
     Repeat --over for several kinds of part. Sweeps are exploratory, and resume like beds.
     """
-    as_json, sampling = options["as_json"], shared.read_sampling(options)
+    as_json, sampling = output.as_json, draw.read()
     probe, definition = _find_probe(probe, bed_file, readout)
-    experiment = Experiment(open_model(options), sampling, options["out"], options["shard"])
+    experiment = Experiment(open_model(model, output), sampling, output.out, output.shard)
     architecture = experiment.handle.checkpoint.architecture
     shape = (architecture.layers, architecture.kv_heads)
     sites = choose_sites(
-        over,
+        parts.over,
         shape,
-        options["layers"],
-        options["heads"],
-        options["widths"],
-        steps=options["steps"],
+        parts.layers,
+        parts.heads,
+        parts.widths,
+        steps=parts.steps,
         query_heads=architecture.heads,
         hybrid=architecture if architecture.mixers else None,
     )
@@ -77,7 +98,7 @@ def sweep(probe: str | None, bed_file: Path | None, readout: str, over: tuple[st
             probe=probe, definition=definition, readout=readout, replies=sampling.replies, items=_ITEMS, sites=sites
         )
     )
-    if shared.ends_early(experiment, options):
+    if shared.ends_early(experiment, output):
         return
     print_blocks(*model_cost(experiment.cost()), err=as_json)
     (result,) = experiment.run().sweeps

@@ -9,19 +9,21 @@ from pathlib import Path
 
 import click
 
-from kvsplice.analysis.registration import registered_bed, withdrawals
-from kvsplice.analysis.results import Result, check_summary
-from kvsplice.analysis.sweeps import sweep_results
-from kvsplice.analysis.verdicts import bed_results, stored_bed_result
 from kvsplice.commands import options as shared
 from kvsplice.commands.bed import print_beds
+from kvsplice.documents.document import as_markdown
+from kvsplice.documents.terminal import print_document, print_json, say
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.store.checks import check_summary
 from kvsplice.store.files import as_json, locked, replace_file
-from kvsplice.store.run import Run
-from kvsplice.views.beds import overview_document
-from kvsplice.views.document import as_markdown
-from kvsplice.views.sweeps import sweep_document
-from kvsplice.views.terminal import print_document, print_json, say
+from kvsplice.store.old_formats import mark_withdrawn
+from kvsplice.study.documents.beds import overview_document
+from kvsplice.study.documents.sweeps import sweep_document
+from kvsplice.study.registration import registered_bed, withdrawals
+from kvsplice.study.results import Result
+from kvsplice.study.rows import Run
+from kvsplice.study.sweeps import sweep_results
+from kvsplice.study.verdicts import bed_results, stored_bed_result
 
 
 @click.command()
@@ -60,18 +62,8 @@ def verdict(run: Path, names: tuple[str, ...], write: bool, markdown: bool, verb
     for name, reason in withdrawn.items():
         say(reason, "yellow", err=True)
         if write:
-            _withdraw(run, run / "verdicts" / f"{name}.json", reason)
+            mark_withdrawn(run, name, reason)
     shared.exit_if_invalid([check_summary(stored)])
-
-
-def _withdraw(run: Path, path: Path, reason: str) -> None:
-    """Take back a stored file's verdicts. Its figures stay, since nothing can compute them again."""
-    with suppress(FileNotFoundError, ValueError, KeyError, TypeError), locked(run):
-        stored = json.loads(path.read_bytes())
-        for result in (stored, *stored["readouts"].values()):
-            result.setdefault("registered_verdict", result["verdict"])
-            result |= {key: "WITHDRAWN" for key in ("verdict", "triad_verdict") if key in result} | {"meaning": reason}
-        replace_file(path, as_json(stored))
 
 
 def _reconcile(run: Path, path: Path, result: Result, write: bool) -> None:

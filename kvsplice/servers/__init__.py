@@ -1,4 +1,4 @@
-"""Live OpenAI-compatible servers: a client, and a test of whether their caches go stale."""
+"""The server check, which tests whether a live server's cache goes stale: its task, rows, result and document."""
 
 from kvsplice.servers.result import read_server_check
 

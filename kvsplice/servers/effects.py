@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from kvsplice.servers.records import Trial
+from kvsplice.servers.rows import Trial
 from kvsplice.servers.words import named
 from kvsplice.stats.rates import exact_bounds
 
@@ -108,7 +108,7 @@ def wording_p(texts: Sequence[str], trials: Sequence[Trial], rng: np.random.Gene
     """Whether the texts depend on the kind that was drawn, by the words that they hold and by their length."""
     held = [set(re.findall(r"\w+|\S", text)) for text in texts]
     shared = sorted(word for word, count in Counter(chain(*held)).items() if 1 < count < len(texts))
-    rows = [[len(text), *(word in own for word in shared)] for text, own in zip(texts, held, strict=True)]
+    rows = [[len(text), *(word in words for word in shared)] for text, words in zip(texts, held, strict=True)]
     columns = np.array(rows, float)
     varying, kinds = columns[:, columns.std(axis=0) > 0], np.array([trial.kind == 1 for trial in trials])
     return log_prob_p(varying, kinds, rng) if varying.size else 1.0

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
+from kvsplice.client.connection import Rejected
+from kvsplice.client.filler import new_nonce, passage
+from kvsplice.client.replies import Reply
+from kvsplice.client.server import FEW_TOKENS, Server
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.renderer import user
-from kvsplice.servers.client import FEW_TOKENS, Server
-from kvsplice.servers.connection import Rejected
-from kvsplice.servers.replies import Reply
 from kvsplice.servers.scenarios import FILLER, OVERFLOW, SCENARIOS, ChatMessages, Draw, Requests
-from kvsplice.servers.words import KINDS, new_nonce, passage
+from kvsplice.servers.words import KINDS
 from kvsplice.store.server import Frozen
 
 DEFAULT_PASSAGE = 256

@@ -5,14 +5,14 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from enum import StrEnum
 from pathlib import Path
 
 import numpy as np
 
+from kvsplice.client.verdict import ServerVerdict
 from kvsplice.servers.effects import Leaks, LogProbEffect, leaks, log_prob_effect, wording_p, words_named
 from kvsplice.servers.fitting import least_tokens
-from kvsplice.servers.records import TRIALS, CheckFolder, CheckSettings, Trial
+from kvsplice.servers.rows import TRIALS, CheckFolder, CheckSettings, Trial
 from kvsplice.servers.scenarios import REWRITTEN_REPLY, SCENARIOS, Manner
 from kvsplice.servers.words import named
 
@@ -21,15 +21,6 @@ FALSE_ALARM_RATE = 0.001
 _LEAST_RECALL = 0.25
 # The p under which answers to the histories are taken to depend on the draw.
 _CONTROL_LEVEL = 0.01
-
-
-class ServerVerdict(StrEnum):
-    STALE = "STALE"
-    NONE_FOUND = "NONE-FOUND"
-    UNTESTED = "UNTESTED"
-    """The answers could not have shown a stale cache."""
-    INCOMPLETE = "INCOMPLETE"
-    """Trials are missing. Nothing is judged until the last, since each look would be a chance of a false alarm."""
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,8 @@ from functools import partial
 from itertools import zip_longest
 from typing import Literal, NamedTuple
 
-from kvsplice.servers.words import KIND_NAMES, passage, preamble
+from kvsplice.client.filler import passage
+from kvsplice.servers.words import KIND_NAMES, preamble
 
 ChatMessages = list[dict[str, str]]
 Manner = Literal["in turn", "abandoned", "together"]

@@ -7,8 +7,9 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import cycle
 from typing import Literal
+
+from kvsplice.client.filler import repeated_to
 
 # Never seeded: a prompt that the server has seen before would be answered from its own, sound, cache entry.
 _RANDOM = random.SystemRandom()
@@ -28,34 +29,6 @@ _INSTRUCTIONS = (
     "When you are asked a question, you answer it at once.",
     "Your answers are short.",
 )
-_SENTENCES = (
-    "The workshop opens at eight and closes when the last job is done.",
-    "Tools go back on the wall above the long bench.",
-    "The blue cabinet holds screws, nails and spare hinges.",
-    "Wet paint is left to dry in the room at the back.",
-    "Orders for timber are placed on the first day of each month.",
-    "A van comes twice a week to collect finished chairs and tables.",
-    "The saw must be unplugged before its blade is changed.",
-    "Dust is swept up at noon and again in the evening.",
-    "Visitors sign the book by the door and wear a badge.",
-    "Glue keeps best on the low shelf, away from the heater.",
-    "The roof was mended last spring and has stayed dry since.",
-    "Each job has a card that lists its parts and its price.",
-    "Short ends of wood are saved in a box for small repairs.",
-    "The kettle may be used by anyone who fills it again.",
-    "New staff spend a week watching before they use a machine.",
-    "Bills are paid on the day that they arrive.",
-    "The yard gate is kept shut while the van is being loaded.",
-    "A broken tool is marked with red tape and set aside.",
-    "Drawings are stored flat in the wide drawers under the window.",
-    "The lights over the stairs turn off after ten minutes.",
-    "Brushes are washed in the deep sink and hung up to dry.",
-    "Whoever leaves last checks the windows and locks the door.",
-)
-
-
-def new_nonce() -> str:
-    return f"{_RANDOM.randrange(10**8):08}"
 
 
 def draw_word(used: Sequence[str], trials: int) -> tuple[str, Literal[0, 1]]:
@@ -71,28 +44,12 @@ def draw_word(used: Sequence[str], trials: int) -> tuple[str, Literal[0, 1]]:
     return _RANDOM.choice(list(urn.elements())), kind
 
 
-def passage(tokens: int, nonce: str) -> str:
-    """Dull text of at least `tokens` tokens, since tokenizers give each word and each full stop one or more.
-
-    The nonce recurs, so that a cache which finds chunks by their content cannot serve another trial's.
-    """
-    return _fill(tokens, (*_SENTENCES[:6], f"The stock list is number {nonce}.", *_SENTENCES[6:]))
-
-
 def preamble(tokens: int) -> str:
     """System text of at least `tokens` tokens."""
-    return _fill(tokens, _INSTRUCTIONS)
+    return repeated_to(tokens, _INSTRUCTIONS)
 
 
 def named(text: str, words: Iterable[str]) -> set[str]:
     """Those of `words` that stand in `text`, in any case."""
     present = set(re.findall("[a-z]+", text.lower()))
     return {word for word in words if word.lower() in present}
-
-
-def _fill(tokens: int, source: Iterable[str]) -> str:
-    sentences, endless = [], cycle(source)
-    while tokens > 0:
-        sentences.append(next(endless))
-        tokens -= len(sentences[-1].split()) + 1
-    return " ".join(sentences)

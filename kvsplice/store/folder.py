@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -17,6 +18,7 @@ from pydantic_core import to_jsonable_python
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.prereg.document import describe_mistakes
 from kvsplice.store.files import as_json, explained, replace_file, write_through
+from kvsplice.store.old_formats import row_upgrader, upgraded_header
 
 Row = TypeVar("Row")
 Header = TypeVar("Header", bound=BaseModel)
@@ -46,7 +48,8 @@ class Folder:
     def __getitem__(self, table: Table[Row]) -> dict[Any, Row]:
         if table.file not in self._tables:
             rows: dict[Any, Row] = {}
-            for row in _read_lines(self.path / table.file, table.parse):
+            upgraded = row_upgrader(table.file, partial(_stored_rows, self.path))
+            for row in _read_lines(self.path / table.file, lambda stored: table.parse(upgraded(stored))):
                 if rows.setdefault(key := table.key(row), row) != row:
                     name = tuple(key) if isinstance(key, tuple) else key
                     raise KvspliceError(f"{self.path / table.file} holds two different rows of {name!r}.")
@@ -95,9 +98,13 @@ def read_header(path: Path, shape: type[Header], newest_format: int, tables: Ite
             stored = json.loads(path.read_text(encoding="utf-8-sig"))
         if stored["format_version"] > newest_format:
             raise KvspliceError(f"{path} has format {stored['format_version']}, which needs a newer kvsplice.")
-        return shape.model_validate(stored)
-    except (ValueError, KeyError, TypeError) as error:
+        return shape.model_validate(upgraded_header(path.name, stored, partial(_stored_rows, path.parent)))
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise KvspliceError(f"{path} is damaged, or is not from kvsplice: {_cause(error)}.") from None
+
+
+def _stored_rows(folder: Path, file: str) -> Iterator[dict[str, Any]]:
+    return _read_lines(folder / file, dict)
 
 
 def _read_lines(path: Path, parse: Callable[[dict[str, Any]], Row]) -> Iterator[Row]:

@@ -31,8 +31,8 @@ class BedRecord(Record):
     items: dict[str, int] = {}
     copy_hash: str | None = None
     """Of the copy of a custom bed's file that the folder keeps."""
-    question_span: Literal["question", "differing"] = "differing"
-    """What `span = "question"` means in that copy. A folder that does not say was measured on the differing tokens."""
+    question_span: Literal["question", "differing"] = "question"
+    """What `span = "question"` means in that copy."""
 
     @property
     def is_withdrawn(self) -> bool:

@@ -10,9 +10,9 @@ from kvsplice.beds.core.probes import Answers, Choice, Reasoned, Thinking
 from kvsplice.beds.items.item import Item, RawFrame
 from kvsplice.beds.items.sums import DONOR_KINDS, Operands
 
-from kvsplice.analysis.verdicts import bed_result
 from kvsplice.store.manifest import CheckRecord, Manifest
-from kvsplice.store.run import MEASUREMENTS, Run
+from kvsplice.study.rows import MEASUREMENTS, Run
+from kvsplice.study.verdicts import bed_result
 
 GOOD_CHECKS = {"noise_floor": 1e-5, "whole_pass": 1e-5, "output_change": 0.1}
 CELLS = ("own_full", "off_cached", "off_donor", "off_recomputed", "rev_mis")

@@ -7,9 +7,9 @@ import shutil
 import pytest
 from kvsplice.beds.catalogue import find_bed
 
-from kvsplice.analysis.study import CLAIMS, outcome_of
-from kvsplice.analysis.verdicts import bed_result
-from kvsplice.store.run import MEASUREMENTS
+from kvsplice.study.claims import CLAIMS, outcome_of
+from kvsplice.study.rows import MEASUREMENTS
+from kvsplice.study.verdicts import bed_result
 from tests.analysis.synthetic import build_run, cells
 from tests.cli import ROOT, as_json, invoke
 

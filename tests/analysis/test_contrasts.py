@@ -13,9 +13,9 @@ from kvsplice.beds.core.probes import FreeText, Greedy
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.core.wordings import COH, FIT
 
-from kvsplice.analysis.verdicts import bed_result
-from kvsplice.views.bed_tables import cells_table, contrasts_table, worked_out
-from kvsplice.views.verdicts import verdict_lines
+from kvsplice.study.documents.bed_tables import cells_table, contrasts_table, worked_out
+from kvsplice.study.documents.verdicts import verdict_lines
+from kvsplice.study.verdicts import bed_result
 from tests.analysis.synthetic import build_run, item_for
 from tests.cli import as_json
 from tests.release.interface import FOLDER

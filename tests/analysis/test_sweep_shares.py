@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from kvsplice.beds.sweep import DIRECTIONS, choose_sites
 
-from kvsplice.analysis.sweeps import sweep_result
+from kvsplice.report.sweep_plots import sweep_plots
 from kvsplice.store.manifest import SweepRecord
-from kvsplice.views.report.sweep_plots import sweep_plots
-from kvsplice.views.sweeps import sweep_sentences
+from kvsplice.study.documents.sweeps import sweep_sentences
+from kvsplice.study.sweeps import sweep_result
 from tests.analysis.synthetic import build_run
 
 SITES = choose_sites(["layers"], (12, 2))

@@ -7,8 +7,8 @@ from kvsplice.beds.core.conclusions import stated_answer
 from kvsplice.beds.core.measurement import Measurement
 from kvsplice.beds.think import FIT_THINK
 
-from kvsplice.analysis.verdicts import bed_result
-from kvsplice.views.verdicts import caveats
+from kvsplice.study.documents.verdicts import caveats
+from kvsplice.study.verdicts import bed_result
 from tests.analysis.synthetic import build_run, cells, judged, stating
 
 

@@ -8,8 +8,8 @@ from kvsplice.beds.catalogue import BEDS, find_bed
 from kvsplice.beds.wording import PARAPHRASES
 from kvsplice.prereg.tolerances import read_tolerances
 
-from kvsplice.analysis.verdicts import bed_result
-from kvsplice.views.verdicts import explanation, objections
+from kvsplice.study.documents.verdicts import explanation, objections
+from kvsplice.study.verdicts import bed_result
 from tests.analysis.synthetic import GOOD_CHECKS, build_run, cells, judged, stating
 
 

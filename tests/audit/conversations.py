@@ -1,6 +1,6 @@
 """Short ways to write audit cases."""
 
-from kvsplice.transcripts.case_file import read_cases
+from kvsplice.audit.logs.case_file import read_cases
 from tests.cli import as_json, lines, on, write_lines
 
 

@@ -3,7 +3,7 @@ from itertools import combinations, pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvsplice.transcripts.alignment import MIN_RUN, TokenBlock, gaps, joined, match_tokens, pair_identical, pair_turns
+from kvsplice.conversation.alignment import MIN_RUN, TokenBlock, gaps, joined, match_tokens, pair_identical, pair_turns
 
 quick = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 tokens = st.lists(st.integers(0, 2), max_size=30).map(tuple)

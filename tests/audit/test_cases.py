@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from kvsplice.transcripts.case_file import read_cases
-from kvsplice.transcripts.cases import EXAMPLES
+from kvsplice.audit.cases import EXAMPLES
+from kvsplice.audit.logs.case_file import read_cases
 from tests.audit.conversations import audit, case, chat, tool_chat
 from tests.cli import as_json, invoke, on, refusal, write_lines
 from tests.tiny import SMOL

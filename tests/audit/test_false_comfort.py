@@ -6,11 +6,11 @@ import pytest
 from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
 
+from kvsplice.audit.document import cautions
 from kvsplice.audit.summary import stored_summary
-from kvsplice.store.run import Run
-from kvsplice.transcripts.rendering import shared
-from kvsplice.views.audits import cautions
-from kvsplice.views.export import audit_frame
+from kvsplice.conversation.rendering import shared
+from kvsplice.report.export import audit_frame
+from kvsplice.study.rows import Run
 from tests.audit import templates
 from tests.audit.conversations import audit, case, chat, tool, tool_chat
 from tests.audit.test_transcripts import call, result

@@ -7,7 +7,6 @@ from transformers import AutoTokenizer
 
 from kvsplice.audit.preparation import PreparedCase
 from kvsplice.store.manifest import AuditSettings
-from kvsplice.transcripts.transcript import Transcript
 from tests.audit import templates
 from tests.audit.conversations import case, chat, read, system, tool
 from tests.tiny import CHATML
@@ -125,7 +124,7 @@ def test_a_format_gives_the_tokens_of_its_twin_as_a_case_and_as_a_log(model, tmp
     closed = served_ids(model[1], messages[:-1], [tool("weather")], prompt=False)
     for entries in (written, logged):
         (only,) = read(tmp_path, entries).cases
-        transcript = Transcript.of(model[0], only)
+        transcript = only.transcript(model[0])
         assert transcript.visible == served_ids(model[1], messages, [tool("weather")])
         # A server never encodes the token that ends its own reply, or the line break after it.
         reply = model[1].decode(transcript.cached).partition(ASK)[2]

@@ -8,8 +8,8 @@ import pytest
 import kvsplice
 from kvsplice.audit.judge import JudgedAnswer
 from kvsplice.audit.summary import stored_summary
-from kvsplice.store.run import Run
-from kvsplice.views.export import audit_frame
+from kvsplice.report.export import audit_frame
+from kvsplice.study.rows import Run
 from tests.audit.conversations import audit, case, chat
 from tests.cli import ROOT, as_json, invoke, lines, on, write_lines
 from tests.tiny import SMOL

@@ -18,7 +18,7 @@ def sliding(turns, name="r"):
 
 @pytest.mark.parametrize("batch", [32, 2])
 def test_every_request_matches_a_cache_that_is_carried_along_by_hand(tiny, tmp_path, monkeypatch, batch):
-    monkeypatch.setattr("kvsplice.tasks.audit._BATCH_CASES", batch)
+    monkeypatch.setattr("kvsplice.audit.task._BATCH_CASES", batch)
     options = ("--policy", "keep-all,keep-downstream", "--moved-keys", "keep")
     rows, oracle = audit(tiny("plain"), tmp_path, sliding(TURNS), *options)[1], Oracle(tiny("plain"))
     past = oracle.prefill(oracle.encode(oracle.render(TURNS[0])))

@@ -7,8 +7,8 @@ import sys
 import pytest
 from kvsplice.interventions.errors import KvspliceError
 
-from kvsplice.transcripts.case_file import read_cases
-from kvsplice.transcripts.edits import MASK
+from kvsplice.audit.logs.case_file import read_cases
+from kvsplice.audit.logs.edits import MASK
 from tests.audit.conversations import case, chat, read, system, tool, tool_chat
 from tests.audit.test_transcripts import trip
 from tests.cli import ROOT
@@ -190,6 +190,6 @@ def test_new_from_counts_the_files_own_messages(tmp_path):
 
 
 def test_reading_and_scoring_need_no_torch_and_no_tokenizer():
-    imports = "import sys, kvsplice.transcripts.case_file, kvsplice.audit.summary"
+    imports = "import sys, kvsplice.audit.logs.case_file, kvsplice.audit.summary"
     check = "assert not {'torch', 'transformers', 'tokenizers'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", f"{imports}; {check}"], cwd=ROOT, check=True)

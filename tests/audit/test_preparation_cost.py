@@ -4,10 +4,10 @@ import sys
 
 import pytest
 
+from kvsplice.audit.cases import Case
+from kvsplice.audit.logs.edits import drop_oldest, mask_tool_results
 from kvsplice.audit.preparation import PreparedCase
-from kvsplice.transcripts.cases import Case
-from kvsplice.transcripts.edits import drop_oldest, mask_tool_results
-from kvsplice.transcripts.policies import policies_for
+from kvsplice.conversation.policies import policies_for
 from tests.audit import templates
 from tests.audit.conversations import case, chat
 from tests.audit.test_formats import SETTINGS

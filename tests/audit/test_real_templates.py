@@ -12,10 +12,10 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.call_syntax import Call
 from kvsplice.interventions.models.replies import ReplyFormat, Said
 
+from kvsplice.audit.cases import Case
 from kvsplice.audit.preparation import Earlier, PreparedCase
-from kvsplice.transcripts.cases import Case
-from kvsplice.transcripts.policies import serve
-from kvsplice.transcripts.rendering import require_conversations, shared
+from kvsplice.conversation.policies import serve
+from kvsplice.conversation.rendering import require_conversations, shared
 from tests import real_templates
 from tests.audit.conversations import read
 from tests.audit.templates import STRICT, real_chat

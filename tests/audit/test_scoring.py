@@ -5,9 +5,9 @@ import pytest
 from kvsplice.interventions.models.replies import ReplyFormat, Said
 from trl.chat_template_utils import add_response_schema
 
-from kvsplice.transcripts.case_file import read_cases
-from kvsplice.transcripts.cases import Case, SpeltNumber
-from kvsplice.transcripts.scoring import Rubric, Written
+from kvsplice.audit.cases import Case, SpeltNumber
+from kvsplice.audit.logs.case_file import read_cases
+from kvsplice.audit.scoring import Rubric, Written
 from tests.audit.conversations import case, chat
 from tests.audit.templates import real_chat
 

@@ -4,12 +4,12 @@ import shutil
 
 import pytest
 
+from kvsplice.audit.cases import EXAMPLES
+from kvsplice.audit.logs.case_file import read_cases
 from kvsplice.audit.preparation import Earlier, PreparedCase
 from kvsplice.audit.rows import AuditRows
 from kvsplice.audit.summary import stored_summary
-from kvsplice.store.run import Run
-from kvsplice.transcripts.case_file import read_cases
-from kvsplice.transcripts.cases import EXAMPLES
+from kvsplice.study.rows import Run
 from tests.audit import templates
 from tests.cli import ROOT, lines, refusal, write_lines
 from tests.tiny import SMOL

@@ -6,8 +6,8 @@ import random
 import pytest
 from kvsplice.interventions.errors import KvspliceError
 
+from kvsplice.audit.logs.case_file import read_cases
 from kvsplice.audit.preparation import PreparedCase
-from kvsplice.transcripts.case_file import read_cases
 from tests.audit import templates
 from tests.audit.conversations import chat, read, system, tool, tool_chat
 from tests.audit.test_formats import SETTINGS

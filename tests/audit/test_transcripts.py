@@ -5,12 +5,11 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 
+from kvsplice.audit.cases import Case
 from kvsplice.audit.preparation import PreparedCase, differences
 from kvsplice.audit.rows import Difference
+from kvsplice.conversation.policies import serve
 from kvsplice.store.manifest import AuditSettings
-from kvsplice.transcripts.cases import Case
-from kvsplice.transcripts.policies import serve
-from kvsplice.transcripts.transcript import Transcript
 from tests.audit import templates
 from tests.audit.conversations import case, chat, read, system
 
@@ -34,7 +33,7 @@ def qwen(tiny):
 
 
 def aligned(model, cached, visible, **fields):
-    return Transcript.of(model, Case.model_validate(case(cached, visible, **fields)))
+    return Case.model_validate(case(cached, visible, **fields)).transcript(model)
 
 
 def stale(model, transcript, policy="keep-downstream"):

@@ -89,3 +89,13 @@ def test_an_mlp_is_not_skipped_while_layers_remain_to_be_cached(bench, monkeypat
     model, state = bench(), State(tuple(range(10, 30)))
     monkeypatch.setattr(model.backend, "_last_mlp", model.backend.module.model.layers[0].mlp)
     assert model.read(state) == [close(model.expected(model.oracle.extend(Past(), state.ids)))]
+
+
+@pytest.mark.parametrize("products", [cpu_kernels.NativeProducts, cpu_kernels.WidenedProducts])
+def test_without_the_private_operator_torchs_own_multiplies(monkeypatch, products):
+    tokens, weight = torch.randn(20, 256), torch.randn(512, 256)
+    monkeypatch.setattr(torch.ops, "mkldnn", object())
+    monkeypatch.setattr(cpu_kernels, "_onednn_pays", cpu_kernels._onednn_pays.__wrapped__)
+    with products():
+        found = torch.nn.functional.linear(tokens, weight)
+    torch.testing.assert_close(found, tokens @ weight.T, atol=1e-3, rtol=0)

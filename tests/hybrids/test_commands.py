@@ -45,7 +45,7 @@ def test_what_has_no_meaning_is_refused_by_name(tiny, tmp_path):
 
 @pytest.mark.parametrize(("family", "batch"), [("lfm2", 2), slow("qwen3_5_text", 2), slow("falcon_h1", 32)])
 def test_a_server_that_cannot_rewind_over_a_whole_log(tiny, tmp_path, monkeypatch, family, batch):
-    monkeypatch.setattr("kvsplice.tasks.audit._BATCH_CASES", batch)
+    monkeypatch.setattr("kvsplice.audit.task._BATCH_CASES", batch)
     # The last two requests only add to the one before them, and meet the state that it left.
     turns = [*TURNS, "7 you", "7 No", "8 you"]
     log = [*sliding(TURNS), *({"id": f"r{end // 2}", "messages": chat(*turns[6:end])} for end in (13, 15))]

@@ -8,7 +8,7 @@ from kvsplice.interventions.queries import Score
 from kvsplice.interventions.states import State
 from safetensors.torch import load_file, save_file
 
-from kvsplice.handle import ModelHandle, ModelOptions
+from kvsplice.runner.handle import ModelHandle, ModelOptions
 from tests.tiny import DEVICE
 
 IDS, TOKENS = tuple(range(20, 32)), (7, 40, 90)

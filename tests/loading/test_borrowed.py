@@ -11,7 +11,7 @@ from transformers.utils import logging
 
 import kvsplice
 from kvsplice import KvspliceError
-from kvsplice.handle import BorrowedHandle
+from kvsplice.runner.handle import BorrowedHandle
 from tests.loading.models import engine_reading, plain_reading
 from tests.oracle import Oracle
 

@@ -10,7 +10,7 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.limits import GIB
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 
-from kvsplice.handle import MIDDLE_MODEL, SMALL_MODEL, STUDY_MODEL, ModelOptions
+from kvsplice.runner.handle import MIDDLE_MODEL, SMALL_MODEL, STUDY_MODEL, ModelOptions
 from tests.loading.models import engine_reading, handle_of
 
 # Name, compute capability and GiB.

@@ -10,7 +10,7 @@ from kvsplice.interventions.models.proof import trial
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvsplice
-from kvsplice import handle, remembered
+from kvsplice.runner import handle, remembered
 from tests.cli import invoke, on
 from tests.tiny import DEVICE
 

@@ -1,6 +1,6 @@
 """Edits of a conversation, and what llama.cpp's rule makes of each."""
 
-from kvsplice.servers.words import passage
+from kvsplice.client.filler import passage
 
 BOAT = ("My boat is called Heron.", "That is a fine name.")
 OVEN = ("The oven runs hot, so I bake at a lower setting.", "That should keep the crust from burning.")

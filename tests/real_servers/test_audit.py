@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers.models.smollm3.modeling_smollm3 import apply_rotary_pos_emb
 
-from kvsplice.audit.replays import REPLAYS, ReplayFolder
-from kvsplice.audit.requests import PLACEHOLDER
-from kvsplice.transcripts.policies import llama_cpp_reuse
+from kvsplice.audit.live.requests import PLACEHOLDER
+from kvsplice.audit.live.rows import REPLAYS, ReplayFolder
+from kvsplice.conversation.policies import llama_cpp_reuse
 from tests.audit.conversations import case, chat
 from tests.cli import as_json, invoke, on, write_lines
 from tests.engine.bench import TOLERANCE, VISIBLE, gap

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from transformers import AutoTokenizer
 
 from kvsplice.commands import main
-from kvsplice.servers.records import TRIALS, CheckFolder
+from kvsplice.servers.rows import TRIALS, CheckFolder
 from kvsplice.servers.scenarios import SCENARIOS
 from tests.cli import as_json
 from tests.engine.bench import slow

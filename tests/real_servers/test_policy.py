@@ -5,10 +5,10 @@ import pytest
 from kvsplice.interventions.queries import Score
 
 from kvsplice.audit.preparation import Earlier, PreparedCase
-from kvsplice.servers.client import Server
-from kvsplice.transcripts.messages import Prompt
-from kvsplice.transcripts.policies import RECOMPUTE, serve
-from kvsplice.transcripts.transcript import Transcript
+from kvsplice.client.server import Server
+from kvsplice.conversation.messages import Prompt
+from kvsplice.conversation.policies import RECOMPUTE, serve
+from kvsplice.conversation.transcript import Transcript
 from tests.audit.conversations import audit, chat, read
 from tests.audit.test_formats import SETTINGS
 from tests.engine.bench import TOLERANCE, VISIBLE, Bench, gap

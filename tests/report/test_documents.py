@@ -5,13 +5,14 @@ import re
 import pytest
 from kvsplice.beds.catalogue import find_bed
 
-from kvsplice.analysis.study import CLAIMS
-from kvsplice.analysis.table_one import table_lines
-from kvsplice.analysis.verdicts import bed_result
 from kvsplice.audit.case_diff import case_diff
-from kvsplice.audit.rows import CaseRow
-from kvsplice.views.report.summary_plots import claims_plot
-from kvsplice.views.study import claims_table
+from kvsplice.audit.rows import CASES
+from kvsplice.report.summary_plots import claims_plot
+from kvsplice.store.folder import Folder
+from kvsplice.study.claims import CLAIMS
+from kvsplice.study.documents.study import claims_table
+from kvsplice.study.table_one import table_lines
+from kvsplice.study.verdicts import bed_result
 from tests.analysis.synthetic import build_run, cells
 from tests.cli import ROOT, as_json, invoke, lines
 from tests.report.folders import REFERENCE, as_first_released
@@ -76,8 +77,8 @@ def test_show_picks_a_policy_that_keeps_something_stale(audit):
 
 
 def test_each_diff_rebuilds_both_texts_and_cuts_no_word(audit):
-    for row in [*lines(audit / "audit_cases.jsonl"), *lines(ROOT / "tests" / "formats" / "1" / "audit_cases.jsonl")]:
-        diff = case_diff(CaseRow.model_validate(row))
+    for case in [*Folder(audit)[CASES].values(), *Folder(ROOT / "tests" / "formats" / "1")[CASES].values()]:
+        diff, row = case_diff(case), case.model_dump()
         for other, tokens in (
             ("added", row.get("cached_tokens", row["keep_all_tokens"])),
             ("removed", row["visible_tokens"]),

@@ -12,11 +12,11 @@ import pytest
 from kvsplice.beds.catalogue import BEDS, find_bed
 from selenium.webdriver.support.select import Select
 
-from kvsplice.analysis.verdicts import bed_result
-from kvsplice.servers.result import ServerVerdict
-from kvsplice.views.report.contents import Contents
-from kvsplice.views.report.figures import draw_figures
-from kvsplice.views.report.page import render_page
+from kvsplice.client.verdict import ServerVerdict
+from kvsplice.report.contents import Contents
+from kvsplice.report.figures import draw_figures
+from kvsplice.report.page import render_page
+from kvsplice.study.verdicts import bed_result
 from tests.analysis.synthetic import build_run, item_for
 from tests.cli import ROOT, invoke, items, lines, measurements
 from tests.report.folders import REFERENCE, as_first_released

@@ -11,15 +11,15 @@ from kvsplice.beds.catalogue import BEDS, find_bed
 from kvsplice.beds.core.wordings import FIT
 from kvsplice.beds.sweep import DIRECTIONS, choose_sites, sweep_design
 
-from kvsplice.analysis.sweeps import sweep_result
-from kvsplice.analysis.verdicts import bed_result
+from kvsplice.report.contents import Contents, gather
+from kvsplice.report.item_data import item_data
+from kvsplice.report.markup import explained, named
+from kvsplice.report.opening import opening
+from kvsplice.report.page import render_page
+from kvsplice.report.sweep_plots import sweep_plots
 from kvsplice.store.manifest import SweepRecord
-from kvsplice.views.report.contents import Contents, gather
-from kvsplice.views.report.item_data import item_data
-from kvsplice.views.report.markup import explained, named
-from kvsplice.views.report.opening import opening
-from kvsplice.views.report.page import render_page
-from kvsplice.views.report.sweep_plots import sweep_plots
+from kvsplice.study.sweeps import sweep_result
+from kvsplice.study.verdicts import bed_result
 from tests.analysis.synthetic import build_run, cells
 from tests.cli import ROOT, invoke, lines, refusal
 from tests.report.folders import HOSTILE, REFERENCE, copy_with, rewrite

@@ -9,7 +9,7 @@ from kvsplice.beds.catalogue import find_bed
 from kvsplice.beds.items.item import Item
 
 import kvsplice
-from kvsplice.analysis.verdicts import bed_result
+from kvsplice.study.verdicts import bed_result
 from tests.analysis.synthetic import build_run
 from tests.cli import as_json, invoke, items, measurements, on, write_lines
 from tests.witness import NATS, Witness

@@ -151,7 +151,7 @@ def test_reading_a_run_never_imports_torch_and_works_in_ascii(tmp_path, monkeypa
     script = (
         "import sys; from kvsplice.commands import main\n"
         f"for words in {commands}: main(words, standalone_mode=False)\n"
-        "import kvsplice.views.report.page\n"
+        "import kvsplice.report.page\n"
         "assert not {'torch', 'transformers', 'nnsight'} & set(sys.modules)"
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True)

@@ -12,7 +12,7 @@ from filelock import FileLock
 from kvsplice.interventions.backends.local import LocalBackend
 from kvsplice.interventions.limits import Limits, brief_on_a_cpu
 
-from kvsplice.views.report.contents import gather
+from kvsplice.report.contents import gather
 from tests.cli import ROOT, as_json, invoke, lines, measurements, on, refusal
 from tests.report.folders import rewrite
 

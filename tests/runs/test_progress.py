@@ -1,6 +1,6 @@
 """Progress as a log shows it."""
 
-from kvsplice import progress
+from kvsplice.runner import progress
 
 
 def test_an_item_under_way_is_not_logged_as_done(capsys, monkeypatch):

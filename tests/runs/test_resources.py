@@ -16,11 +16,12 @@ from benchmarks.baseline import Baseline
 from benchmarks.commands import ROOT
 from benchmarks.memory import working_peak
 from benchmarks.task import AGREEMENT, task_of
-from kvsplice.handle import ModelHandle, ModelOptions
-from kvsplice.store.run import Run
-from kvsplice.tasks.beds import Experiment
+from kvsplice.runner.handle import ModelHandle, ModelOptions
+from kvsplice.study.rows import Run
+from kvsplice.study.task import Experiment
+from tests import qwen3
 from tests.cli import as_json, invoke, on
-from tests.tiny import DEVICE, SHARED
+from tests.tiny import DEVICE
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
 
@@ -38,9 +39,9 @@ def test_the_estimate_bounds_the_measured_peak(tiny, tmp_path, bed, cap):
     assert measured + cost["weights_gib"] <= (cap or 1)
 
 
-@pytest.mark.skipif(not (SHARED / "qwen3").exists(), reason="shared/qwen3 is not beside the repository")
 def test_the_studys_model_is_planned_inside_an_l4(tmp_path):
-    options = ["--model", SHARED / "qwen3", "--dtype", "bfloat16", "--max-memory", 22, "--out", tmp_path]
+    model = qwen3.save_without_weights(tmp_path / "model")
+    options = ["--model", model, "--dtype", "bfloat16", "--max-memory", 22, "--out", tmp_path / "run"]
     cost = as_json("bed", "think", "--items", 18, "--readout", "both", "--dry-run", *options)
     assert cost["weights_gib"] == pytest.approx(15.26, abs=0.01)
     assert 17 < cost["peak_memory_gib"] < 21

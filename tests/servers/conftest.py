@@ -2,8 +2,9 @@ import random
 
 import pytest
 
-from kvsplice.servers import connection, words
-from kvsplice.servers.connection import KEY_VARIABLE
+from kvsplice.client import connection, filler
+from kvsplice.client.connection import KEY_VARIABLE
+from kvsplice.servers import words
 from tests.servers.mock import MockServer
 
 
@@ -32,6 +33,8 @@ def waits(monkeypatch):
 @pytest.fixture(autouse=True)
 def repeatable(monkeypatch, tmp_path):
     """Seeded draws, no key of the developer's, and a scratch folder for whatever has no --out."""
-    monkeypatch.setattr(words, "_RANDOM", random.Random(0))
+    draws = random.Random(0)
+    monkeypatch.setattr(words, "_RANDOM", draws)
+    monkeypatch.setattr(filler, "_RANDOM", draws)
     monkeypatch.delenv(KEY_VARIABLE, raising=False)
     monkeypatch.chdir(tmp_path)

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from kvsplice.audit.live import read_server_audit
-from kvsplice.audit.replays import ReplayFolder, ServedAnswer
-from kvsplice.servers.connection import KEY_VARIABLE
-from kvsplice.servers.replies import Candidate
+from kvsplice.audit.live.result import read_server_audit
+from kvsplice.audit.live.rows import ReplayFolder, ServedAnswer
+from kvsplice.client.connection import KEY_VARIABLE
+from kvsplice.client.replies import Candidate
 from tests.audit.conversations import case, chat, tool, tool_chat
 from tests.cli import ROOT, as_json, invoke, lines, refusal, write_lines
 from tests.servers.caches import Slot, by_characters, with_counts
@@ -86,7 +86,13 @@ def test_a_gap_between_top_lists_never_exceeds_the_true_gap_and_covers_the_share
         ours, theirs = ({token: rng.uniform(-9, 0) for token in "abcdef"} for _ in range(2))
         tops = [sorted(side, key=side.get)[-3:] for side in (ours, theirs)]
         answers = [
-            ServedAnswer(text="", cut=False, first_tokens=[Candidate(token, side[token]) for token in top], **unknown)
+            ServedAnswer(
+                text="",
+                said={"answer": ""},
+                cut=False,
+                first_tokens=[Candidate(token, side[token]) for token in top],
+                **unknown,
+            )
             for side, top in zip((ours, theirs), tops, strict=True)
         ]
         true = {token: abs(ours[token] - theirs[token]) for token in ours}

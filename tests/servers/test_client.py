@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from kvsplice.servers.client import COLD_SEARCH_REQUESTS, Server
-from kvsplice.servers.connection import NoColdAnswer, Outage, api_root
-from kvsplice.servers.replies import Candidate, ServedCall, read_reply
+from kvsplice.client.connection import NoColdAnswer, Outage, api_root
+from kvsplice.client.replies import Candidate, ServedCall, read_reply
+from kvsplice.client.server import COLD_SEARCH_REQUESTS, Server
 from tests.servers.mock import Raw, completion
 
 HELLO = [{"role": "user", "content": "Hello"}]

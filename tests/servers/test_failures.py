@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
-from kvsplice.servers.connection import ATTEMPTS, KEY_VARIABLE
+from kvsplice.client.connection import ATTEMPTS, KEY_VARIABLE
 from tests.cli import as_json, invoke, lines
 from tests.servers.commands import BRIEF, FITTING, checked, failure
 from tests.servers.mock import Model, Raw, code_word, completion, failing_at, prompt_of
@@ -83,7 +83,7 @@ def test_a_bad_reply_gets_one_line(serve, reply, complaint):
 
 
 def test_an_unexpected_exception_is_not_taken_for_stale(serve, monkeypatch):
-    monkeypatch.setattr("kvsplice.tasks.server_check.draw_word", lambda *_: 1 / 0)
+    monkeypatch.setattr("kvsplice.servers.task.draw_word", lambda *_: 1 / 0)
     assert "Unexpected ZeroDivisionError" in failure(serve(Model()).url)
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from kvsplice.servers.records import CheckFolder
 from kvsplice.servers.result import read_server_check
+from kvsplice.servers.rows import CheckFolder
 from kvsplice.store.files import locked
 from tests.cli import ROOT, as_json, invoke, lines
 from tests.servers.commands import FITTING, failure

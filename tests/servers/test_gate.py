@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from kvsplice.audit.live import read_server_audit
-from kvsplice.audit.requests import PLACEHOLDER, agreed_history_of
-from kvsplice.transcripts.cases import Case
+from kvsplice.audit.cases import Case
+from kvsplice.audit.live.requests import PLACEHOLDER, agreed_history_of
+from kvsplice.audit.live.result import read_server_audit
 from tests.audit.conversations import case, chat, system, tool, tool_chat
 from tests.cli import as_json, invoke, lines, refusal, write_lines
 from tests.servers.caches import Slot, by_characters

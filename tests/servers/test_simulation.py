@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from kvsplice.client.verdict import ServerVerdict
 from kvsplice.servers.effects import log_prob_effect, log_prob_p, text_p, wording_p
-from kvsplice.servers.records import CheckSettings, Trial
-from kvsplice.servers.result import FALSE_ALARM_RATE, ServerVerdict, judge_scenario, level_of, overall_verdict
+from kvsplice.servers.result import FALSE_ALARM_RATE, judge_scenario, level_of, overall_verdict
+from kvsplice.servers.rows import CheckSettings, Trial
 from kvsplice.servers.scenarios import SCENARIOS
 from kvsplice.servers.words import KINDS, draw_word
 

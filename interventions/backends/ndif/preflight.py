@@ -117,10 +117,10 @@ def find_deployment(service: Service, checkpoint: Checkpoint) -> Deployment:
 
 def unavailable(service: Service, checkpoint: Checkpoint, reason: str, replicas: Sequence[Replica]) -> KvspliceError:
     """The refusal of a model, with what to use in its place among the `replicas` that this key can reach."""
-    own = _hosting(replicas, checkpoint)
-    if other := next((r for r in own if not r.splits_heads and _contradicts(r.revision, checkpoint)), None):
+    of_this_model = _hosting(replicas, checkpoint)
+    if other := next((r for r in of_this_model if not r.splits_heads and _contradicts(r.revision, checkpoint)), None):
         remedy = f"It runs another revision of it. Pass --revision {other.revision or 'main'}."
-    elif names := chat_models(replica for replica in replicas if replica not in own):
+    elif names := chat_models(replica for replica in replicas if replica not in of_this_model):
         remedy = f"Pass --model with one of its chat models: {', '.join(names)}."
     else:
         remedy = "It lists no chat model that kvsplice can use: pick another server with --host."

@@ -1,1 +1,0 @@
-"""From stored measurements to results. Needs no weights."""

@@ -1,0 +1,226 @@
+"""An audit as a task: what a run folder still lacks of the cases, and measuring that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from kvsplice.audit.cases import Case
+from kvsplice.audit.gate import GateRule
+from kvsplice.audit.judge import Judge
+from kvsplice.audit.logs.case_file import CaseFile
+from kvsplice.audit.measurement import CaseWork, Lacking, Rounds, run_rounds
+from kvsplice.audit.preparation import Earlier, PreparedCase, switches_thinking_on
+from kvsplice.audit.rows import ANSWERS, CASES, PROBE_ROWS, AuditRows
+from kvsplice.audit.summary import AuditSummary, summarise
+from kvsplice.beds.core.probes import Choice
+from kvsplice.beds.core.wordings import CHOICE_PROBES
+from kvsplice.conversation.policies import RECOMPUTE, is_switched_off
+from kvsplice.conversation.rendering import require_conversations
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.queries import Divergence
+from kvsplice.interventions.states import State
+from kvsplice.prereg.document import text_hash
+from kvsplice.runner.handle import ModelHandle
+from kvsplice.runner.model_task import ModelTask
+from kvsplice.runner.recheck import StoredAnswer, StoredNumber, StoredText, spread
+from kvsplice.runner.task import Progress, Shard
+from kvsplice.store.manifest import AuditRequest, AuditSettings
+from kvsplice.store.model import ModelFolder
+from kvsplice.store.old_formats import are_stored_tokens
+
+# Cases that are measured together share passes. Within a batch, each job computes the caches from the batch's start.
+_BATCH_CASES, _BATCH_TOKENS = 32, 8_192
+_SAMPLED_CASES = 6
+
+
+class LoggedCase(NamedTuple):
+    """A case, with a digest of the unbroken run of requests before it in its log, if there is one."""
+
+    case: Case
+    lineage: str | None
+
+
+@dataclass
+class Audit(ModelTask[ModelFolder, LoggedCase, AuditSummary]):
+    """A simulated audit of a file's cases. With `readout`, the self-report probes are asked too."""
+
+    FOLDER = ModelFolder
+
+    handle: ModelHandle
+    file: CaseFile
+    policies: Sequence[str]
+    settings: AuditSettings
+    path: Path
+    readout: str | None = None
+    gate: GateRule | None = None
+    shard: Shard | None = None
+    judge: Judge | None = None
+
+    def vet(self) -> None:
+        """Set aside each case that this model cannot run, before its weights load."""
+        chat = self.handle.chat
+        # Only the probes need a model that can answer without thinking.
+        if self.readout or not chat.template:
+            chat.require_template()
+        require_conversations(chat)
+        causes = {}
+        for case in self.file.cases:
+            try:
+                self._prepared(case).vet(self.policies)
+            except KvspliceError as error:
+                causes[str(case.id)] = str(error)
+        self.file.set_aside(causes)
+
+    @property
+    def name(self) -> str:
+        return "audit"
+
+    @property
+    def request(self) -> object:
+        return [case.digest for case in self.file.cases], sorted(self.policies), self.readout
+
+    def enter(self, run: ModelFolder) -> None:
+        if not run.manifest.audit:
+            run.require_absent(table.file for table in (CASES, ANSWERS, PROBE_ROWS))
+        self._records = AuditRows(run)
+        if self._records.cases:
+            require_same_settings(run, self.settings)
+        for _, (case, lineage) in self.units():
+            self._require_same_case(case, lineage)
+        run.manifest.audit = self.settings
+        request = AuditRequest(
+            cases=[str(case.id) for case in self.file.cases],
+            policies=list(self.policies),
+            readout=self.readout,
+            probed=[str(case.id) for case in self.file.cases if self._probes(case)],
+        )
+        earlier = [other for other in run.manifest.audit_requests if not request.includes(other)]
+        run.manifest.audit_requests = [*earlier, request]
+        off = (policy for policy in self.policies if is_switched_off(policy, self.handle.checkpoint.architecture))
+        run.manifest.switched_off = sorted({*run.manifest.switched_off, *off})
+
+    def stored_sample(self, run: ModelFolder) -> list[StoredAnswer]:
+        """From the cases that open a log or stand alone, which meet no earlier request's cache."""
+        records = self._records
+        opening = [case for _, (case, lineage) in self.units() if not lineage]
+        sample: list[StoredAnswer] = []
+        for case in spread([case for case in opening if (str(case.id), RECOMPUTE) in records.answers], _SAMPLED_CASES):
+            prepared, rows = self._prepared(case), records.answers_of(case.id, records.policies)
+            fresh, reference = State(prepared.transcript.visible), rows[RECOMPUTE]
+            sample.append(
+                StoredText(fresh, tuple(reference.token_ids), prepared.replies.stops, not reference.truncated)
+            )
+            for policy, served in prepared.served([policy for policy, row in rows.items() if row.stale]).items():
+                sample.append(StoredNumber(rows[policy].kl, Divergence(served.state, fresh), float))
+        return sample
+
+    def store_inputs(self, run: ModelFolder) -> None:
+        """Each case is stored with its answers, but its `expected` may have been changed since."""
+        self._records.take_expected(self.file.cases)
+
+    def units(self) -> Iterator[tuple[int, LoggedCase]]:
+        """The requests of one conversation share a number, since each meets the cache that the last one left."""
+        previous, lineage, number = None, None, -1
+        for case in self.file.cases:
+            if previous and case.follows == str(previous.id):
+                lineage = text_hash(f"{lineage} {previous.model_copy(update={'expected': []}).digest}")[:16]
+            else:
+                lineage, number = None, number + 1
+            yield number, LoggedCase(case, lineage)
+            previous = case
+
+    def lacks(self, folder: ModelFolder, unit: LoggedCase) -> bool:
+        return any(self._lacking(unit.case))
+
+    def measure(self, folder: ModelFolder, units: list[LoggedCase], progress: Progress) -> None:
+        needed, tokens = self._needed({str(case.id) for case, _ in units}), 0
+        batch: list[Rounds] = []
+        earlier: Earlier | None = None
+        # Under a hook, a cache depends on the passes that made it, so each is kept and never computed again.
+        batch_cases = 1 if self.engine.is_hooked() else _BATCH_CASES
+        with progress("cases", len(needed)) as bar:
+            for index, (case, lineage) in enumerate(needed, 1):
+                prepared = self._prepared(case)
+                if str(case.id) not in self._records.cases:
+                    folder.add(CASES, [prepared.describe(lineage)])
+                work = CaseWork(prepared, self.policies, earlier if lineage else None, self.settings.max_tokens)
+                tokens += work.carried_tokens if lineage else len(prepared.transcript.visible)
+                is_last = index == len(needed) or len(batch) + 1 == batch_cases or tokens >= _BATCH_TOKENS
+                # A server cannot be handed K/V, so there each job goes back to the start of its log.
+                hold = (
+                    is_last and index < len(needed) and bool(needed[index].lineage) and not self.handle.options.remote
+                )
+                batch.append(work.rounds(self._lacking(case), self._records, hold=hold))
+                if is_last:
+                    run_rounds(self.engine, batch, bar.listener)
+                    batch, tokens = [], 0
+                earlier = work.left
+
+    def conclude(self, folder: ModelFolder) -> AuditSummary:
+        if self.judge:
+            self._records.put_to(self.judge, self.file.cases, self.policies)
+        names = [str(case.id) for case in self.file.cases]
+        return summarise(folder, self._records, names, self.policies, self.file, self.gate)
+
+    def _needed(self, lacking: set[str]) -> list[LoggedCase]:
+        """The cases that lack rows, and those before them in their logs, whose caches they meet."""
+        needed, leads_to_one = [], False
+        for _, (case, lineage) in reversed(list(self.units())):
+            if is_needed := leads_to_one or str(case.id) in lacking:
+                needed.append(LoggedCase(case, lineage))
+            leads_to_one = is_needed and lineage is not None
+        return needed[::-1]
+
+    def _prepared(self, case: Case) -> PreparedCase:
+        return PreparedCase(self.handle.chat, case, self.settings)
+
+    def _require_same_case(self, case: Case, lineage: str | None) -> None:
+        stored, where = self._records.cases.get(str(case.id)), f"{self.file.path}, line {self.file.lines[str(case.id)]}"
+        if not stored:
+            return
+        if not case.is_stored_as(stored.digest, stored.expected):
+            raise KvspliceError(
+                f"{where}: {self.path} holds another case with the id {case.id!r}. Choose another --out."
+            )
+        if stored.lineage != lineage:
+            raise KvspliceError(
+                f"{where}: {self.path} holds the case {case.id!r} after other requests, or simulated apart from "
+                "them. Choose another --out."
+            )
+        # New answers are compared with the stored reference, which must have answered the same prompt.
+        if any(self._lacking(case)):
+            now = self._prepared(case).describe()
+            sides = ((now.visible_tokens, stored.visible_tokens), (now.cached_tokens, stored.cached_tokens))
+            if not all(are_stored_tokens(ours or (), theirs) for ours, theirs in sides if theirs):
+                raise KvspliceError(
+                    f"{where}: {self.path} holds the case {case.id!r} under other tokens. Choose another --out."
+                )
+
+    def _lacking(self, case: Case) -> Lacking:
+        name, records = str(case.id), self._records
+        policies = [policy for policy in self.policies if (name, policy) not in records.answers]
+        probes = {}
+        for probe in self._probes(case):
+            for order in probe.orders:
+                unasked = [p for p in self.policies if (name, p, probe.name, order) not in records.probes]
+                if unasked:
+                    probes[probe, order] = unasked
+        return Lacking(policies, probes)
+
+    def _probes(self, case: Case) -> list[Choice]:
+        """A probe takes the place of the last user turn, so it needs a reply just before that, and thinking off."""
+        follows_a_reply = [message.role for message in case.visible[-2:]] == ["assistant", "user"]
+        if not self.readout or not follows_a_reply or switches_thinking_on(self.handle.chat, case):
+            return []
+        return [probe.read_as(self.readout) for probe in CHOICE_PROBES]
+
+
+def require_same_settings(run: ModelFolder, settings: AuditSettings) -> None:
+    for name in AuditSettings.model_fields:
+        theirs = getattr(run.manifest.audit or settings, name)
+        if theirs != getattr(settings, name):
+            flag = f"--{name.replace('_', '-')} {theirs}"
+            raise KvspliceError(f"{run.path} holds an audit made with {flag}. Match it, or choose another --out.")

@@ -1,0 +1,1 @@
+"""A client for live OpenAI-compatible servers."""

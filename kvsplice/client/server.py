@@ -1,0 +1,248 @@
+"""A client for an OpenAI-compatible chat endpoint."""
+
+from __future__ import annotations
+
+import secrets
+import subprocess
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from subprocess import DEVNULL
+from typing import Self
+
+from kvsplice.client.connection import (
+    TIMEOUT_SECONDS,
+    Connection,
+    HungUp,
+    NoColdAnswer,
+    OnStart,
+    Outage,
+    Rejected,
+    with_retries,
+)
+from kvsplice.client.filler import new_nonce, passage
+from kvsplice.client.replies import Reply, read_model_names, read_reply
+from kvsplice.interventions.errors import KvspliceError
+
+Json = Mapping[str, object]
+
+COLD_SEARCH_REQUESTS = 4
+"""The most that `Server.find_cold_switch` sends."""
+# llama.cpp's request field, and vLLM's.
+_COLD_SWITCHES = ("cache_prompt", "cache_salt")
+# Repeated after a cold request, these make a warm one read just what that left: the same salt, or the same slot.
+_OWN_CACHE = ("cache_salt", "id_slot")
+# Two blocks of the largest size in common use.
+_COLD_SEARCH_TOKENS = 512
+_RESET = "reset"
+FEW_TOKENS = 2
+"""For a request that is repeated. After a one-token answer, a repeat makes llama.cpp abort on a hybrid model."""
+# A prompt that is read afresh must take this many times as long as one that is repeated.
+_SLOWER_WHEN_COLD = 2
+# The limits of OpenAI, mlx-lm and TGI.
+_TOP_COUNTS = (20, 10, 5)
+_BASE_BYTES, _BYTES_PER_TOKEN = 4 * 2**20, 8 * 2**10
+_BASE_CHARACTERS, _CHARACTERS_PER_TOKEN = 10_000, 200
+
+
+class Server:
+    """An OpenAI-compatible chat endpoint.
+
+    It retries no request: the runner repeats whole units of work.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        served_model: str | None = None,
+        key_variable: str | None = None,
+        timeout: float = TIMEOUT_SECONDS,
+        reset_command: str | None = None,
+    ) -> None:
+        self._connection = Connection(url, key_variable, timeout)
+        self.url = self._connection.root
+        self.served_model = served_model
+        self.is_greedy = True
+        """False once the server has refused a temperature of 0."""
+        self.reset_seen = False
+        """Whether the reset command was seen to empty the cache."""
+        self._reset_command, self._timeout = reset_command, timeout
+        self._top_counts, self._top_count_works = list(_TOP_COUNTS), False
+        self._length_field = "max_tokens"
+        self._cold_switch: str | None = None
+        self._own_cache: dict[str, object] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._connection.close()
+
+    @cached_property
+    def model(self) -> str:
+        """The model that was named, or else the server's only one, which takes a request to learn."""
+        if self.served_model:
+            return self.served_model
+        names = read_model_names(self._connection.fetch("models", None, _BASE_BYTES))
+        if len(names) != 1:
+            some = f", such as {', '.join(repr(name[:80]) for name in names[:3])}" if names else ""
+            raise KvspliceError(f"The server lists {len(names)} models{some}. Name one with --served-model.")
+        return names[0]
+
+    def ask(
+        self,
+        messages: Sequence[Json],
+        *,
+        max_tokens: int,
+        tools: Sequence[Json] = (),
+        template_variables: Json | None = None,
+        log_probs: bool = True,
+        cold: bool = False,
+        on_start: OnStart | None = None,
+    ) -> Reply:
+        """The greedy answer, with log-probabilities if they are wanted and the server gives them.
+
+        A `cold` answer reads no cache, or else `NoColdAnswer` is raised. It may still write to the cache, where the
+        next warm answer can read it. With `on_start`, the answer is streamed.
+        """
+        fields: dict[str, object] = {"tools": list(tools)} if tools else {}
+        if template_variables:
+            fields["chat_template_kwargs"] = template_variables
+        if cold and self._reset_command:
+            self._reset()
+        elif cold:
+            fields |= _cold_fields(self.find_cold_switch())
+            self._own_cache = {name: fields[name] for name in _OWN_CACHE if name in fields}
+        reply = self._complete(messages, max_tokens, log_probs, fields | self._own_cache, on_start)
+        if self._cold_switch in _COLD_SWITCHES and reply.cached_tokens is None:
+            # This server was seen to count, and vLLM leaves out a count of zero.
+            reply = replace(reply, cached_tokens=0)
+        if cold and reply.cached_tokens:
+            raise NoColdAnswer(f"the server reused {reply.cached_tokens} tokens when it was asked to reuse none")
+        return reply
+
+    def fingerprint(self) -> str | None:
+        """The server's own name for its build, which takes a request to learn."""
+        return self._complete([{"role": "user", "content": new_nonce()}], FEW_TOKENS, False, {}).fingerprint
+
+    def abandon(self, messages: Sequence[Json], *, max_tokens: int) -> None:
+        """Ask for a stream, and hang up at its first token."""
+        body = self._body(messages, max_tokens, False, {"stream": True})
+        self._connection.fetch("chat/completions", body, _BASE_BYTES, on_start=lambda: True)
+
+    def find_cold_switch(self) -> str:
+        """The request field that turns this server's cache off. Raises `NoColdAnswer` if none is seen to work.
+
+        Servers ignore fields that they do not know, so a switch counts only if it brings the cached tokens of a
+        repeated prompt to zero. The search disturbs the cache: call this before the first history is sent.
+        """
+        self._cold_switch = self._cold_switch or self._search_for_cold_switch()
+        return self._cold_switch
+
+    def _search_for_cold_switch(self) -> str:
+        messages = [{"role": "user", "content": passage(_COLD_SEARCH_TOKENS, new_nonce())}]
+        self._complete(messages, FEW_TOKENS, False, {})
+        if self._reset_command:
+            self.reset_seen = self._reset_empties_the_cache(messages)
+            return _RESET
+        if not self._complete(messages, FEW_TOKENS, False, {}).cached_tokens:
+            raise NoColdAnswer("the server reports no cached tokens even for a repeated prompt, so none can be checked")
+        for switch in _COLD_SWITCHES:
+            try:
+                reply = self._complete(messages, FEW_TOKENS, False, _cold_fields(switch))
+            except Rejected:
+                continue
+            # vLLM leaves out a count of zero.
+            if not reply.cached_tokens:
+                return switch
+        raise NoColdAnswer(f"the server obeys neither {' nor '.join(_COLD_SWITCHES)}")
+
+    def _reset_empties_the_cache(self, cached: Sequence[Json]) -> bool:
+        """Seen by the count of cached tokens, or else by time. A command that does nothing would pass every audit."""
+
+        def timed() -> tuple[float, int | None]:
+            started = time.monotonic()
+            count = self._complete(cached, FEW_TOKENS, False, {}).cached_tokens
+            return time.monotonic() - started, count
+
+        warm_seconds, warm_count = max(timed(), timed(), key=lambda pair: pair[0])
+        self._reset()
+        cold_seconds, cold_count = timed()
+        if cold_count:
+            raise NoColdAnswer(f"the server reused {cold_count} tokens straight after the reset command")
+        return bool(warm_count) or cold_seconds > _SLOWER_WHEN_COLD * warm_seconds
+
+    def _reset(self) -> None:
+        """The command is run as the user gave it. It gets no argument and no input, so no other text can reach it."""
+        assert self._reset_command
+        try:
+            # Its output goes to no pipe, which a server that it restarts would hold open.
+            code = subprocess.run(
+                self._reset_command, shell=True, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, timeout=self._timeout
+            ).returncode
+        except subprocess.TimeoutExpired:
+            raise KvspliceError(f"The reset command did not end within --timeout {self._timeout:g}.") from None
+        if code:
+            raise KvspliceError(f"The reset command exited with {code}. Run it by hand to see why.")
+        with_retries(self._wait_until_up, lambda _: None)
+
+    def _wait_until_up(self) -> None:
+        try:
+            self._connection.fetch("models", None, _BASE_BYTES)
+        except Outage:
+            raise
+        except KvspliceError:
+            # A server that has no list of models has answered all the same.
+            return
+
+    def _body(self, messages: Sequence[Json], max_tokens: int, log_probs: bool, fields: Json) -> dict[str, object]:
+        body = {"model": self.model, "messages": list(messages), self._length_field: max_tokens, **fields}
+        if self.is_greedy:
+            body["temperature"] = 0
+        if log_probs and self._top_counts:
+            body |= {"logprobs": True, "top_logprobs": self._top_counts[0]}
+        return body
+
+    def _complete(
+        self, messages: Sequence[Json], max_tokens: int, log_probs: bool, fields: Json, on_start: OnStart | None = None
+    ) -> Reply:
+        before, most_bytes = (list(self._top_counts), self.is_greedy), _BASE_BYTES + _BYTES_PER_TOKEN * max_tokens
+        while True:
+            body = self._body(messages, max_tokens, log_probs, {**fields, "stream": True} if on_start else fields)
+            try:
+                text = self._connection.fetch("chat/completions", body, most_bytes, on_start)
+            except (Rejected, HungUp) as failure:
+                if self._give_way(failure, body):
+                    continue
+                # Asking for less did not help, so it was not the cause.
+                self._top_counts, self.is_greedy = before
+                raise
+            self._top_count_works |= "logprobs" in body
+            return _within_length(read_reply(text, max_tokens), max_tokens)
+
+    def _give_way(self, failure: KvspliceError, body: Json) -> bool:
+        """Stop sending a field that the server complains of, or hangs up on, if it can be done without."""
+        complaint, hung_up = str(failure).lower(), isinstance(failure, HungUp) and not self._top_count_works
+        if "max_tokens" in body and "max_completion_tokens" in complaint:
+            self._length_field = "max_completion_tokens"
+        elif "logprobs" in body and (hung_up or "logprob" in complaint or "top_n_tokens" in complaint):
+            del self._top_counts[0]
+        elif "temperature" in body and "temperature" in complaint:
+            self.is_greedy = False
+        else:
+            return False
+        return True
+
+
+def _cold_fields(switch: str) -> dict[str, object]:
+    return {switch: secrets.token_urlsafe(32)} if switch == "cache_salt" else {switch: False, "id_slot": 0}
+
+
+def _within_length(reply: Reply, max_tokens: int) -> Reply:
+    length = len(reply.text) + len(reply.reasoning) + sum(len(call.arguments) for call in reply.tool_calls)
+    if length > _BASE_CHARACTERS + _CHARACTERS_PER_TOKEN * max_tokens:
+        raise KvspliceError(
+            f"The server's answer has {length:,} characters, far over the {max_tokens} tokens asked for."
+        )
+    return reply

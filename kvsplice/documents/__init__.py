@@ -1,0 +1,1 @@
+"""A result as a document of blocks, and the renderers of those blocks. They know nothing of results."""

@@ -1,0 +1,1 @@
+"""What spans the features: the HTML report, exports, and merging folders."""

@@ -1,0 +1,224 @@
+"""A run's items and answers, in the compact form that the page's scripts read."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from math import isnan
+from typing import NamedTuple
+
+from kvsplice.beds.core.analysis import Analysis, Contrast
+from kvsplice.beds.core.bed import ProbedCell
+from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, Cell
+from kvsplice.beds.core.measurement import Measurement
+from kvsplice.beds.core.probes import Answers, Choice, Distant, Probe
+from kvsplice.beds.core.stored_names import given_name
+from kvsplice.beds.items.item import Item
+from kvsplice.beds.items.questions import QUESTIONS
+from kvsplice.beds.sweep import sweep_design
+from kvsplice.documents.document import Tone
+from kvsplice.report.contents import Contents
+from kvsplice.report.markup import address
+from kvsplice.report.outcomes import outcomes, scoring_note
+from kvsplice.stats.bootstrap import Values
+from kvsplice.stats.estimate import Estimate
+from kvsplice.study.documents import plain
+from kvsplice.study.documents.conversation import ShownTurn, cache_source, conversation
+from kvsplice.study.documents.verdicts import tone_of
+from kvsplice.study.results import ReadoutResult
+from kvsplice.study.verdicts import analysis_for
+
+TextId = int
+"""An index into `ItemData.texts`. Most texts recur, and each is stored once."""
+
+_DIGITS = 4
+
+
+class ItemEffects(NamedTuple):
+    """Each item's own part in a contrast."""
+
+    label: str
+    values: Values
+
+
+class SheetTurn(NamedTuple):
+    """One order of a probe, and what came back."""
+
+    prompt: TextId
+    log_odds: float | None
+    mass: float | None
+    text: TextId | None
+    cut: bool
+    note: TextId
+    """What is scored, or where, if the prompt does not show it."""
+
+
+class SheetAnswer(NamedTuple):
+    outcome: TextId
+    value: float | None
+    """The mean log-odds of the turns."""
+    probability: float | None
+    turns: list[SheetTurn]
+
+
+class Context(NamedTuple):
+    """What a cell gives the model of one item."""
+
+    lines: list[tuple[TextId, ...]]
+    """The fields of each `ShownTurn`."""
+    question: TextId
+    source: TextId
+
+
+@dataclass(frozen=True)
+class SheetCell:
+    stored: str
+    name: str
+    description: str
+    visible: str
+    """The role of the question that it shows."""
+    stale: bool
+    log_odds: Estimate | None
+
+
+@dataclass(frozen=True)
+class SheetProbe:
+    stored: str
+    name: str
+    asks: str
+    is_primary: bool
+    option: str | None
+    """The answer that the probability is for. It is None where the probe is no choice."""
+    between: list[ShownTurn]
+    """The turns that come between the conversation and the probe."""
+    cells: list[SheetCell]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """The items of one bed in one readout, or of one sweep."""
+
+    verdict: str
+    tone: Tone
+    items: list[str]
+    effect: str
+    """What `effects` are. It is empty where the primary contrast has no part for each item."""
+    effects: list[float | None]
+    probes: list[SheetProbe]
+
+
+@dataclass
+class ItemData:
+    texts: list[str] = field(default_factory=list)
+    sheets: dict[str, dict[str, Sheet]] = field(default_factory=lambda: defaultdict(dict))
+    """By the address of the bed or sweep within its run, and by readout."""
+    contexts: dict[str, dict[str, Context]] = field(default_factory=lambda: defaultdict(dict))
+    """By cell and item."""
+    answers: dict[str, dict[str, dict[str, SheetAnswer]]] = field(default_factory=lambda: defaultdict(dict))
+    """By probe, cell and item. Beds share them."""
+
+
+def item_data(contents: Contents) -> ItemData:
+    run, builder = contents.run, _Builder()
+    for name, bed in contents.beds.items():
+        registered = contents.registered[name]
+        for readout, result in bed.readouts.items():
+            if not result.n:
+                continue
+            analysis = analysis_for(run, registered, bed.replies, readout, result.items_asked)
+            registered.bed.analyse(analysis)
+            withheld = result.contrasts[result.primary_contrast].withheld
+            effects = None if withheld else _effects(analysis.contrasts[result.primary_contrast])
+            sheet = builder.sheet(analysis, registered.primary, registered.bed.design, effects, result)
+            builder.data.sheets[address("bed", name)][readout] = sheet
+    for name, record in run.manifest.sweeps.items():
+        probe = record.read_probe
+        whole = sweep_design(probe, ())
+        if items := run.finished_items(QUESTIONS.kind(record.replies), record.items, whole):
+            swept = Analysis(items, run.rows, record.readout)
+            full = ItemEffects("off_cached − off_recomputed (nats)", swept.gap(probe, OFF_CACHED, OFF_RECOMPUTED))
+            builder.data.sheets[address("sweep", name)][record.readout] = builder.sheet(swept, whole, (), full)
+    return builder.data
+
+
+class _Builder:
+    def __init__(self) -> None:
+        self.data = ItemData()
+        self._text_ids: dict[str, TextId] = {}
+
+    def sheet(
+        self,
+        analysis: Analysis,
+        primary: Sequence[ProbedCell],
+        others: Sequence[ProbedCell],
+        effects: ItemEffects | None,
+        result: ReadoutResult | None = None,
+    ) -> Sheet:
+        cells: dict[Probe, list[SheetCell]] = defaultdict(list)
+        for cell, probe in dict.fromkeys([*primary, *others]):
+            read = probe.read_as(analysis.readout)
+            self._add_answers(analysis, read, cell)
+            log_odds = result.cells[read.name][cell.name].log_odds if result else None
+            words = (given_name(cell.name), plain.describe_cell(cell), cell.visible)
+            cells[probe].append(SheetCell(cell.name, *words, plain.is_stale(cell), log_odds))
+        deciding = {probe for _, probe in primary}
+        return Sheet(
+            verdict=result.verdict if result else "exploratory",
+            tone=tone_of(result) if result else "finding",
+            items=[item.item for item in analysis.items],
+            effect=effects.label if effects else "",
+            effects=[_rounded(value) for value in effects.values] if effects else [],
+            probes=[
+                _sheet_probe(probe, analysis.readout, of_probe, probe in deciding) for probe, of_probe in cells.items()
+            ],
+        )
+
+    def _add_answers(self, analysis: Analysis, probe: Probe, cell: Cell) -> None:
+        answers = self.data.answers[probe.name].setdefault(cell.name, {})
+        if all(item.item in answers for item in analysis.items):
+            return
+        found, contexts = outcomes(analysis, probe, cell), self.data.contexts[cell.name]
+        columns = (analysis.log_odds, analysis.probability) if isinstance(probe, Choice | Answers) else ()
+        figures = list(zip(*(read(probe, cell).tolist() for read in columns), strict=True))
+        for index, (item, rows) in enumerate(zip(analysis.items, analysis.rows(probe, cell), strict=True)):
+            if not rows:
+                continue
+            turns = [self._turn(row, scoring_note(probe, row, item, cell)) for row in rows]
+            value, probability = figures[index] if figures else (None, None)
+            answers[item.item] = SheetAnswer(self._text(found[index]), _rounded(value), _rounded(probability), turns)
+            if item.item not in contexts:
+                contexts[item.item] = self._context(item, cell)
+
+    def _turn(self, row: Measurement, note: str) -> SheetTurn:
+        text = None if row.text is None else self._text(row.text)
+        figures = (_rounded(row.log_odds), _rounded(row.mass))
+        return SheetTurn(self._text(row.prompt), *figures, text, bool(row.truncated), self._text(note))
+
+    def _context(self, item: Item, cell: Cell) -> Context:
+        lines = [tuple(map(self._text, line)) for line in conversation(item, cell)]
+        return Context(lines, self._text(item.wording(cell.visible)), self._text(cache_source(item, cell)))
+
+    def _text(self, text: str) -> TextId:
+        if text not in self._text_ids:
+            self._text_ids[text] = len(self.data.texts)
+            self.data.texts.append(text)
+        return self._text_ids[text]
+
+
+def _effects(contrast: Contrast) -> ItemEffects | None:
+    # A ratio of means is not the mean of the items' ratios, which are wild near 0.
+    label = f"the numerator of {contrast.label}" if contrast.unit == "ratio" else f"{contrast.label} ({contrast.unit})"
+    return None if contrast.by_item is None else ItemEffects(label, contrast.by_item)
+
+
+def _sheet_probe(probe: Probe, readout: str, cells: list[SheetCell], is_primary: bool) -> SheetProbe:
+    read = probe.read_as(readout)
+    option = plain.options_of(read)[0] if isinstance(read, Choice | Answers) else None
+    between = [ShownTurn(turn.role, turn.content) for turn in read.between] if isinstance(read, Distant) else []
+    return SheetProbe(read.name, given_name(probe.name), plain.describe_probe(read), is_primary, option, between, cells)
+
+
+def _rounded(value: float | None) -> float | None:
+    """To significant digits, so that a tiny effect keeps its sign."""
+    return None if value is None or isnan(value) else float(f"{value:.{_DIGITS}g}")

@@ -1,0 +1,1 @@
+"""Runs any task: the model that it needs, its lock, its progress, its cost, and resuming it."""

@@ -1,0 +1,1 @@
+"""Beds and sweeps: their task, their rows, their results and their documents."""

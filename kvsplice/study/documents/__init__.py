@@ -1,0 +1,1 @@
+"""The study's results in sentences and tables."""
