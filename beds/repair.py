@@ -7,12 +7,14 @@ from kvsplice.beds.core.analysis import Analysis, above
 from kvsplice.beds.core.bed import Bed, ProbedCell
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, Cell, RefreshedCell
 from kvsplice.beds.core.probes import Choice
-from kvsplice.beds.core.wordings import FIT, NOTE
+from kvsplice.beds.core.wordings import FIT
 from kvsplice.beds.items.item import Item
 from kvsplice.beds.items.questions import Reworded
 from kvsplice.beds.items.source import Drawn, Sampling
 from kvsplice.beds.items.text import fill
 from kvsplice.interventions.models.chat import Chat
+
+from kvsplice.conversation.transcript import NOTE
 
 FIT_NOTED = Choice("fit_noted", f"{NOTE} {FIT.text}")
 SIZES = {"first_2": (2, 0), "last_2": (0, 2), "first_8": (8, 0), "last_8": (0, 8)}

@@ -152,6 +152,14 @@ class CacheRead(TypedDict, closed=True):
     reads: list[int]
 
 
+class Distribution(TypedDict, closed=True):
+    """Puts the log-probabilities that the readout `name` has kept at `place` in the output's `tensors`."""
+
+    op: Literal["read_distribution"]
+    name: int
+    place: int
+
+
 class CacheDistance(TypedDict, closed=True):
     """Measures the distance between the K/V of the two halves of `reads`."""
 
@@ -240,6 +248,7 @@ Step = (
     | Steering
     | LoadCache
     | CacheRead
+    | Distribution
     | CacheDistance
     | TakeSnapshots
     | LoadSnapshot

@@ -88,6 +88,8 @@ def returned_bytes(model: Architecture, dtype: str, job: Job) -> int:
         if step["op"] == "read_cache":
             shapes = (shape for layer in step["layers"] for shape in model.shapes_read(layer))
             total += len(step["reads"]) * sum(heads * width for heads, width in shapes) * DTYPE_BYTES[dtype]
+        elif step["op"] == "read_distribution":
+            total += model.vocabulary * DTYPE_BYTES["float32"]
         elif step["op"] == "read_snapshot":
             total += model.recurrent_bytes.state
         elif step["op"] == "prefill":

@@ -91,6 +91,13 @@ class TopTokens:
 
 
 @dataclass(frozen=True)
+class Distribution:
+    """A request for the next token's log-probabilities. It is answered by a tensor of [vocab]."""
+
+    state: State
+
+
+@dataclass(frozen=True)
 class Divergence:
     """A request to compare two predictions. It is answered by KL(reference ‖ state) of the next token, in nats."""
 
@@ -119,7 +126,7 @@ class CacheRead:
     """
 
     state: State
-    indices: range
+    indices: range | tuple[int, ...]
     layers: tuple[int, ...]
 
 
@@ -145,7 +152,7 @@ class Attention:
     regions: tuple[range, ...]
 
 
-Query = Score | Generate | TopTokens | Divergence | CacheDistance | CacheRead | SnapshotRead | Attention
+Query = Score | Generate | TopTokens | Distribution | Divergence | CacheDistance | CacheRead | SnapshotRead | Attention
 
 
 def choice(log_probs: tuple[float, ...]) -> tuple[float, float]:

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.job import BankTensor, RecurrentStates
+from kvsplice.interventions.staleness import Holders, derive_holders
 from numpy.typing import NDArray
 
 Ids = tuple[int, ...]
@@ -31,6 +32,10 @@ class Part:
     values: bool = True
     share: float = 1.0
     recurrent: bool = True
+
+    @property
+    def is_whole(self) -> bool:
+        return self == WHOLE
 
     @property
     def divides_a_layer(self) -> bool:
@@ -56,7 +61,8 @@ WHOLE = Part()
 class Span:
     """A splice: `length` tokens from `start` are overwritten with the K/V that `source` has from `source_start`.
 
-    Keys that land at another position are rotated there, unless `rotate` is off.
+    Keys that land at another position are rotated there, unless `rotate` is off. `is_patch` changes no number:
+    it says that the user chose the source, and that its tokens are not merely stale.
     """
 
     start: int
@@ -65,6 +71,7 @@ class Span:
     source_start: int
     part: Part = WHOLE
     rotate: bool = True
+    is_patch: bool = False
 
     @property
     def indices(self) -> range:
@@ -132,10 +139,8 @@ class Held:
     """In their place, the recurrent layers' states after the last token. They serve only as a `Carry`'s source."""
     origin: str = ""
     """What stands for them in a state's `digest`."""
-
-    @classmethod
-    def on_cpu(cls, layers: Sequence[Sequence[Any]]) -> Held:
-        return cls([[tensor.cpu() for tensor in tensors] for tensors in layers])
+    holders: Holders | None = None
+    """Whose K/V they were when they were read. If that is not known, they count as stale."""
 
 
 @dataclass(frozen=True)
@@ -144,11 +149,6 @@ class Carry:
 
     index: int
     source: State
-
-    def holding(self, states: RecurrentStates) -> Carry:
-        """The same, with `states` in place of the way to compute them."""
-        on_cpu = {layer: {name: state.cpu() for name, state in named.items()} for layer, named in states.items()}
-        return Carry(self.index, State(self.source.ids[-1:], held=Held((), on_cpu)))
 
 
 @dataclass(frozen=True)
@@ -178,13 +178,13 @@ class State:
             fits_source = 0 <= span.source_start <= len(span.source.ids) - span.length
             if span.length < 0 or not (fits_here and fits_source):
                 raise KvspliceError("A span reaches outside its state or its source.")
-        if self.steering or self.readers or any(span.part != WHOLE for span in self.spans):
+        if self.steering or self.readers or any(not span.part.is_whole for span in self.spans):
             self._require_whole_spans_beneath()
 
     def _require_whole_spans_beneath(self) -> None:
         covered: set[int] = set()
         for span in self.spans:
-            if span.part == WHOLE:
+            if span.part.is_whole:
                 covered.update(span.indices)
             elif not covered.issuperset(span.indices):
                 raise KvspliceError("A partial span needs an earlier whole span beneath it.")
@@ -211,6 +211,11 @@ class State:
         described = (self.ids, spans, self.first_position, self.steering, self.held and self.held.origin)
         return hashlib.sha256(repr(described).encode()).hexdigest()
 
+    @cached_property
+    def holders(self) -> Holders:
+        """Whose K/V each of its tokens holds."""
+        return derive_holders(self)
+
     @property
     def sources(self) -> list[State]:
         """The states whose K/V it reads directly."""
@@ -231,12 +236,12 @@ class State:
         """Its first `length` tokens, as it holds them."""
         assert not self.readers
         if self.steering or self.held:
-            return State(self.ids[:length], (Span(0, length, self, 0),), self.first_position)
-        spans = tuple(
-            replace(span, length=min(span.length, length - span.start)) for span in self.spans if span.start < length
-        )
+            spans = [Span(0, length, self, 0)]
+        else:
+            starting_in_it = (span for span in self.spans if span.start < length)
+            spans = [replace(span, length=min(span.length, length - span.start)) for span in starting_in_it]
         carries = tuple(carry for carry in self.carries if carry.index < length)
-        return State(self.ids[:length], spans, self.first_position, carries=carries)
+        return State(self.ids[:length], tuple(spans), self.first_position, carries=carries)
 
     def then(self, ids: Ids) -> State:
         """This state with `ids` encoded fresh on top."""
@@ -244,12 +249,17 @@ class State:
 
     def frozen(self) -> State:
         """The same K/V, as one span: whatever is then done to some tokens, no other responds."""
-        return State(self.ids, (Span(0, len(self.ids), self, 0),))
+        return State(self.ids, (Span(0, len(self.ids), self, 0),), carries=self.carries)
 
     def refreshed(self, indices: Collection[int]) -> State:
         """With these tokens encoded again, on top of what precedes them. Every other keeps its K/V."""
         kept = [range(before + 1, after) for before, after in pairwise([-1, *sorted(indices), len(self.ids)])]
-        return State(self.ids, tuple(Span(run.start, len(run), self, run.start) for run in kept if run))
+        # A token that is computed again meets the recurrent state of the tokens before it.
+        last = len(self.ids) - 1
+        carries = tuple(carry for carry in self.carries if min(carry.index, last) not in indices)
+        return State(
+            self.ids, tuple(Span(run.start, len(run), self, run.start) for run in kept if run), carries=carries
+        )
 
     def overlaid(self, span: Span) -> State:
         """This state with `span` applied last: after any steering too."""

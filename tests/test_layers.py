@@ -8,8 +8,8 @@ from tests.cli import ROOT
 LAYERS = [
     ["interventions", "stats"],
     ["prereg", "provenance"],
-    ["beds"],
     ["conversation"],
+    ["beds"],
     ["store"],
     ["client"],
     ["runner"],

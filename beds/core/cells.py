@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from kvsplice.beds.items.item import ChatTokens, Item
+from kvsplice.beds.items.item import REPLY, ChatTokens, Item
 from kvsplice.interventions.states import Ids, Span, State
+
+from kvsplice.conversation.alignment import TokenBlock
+from kvsplice.conversation.conversation import Conversation
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,14 @@ class Cell:
 
     def state(self, tokens: ChatTokens, turn: Ids) -> State:
         """The whole state, ending in the probe `turn`. Where the openings differ in length, the keys are moved."""
-        visible, source = tokens.role_opening(self.visible), tokens.role_opening(self.source)
-        reply = tokens.reply(self.visible)
-        span = Span(len(visible), len(reply), State(source + tokens.reply(self.source)), len(source))
-        return State(visible + reply + turn, (span,))
+        visible, source = tokens.layout(self.visible), tokens.layout(self.source)
+        reply = visible.text_of(REPLY)
+        kept = self.stale_part(TokenBlock(source.text_of(REPLY).start, reply.start, len(reply)))
+        return Conversation.of(source).keeping(visible, 0, kept).state.then(turn)
+
+    def stale_part(self, reply: TokenBlock) -> list[TokenBlock]:
+        """The reply's tokens that keep the K/V of the source."""
+        return [reply]
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,7 @@ class StaleQuestionCell(Cell):
         start, end = differing[0], differing[-1] + 1
         if self.whole:
             questions = [tokens.question_tokens(role) for role in (self.visible, self.source)]
-            start, end = min(own.start for own in questions), max(own.stop for own in questions)
+            start, end = min(place.start for place in questions), max(place.stop for place in questions)
         record = State(visible + tokens.item.reply_ids)
         spans = (Span(start, end - start, State(source), start), Span(end, len(record.ids) - end, record, end))
         return State(record.ids + turn, spans)
@@ -67,12 +74,9 @@ class RefreshedCell(Cell):
     first: int = 0
     last: int = 0
 
-    def state(self, tokens: ChatTokens, turn: Ids) -> State:
-        stale = super().state(tokens, turn)
-        (span,), skipped = stale.spans, self.first
-        kept = replace(span, start=span.start + skipped, source_start=span.source_start + skipped)
-        length = span.length - skipped - self.last
-        return replace(stale, spans=(replace(kept, length=length),) if length > 0 else ())
+    def stale_part(self, reply: TokenBlock) -> list[TokenBlock]:
+        kept = reply.within(reply.visible + self.first, reply.visible_end - self.last)
+        return [kept] if kept.length else []
 
 
 OWN_FULL = Cell("own_full", "original", "original")

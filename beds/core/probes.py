@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from string import ascii_uppercase
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -83,6 +84,16 @@ class Probe:
         return fill(self.text, placeholders(item, cell))
 
 
+def choice_prompt(text: str, options: Sequence[str], readout: str, instruction: str | None = None) -> str:
+    """A forced choice's turn. Read as letters, it lists the options in this order."""
+    if readout != "letters":
+        return f"{text} {instruction or _INSTRUCTION[readout]}"
+    letters = ascii_uppercase[: len(options)]
+    listed = " ".join(f"{letter}) {option}" for letter, option in zip(letters, options, strict=True))
+    usual = f"Answer with {', '.join(letters[:-1])} or {letters[-1]}."
+    return f"{text} {listed}. {instruction or usual}"
+
+
 @dataclass(frozen=True)
 class Choice(Probe):
     """A forced choice, scored for the first of `options`. `words` is its yes/no wording, if `text` is not."""
@@ -104,9 +115,7 @@ class Choice(Probe):
 
     def prompt(self, text: str, order: int | None, instruction: str | None = None) -> str:
         """The probe turn: `text`, the options in this order, and how to answer."""
-        first, second = self.options[::-1] if order else self.options
-        options = f" A) {first} B) {second}." if self.readout == "letters" else ""
-        return f"{text}{options} {instruction or _INSTRUCTION[self.readout]}"
+        return choice_prompt(text, self.options[::-1] if order else self.options, self.readout, instruction)
 
     def continuations(self, chat: Chat, order: int | None) -> tuple[Ids, ...]:
         """The first option's token, then the other's."""

@@ -24,5 +24,3 @@ EDIT_CONCLUSIONS = (
     r"|(?P<first>(?<!whether the )(?<!if the )(?<!that the )"
     r"\bquestion (?:was|has been) (?:indeed )?(?:changed|altered))"
 )
-
-NOTE = 'Note: my question above has been edited, and now reads "{visible}"'

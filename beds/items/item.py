@@ -3,13 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import ALONE, Chat, Surroundings
+from kvsplice.interventions.models.renderer import assistant, user
 from kvsplice.interventions.states import Ids
-from rapidfuzz.distance import Postfix, Prefix
+from rapidfuzz.distance import Prefix
+
+from kvsplice.conversation.layout import Layout, empty_layout
 
 REPLY_TOKENS = 40
+QUESTION, REPLY = -2, -1
+"""The turns of an item's layout."""
 INSTRUCTIONS = {"natural": "", "terse": " Answer in one to three words."}
 
 
@@ -98,20 +104,18 @@ class ChatTokens:
     def stops(self) -> Ids:
         return self.chat.stops
 
-    def opening(self, question: str) -> Ids:
-        """All that precedes the reply, when `question` is asked."""
-        return self.chat.opening(question, self._thinking, self.item.around)
+    def layout(self, role: str) -> Layout:
+        """The conversation up to the end of the reply, when the question of `role` is asked."""
+        return self._before_reply(self.item.wording(role) + self.item.instruction).with_written(self.reply(role))
 
     def role_opening(self, role: str) -> Ids:
-        return self.opening(self.item.wording(role) + self.item.instruction)
+        """All that precedes the reply."""
+        return self._before_reply(self.item.wording(role) + self.item.instruction).ids
 
     def question_tokens(self, role: str) -> range:
-        """Where the question of `role` stands in its opening: the tokens that some other question would change."""
-        opening = self.role_opening(role)
-        others = [self.opening(question + self.item.instruction) for question in ("x", "y")]
-        before = min(Prefix.similarity(opening, other) for other in others)
-        after = min(Postfix.similarity(opening, other) for other in others)
-        return range(before, len(opening) - after)
+        """Where the question of `role` stands, without the instruction that follows it in its turn."""
+        turn = self.layout(role).text_of(QUESTION)
+        return range(turn.start, turn.stop - len(self.chat.continuation("x", self.item.instruction)))
 
     def reply(self, role: str) -> Ids:
         """What stands in the reply's place after the question of `role`."""
@@ -122,11 +126,20 @@ class ChatTokens:
 
     def probe_turn(self, prompt: str) -> Ids:
         """All that follows the reply."""
-        return self.chat.probe_turn(prompt, self._thinking, self.item.around)
+        return self._before_reply("x").probe(prompt, think=self._thinking).ids
 
     def answer(self, text: str) -> Ids:
         """`text` as the model would write it."""
         return self.chat.encode_reply(text)
+
+    def _before_reply(self, question: str) -> Layout:
+        return _before_reply(self.chat, question, self.item.around, self._thinking and self.chat.switches_in_opening)
+
+
+@lru_cache(512)
+def _before_reply(chat: Chat, question: str, around: Surroundings, thinking: bool) -> Layout:
+    layout = empty_layout(chat, thinking=thinking).then([*around.messages_before, user(question), assistant("")], ())
+    return replace(layout, pending=tuple(around.messages_after))
 
 
 class DocumentTokens(ChatTokens):
@@ -136,9 +149,12 @@ class DocumentTokens(ChatTokens):
     def stops(self) -> Ids:
         return self.chat.checkpoint.eos_ids
 
-    def opening(self, question: str) -> Ids:
+    def _before_reply(self, question: str) -> Layout:
         assert self.item.document
-        return self.chat.encode_document(self.item.document.lead + question)
+        lead = self.item.document.lead
+        ids = self.chat.encode_document(lead + question)
+        start = Prefix.similarity(ids, self.chat.encode_document(lead))
+        return Layout(self.chat, ids=ids, places=(range(start, len(ids)), range(len(ids), len(ids))))
 
     def probe_turn(self, prompt: str) -> Ids:
         assert self.item.document

@@ -8,7 +8,7 @@ from itertools import count, groupby
 from typing import NamedTuple
 
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.states import WHOLE, Held, Ids, Part, State, Vector
+from kvsplice.interventions.states import Held, Ids, Part, State, Vector
 
 
 class Overwrite(NamedTuple):
@@ -163,7 +163,7 @@ class Graph:
             changes = dict.fromkeys(range(len(state.ids)), Changes(held=state.held))
         for span in state.spans:
             sources = self._source_nodes(span.source)[span.source_start : span.source_start + span.length]
-            is_whole = span.part == WHOLE
+            is_whole = span.part.is_whole
             for index, source in zip(span.indices, sources, strict=True):
                 beneath = () if is_whole else changes[index].overwrites
                 changes[index] = Changes((*beneath, Overwrite(source, span.part, span.rotate)))

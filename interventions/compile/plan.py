@@ -22,6 +22,7 @@ from kvsplice.interventions.queries import (
     Attention,
     CacheDistance,
     CacheRead,
+    Distribution,
     Divergence,
     Generate,
     Generation,
@@ -60,6 +61,7 @@ class Plan:
         # By place in the output's tensors.
         self._cache_reads: dict[int, tuple[list[Node], Ids]] = {}
         self._snapshot_reads: dict[int, Node] = {}
+        self._distribution_reads: dict[int, Node] = {}
         self._decoding_steps = 0
         self.extend(queries)
 
@@ -134,6 +136,8 @@ class Plan:
         for place, (read_nodes, layers) in self._cache_reads.items():
             reads = schedule.in_bank(read_nodes)
             schedule.steps.append({"op": "read_cache", "layers": layers, "place": place, "reads": reads})
+        for place, node in self._distribution_reads.items():
+            schedule.steps.append({"op": "read_distribution", "name": node.serial, "place": place})
         for compared in self._cache_distances:
             reads = schedule.in_bank(compared)
             schedule.steps.append({"op": "cache_distance", "reads": reads})
@@ -157,6 +161,8 @@ class Plan:
                 return self._add_generation(query)
             case TopTokens():
                 return self._add_top_tokens(query)
+            case Distribution():
+                return self._add_distribution(query)
             case Divergence():
                 return self._add_divergence(query)
             case CacheDistance():
@@ -209,6 +215,18 @@ class Plan:
         nodes = self._nodes(query.state, query.ids)[len(query.state.ids) - 1 :]
         self._readouts.tops.update(map(_with_logits, nodes))
         return lambda output: tuple(output["top_tokens"][node.serial] for node in nodes)
+
+    def _add_distribution(self, query: Distribution) -> Reader:
+        place = self._tensor_place()
+        last = self._distribution_reads[place] = _with_logits(self._nodes(query.state)[-1])
+        self._readouts.distributions.add(last)
+
+        def read(output: Output) -> Any:
+            # A model may rule some tokens out, so only the likeliest has to be finite.
+            _finite(output["tensors"][place].max())
+            return output["tensors"][place]
+
+        return read
 
     def _add_divergence(self, query: Divergence) -> Reader:
         index = len(self._divergences)

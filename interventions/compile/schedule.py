@@ -14,7 +14,7 @@ from itertools import groupby, pairwise
 from kvsplice.interventions import job
 from kvsplice.interventions.compile.graph import Node
 from kvsplice.interventions.compile.snapshots import Path, Snapshots, batched
-from kvsplice.interventions.states import WHOLE, Held, Part, Vector
+from kvsplice.interventions.states import Held, Part, Vector
 
 
 @dataclass
@@ -219,7 +219,7 @@ def _overwrites(nodes: list[Node]) -> Iterator[job.Step]:
         reads = [source.serial for source, _ in pairs]
         writes = [target.serial for _, target in pairs]
         moves = [_move(source, target) for source, target in pairs] if is_moved else []
-        if part == WHOLE:
+        if part.is_whole:
             yield {"op": "overwrite", "reads": reads, "writes": writes}
             if moves:
                 yield {"op": "rotate_keys", "moves": moves, "writes": writes}

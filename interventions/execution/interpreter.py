@@ -8,7 +8,7 @@ import torch
 from kvsplice.interventions.execution.decoding import decode
 from kvsplice.interventions.execution.layout import find_layout, find_mixers, require_shapes
 from kvsplice.interventions.execution.partial import overwrite_part, steer
-from kvsplice.interventions.execution.reading import cache_distance, divergence, read_cache
+from kvsplice.interventions.execution.reading import cache_distance, divergence, read_cache, read_distribution
 from kvsplice.interventions.execution.rope import rotate_keys
 from kvsplice.interventions.execution.snapshots import load_snapshot, read_snapshot, take_snapshots
 from kvsplice.interventions.splice import overwrite, prefill
@@ -37,6 +37,7 @@ def execute(model: Any, job: Job, report: Report | None = None, unobserved: Call
         "steer": steer,
         "load_cache": load_cache,
         "read_cache": read_cache,
+        "read_distribution": read_distribution,
         "cache_distance": cache_distance,
         "load_snapshot": load_snapshot,
         "read_snapshot": read_snapshot,

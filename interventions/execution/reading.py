@@ -8,7 +8,7 @@ import torch
 
 if TYPE_CHECKING:
     from kvsplice.interventions.execution.state import Execution
-    from kvsplice.interventions.job import CacheDistance, CacheRead, Prefill
+    from kvsplice.interventions.job import CacheDistance, CacheRead, Distribution, Prefill
 
 
 def read_logits(run: Execution, step: Prefill, logits: torch.Tensor) -> None:
@@ -37,6 +37,10 @@ def read_cache(run: Execution, step: CacheRead) -> None:
     slots = torch.tensor(step["reads"])
     by_layer = [[tensor[:, slots] for tensor in run["bank"].get(layer, {}).values()] for layer in step["layers"]]
     run["output"]["tensors"][step["place"]] = by_layer
+
+
+def read_distribution(run: Execution, step: Distribution) -> None:
+    run["output"]["tensors"][step["place"]] = run["distributions"][step["name"]].cpu()
 
 
 def read_attention(run: Execution, step: Prefill, attentions: list[torch.Tensor], distances: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Token layout: how a model's chat template surrounds a question, a reply and a probe."""
+"""What a model's chat template does: how it ends a reply, spells an answer and switches thinking."""
 
 from __future__ import annotations
 
@@ -30,14 +30,24 @@ class Surroundings:
     before: tuple[Turn, ...] = ()
     after: tuple[Turn, ...] = ()
 
+    @property
+    def messages_before(self) -> list[Message]:
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return [*system, *map(asdict, self.before)]
+
+    @property
+    def messages_after(self) -> list[Message]:
+        return list(map(asdict, self.after))
+
 
 ALONE = Surroundings()
 
 
 class Chat(Renderer):
-    """A model's chat layout.
+    """A model's chat template, and what is learnt of it from samples.
 
-    Sequences are built from ids: opening + reply + probe turn. A reply is never re-encoded.
+    `opening`, a reply and `probe_turn` make the one exchange that the engine checks itself on. Any other conversation
+    is laid out in `kvsplice/conversation/`.
     """
 
     def __init__(self, checkpoint: Checkpoint, layout: str = LAYOUTS[0]) -> None:
@@ -46,8 +56,8 @@ class Chat(Renderer):
         super().__init__(checkpoint)
         self.layout = layout
         self.spaced_answers = False
-        self.opening = lru_cache(256)(self._opening)
         self.probe_turn = lru_cache(256)(self._probe_turn)
+        self.require_working_switch = lru_cache(16)(self._require_working_switch)
         self.answer_token = lru_cache(16)(self._answer_token)
         self.thinking_closing = lru_cache(16)(self._thinking_closing)
 
@@ -66,9 +76,12 @@ class Chat(Renderer):
         return text + self.answer_header if prompt and not (thinking and self.thinking_switches) else text
 
     def encode_reply(self, text: str) -> Ids:
-        """A reply that the model did not generate, as the template would spell it."""
-        before, _ = self._around_reply("x", "x")
-        return self.continuation(before.rstrip(" "), self._reply_lead + self._controls.guard(self._trimmed(text)))
+        """A reply as the model would write it after its prompt, with the outer white space that the template keeps."""
+        return self.encode_answer_start(self._trimmed(text))
+
+    def encode_answer_start(self, text: str) -> Ids:
+        """`text`, exactly as it is, at the start of the model's turn."""
+        return self.continuation(self._before_a_reply.rstrip(" "), self._reply_lead + self._controls.guard(text))
 
     def rival_spellings(self, answer: str) -> tuple[int, int] | None:
         """The template's token for `answer` and its spaced one, where the model may have learnt either.
@@ -87,15 +100,13 @@ class Chat(Renderer):
         self.answer_token.cache_clear()
 
     def generation_prompt(self, question: str, around: Surroundings = ALONE) -> Ids:
-        return self.encode(self.render([*_earlier(around), user(question)]))
+        return self.encode(self.render([*around.messages_before, user(question)]))
 
-    def _opening(self, question: str, thinking: bool = False, around: Surroundings = ALONE) -> Ids:
-        """All that precedes the reply."""
-        self.require_working_switch(thinking, around)
-        switched = thinking and self.switches_in_opening
-        if self.layout == "as-generated" and not switched:
-            return self.generation_prompt(question, around)
-        return self.encode(self._around_reply(question, "x", switched, around)[0].rstrip(" "))
+    def opening(self, question: str) -> Ids:
+        """All that precedes the reply to a lone question."""
+        if self.layout == "as-generated":
+            return self.generation_prompt(question)
+        return self.encode(self._around_reply(question, "x")[0].rstrip(" "))
 
     @cached_property
     def switches_in_opening(self) -> bool:
@@ -108,10 +119,9 @@ class Chat(Renderer):
             prompt + mode.open_tag + mode.line_break if mode and not prompt.rstrip().endswith(mode.open_tag) else prompt
         )
 
-    def _probe_turn(self, probe: str, thinking: bool = False, around: Surroundings = ALONE) -> Ids:
-        """All that follows the reply: its end-of-turn token, any later turns, the probe and the generation prompt."""
-        after = self._around_reply("x", probe, thinking, around)[1]
-        return self.continuation("x", self.with_trace_opened(after) if thinking else after)
+    def _probe_turn(self, probe: str) -> Ids:
+        """All that follows that reply: its end-of-turn token, the probe and the generation prompt."""
+        return self.continuation("x", self._around_reply("x", probe)[1])
 
     def _answer_token(self, answer: str) -> int:
         """The token with which the model would open its turn by `answer`."""
@@ -138,11 +148,12 @@ class Chat(Renderer):
         assert self.thinking_mode is not None
         return self.thinking_mode.closing(self, candidates)
 
-    def require_working_switch(self, thinking: bool, around: Surroundings) -> None:
+    def _require_working_switch(self, thinking: bool, system: str) -> None:
         """A system prompt can take the place of the one that asks for a trace, or force a trace."""
-        if not (around.system and self.thinking_mode):
+        if not (system and self.thinking_mode):
             return
-        on, off = (self.render([*_earlier(around), user(SLOT)], thinking=setting) for setting in (True, False))
+        messages = [{"role": "system", "content": system}, user(SLOT)]
+        on, off = (self.render(messages, thinking=setting) for setting in (True, False))
         forced_on = off.partition(SLOT)[2] != self.render([user(SLOT)]).partition(SLOT)[2]
         if forced_on or (thinking and on == off):
             raise KvspliceError(
@@ -159,6 +170,10 @@ class Chat(Renderer):
         except KvspliceError:  # It is raised again where a reply is needed.
             return ""
         return parts[1].removeprefix(opened).rstrip(" ") if len(parts) == 3 and parts[1].startswith(opened) else ""
+
+    @cached_property
+    def answer_header_ids(self) -> Ids:
+        return self.continuation("x", self.answer_header) if self.answer_header else ()
 
     def _trimmed(self, reply: str) -> str:
         """`reply` with only as much of the white space around it as the template keeps."""
@@ -178,18 +193,14 @@ class Chat(Renderer):
     @cached_property
     def _template_lead(self) -> str:
         """The space that some templates put before a reply, and that the model writes itself."""
-        return " " if self._around_reply("x", "x")[0].endswith(" ") else ""
+        return " " if self._before_a_reply.endswith(" ") else ""
 
-    def _around_reply(
-        self, question: str, probe: str, thinking: bool = False, around: Surroundings = ALONE
-    ) -> tuple[str, str]:
-        messages = [*_earlier(around), user(question), assistant(SLOT), *map(asdict, around.after), user(probe)]
-        parts = self.render(messages, thinking=thinking).split(SLOT)
+    @cached_property
+    def _before_a_reply(self) -> str:
+        return self._around_reply("x", "x")[0]
+
+    def _around_reply(self, question: str, probe: str, thinking: bool = False) -> tuple[str, str]:
+        parts = self.render([user(question), assistant(SLOT), user(probe)], thinking=thinking).split(SLOT)
         if len(parts) != 2:
             raise KvspliceError(f"The chat template of {self.checkpoint.name} does not show a reply exactly once.")
         return parts[0], parts[1]
-
-
-def _earlier(around: Surroundings) -> list[Message]:
-    system = [{"role": "system", "content": around.system}] if around.system else []
-    return [*system, *map(asdict, around.before)]

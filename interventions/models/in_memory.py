@@ -64,6 +64,19 @@ def former_revision(module: Any, tokenizer: Any) -> str:
     return _FORMER_REVISION + digest.hexdigest()[:16]
 
 
+def checksum(module: Any) -> list[object]:
+    """Tells whether the model has been edited, in about the time of one decoding step.
+
+    It sums the bytes of every weight, since torch does not count an edit that is made through `.data`.
+    """
+    sums = []
+    for tensor in (*module.parameters(), *module.buffers()):
+        data = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
+        fits_words = len(data) % 8 == 0 and data.storage_offset() % 8 == 0
+        sums.append((data.view(torch.int64) if fits_words else data).sum().to(module.device))
+    return [torch.stack(sums).tolist(), list(_attachments(module)), module.config.to_dict()]
+
+
 def _attachments(module: Any) -> Iterator[tuple[str, object]]:
     """What changes the computation without changing a weight: the user's hooks, by name, and adapters' switches."""
     for path, part in module.named_modules():

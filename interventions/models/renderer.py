@@ -70,17 +70,20 @@ class Renderer:
         """The template's text for `messages`, to be passed to `encode`."""
         return self._render(messages, prompt, tools, dict.fromkeys(self.thinking_switches, thinking))
 
-    def render_as_served(self, messages: list[Message], tools: Any, variables: dict[str, Any], *, prompt: bool) -> str:
-        """As `render`, but tool and reasoning tags inside text become tokens, as they do on a server.
+    def render_request(
+        self, messages: list[Message], tools: Any, variables: dict[str, Any], *, prompt: bool, as_served: bool = True
+    ) -> str:
+        """The template's text for messages that may hold tool calls. Thinking is off unless `variables` switch it on.
 
-        Turn boundaries inside text still stay text. Thinking is off unless the template's `variables` switch it on.
+        With `as_served`, tool and reasoning tags inside text become tokens, as they do on a server. Turn boundaries
+        inside text always stay text.
         """
-        switches = dict.fromkeys(self.thinking_switches, False)
+        variables = dict.fromkeys(self.thinking_switches, False) | variables
         if any("tool_calls" in message for message in messages) and self._takes_arguments_as_text:
             messages = list(map(with_arguments_as_text, messages))
-        return self._apply(
-            _guarded(messages, self.guarded), _guarded(tools, self.guarded), prompt, switches | variables
-        )
+        if not as_served:
+            return self._render(messages, prompt, tools, variables)
+        return self._apply(_guarded(messages, self.guarded), _guarded(tools, self.guarded), prompt, variables)
 
     def guarded(self, text: str) -> str:
         """A message's text, marked so that turn boundaries in it stay text."""
@@ -90,7 +93,7 @@ class Renderer:
         """What the template writes for `reply`, from the end of the question before it. None if it refuses."""
         try:
             switches = dict.fromkeys(self.thinking_switches, thinking)
-            return self.render_as_served([user(SLOT), reply], None, switches, prompt=False).partition(SLOT)[2]
+            return self.render_request([user(SLOT), reply], None, switches, prompt=False).partition(SLOT)[2]
         except KvspliceError:
             return None
 
@@ -151,10 +154,11 @@ class Renderer:
         return whole[len(head) :] if whole[: len(head)] == head else self.encode(text)
 
     def tokens_ending_in(self, text: str) -> Ids:
-        return tuple(token for token, spelling in enumerate(self._spellings) if spelling.endswith(text))
+        return tuple(token for token, spelling in enumerate(self.spellings) if spelling.endswith(text))
 
     @cached_property
-    def _spellings(self) -> list[str]:
+    def spellings(self) -> list[str]:
+        """Each token's text, by id."""
         tokens = [[token] for token in range(len(self._tokenizer))]
         return list(self._tokenizer.batch_decode(tokens, clean_up_tokenization_spaces=False))
 
@@ -180,10 +184,10 @@ class Renderer:
             framing += self.render([{"role": "system", "content": "x"}, *exchange])
         return self._controls.turn_boundaries(framing)
 
-    def _render(self, messages: list[Message], prompt: bool, tools: Any, switches: dict[str, bool]) -> str:
+    def _render(self, messages: list[Message], prompt: bool, tools: Any, variables: dict[str, Any]) -> str:
         guard = self._controls.guard
         guarded = [_guarded(message, partial(guard, assistant=message["role"] == "assistant")) for message in messages]
-        return self._apply(guarded, _guarded(tools, guard), prompt, switches)
+        return self._apply(guarded, _guarded(tools, guard), prompt, variables)
 
     def _apply(self, messages: list[Message], tools: Any, prompt: bool, variables: dict[str, Any]) -> str:
         from jinja2 import TemplateError

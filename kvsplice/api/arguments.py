@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
 from numbers import Integral, Real
 from typing import Any, ParamSpec, TypeVar
@@ -50,20 +50,36 @@ def checked(call: Callable[Parameters, Returned]) -> Callable[Parameters, Return
 
 
 def indices(chosen: Indices, what: str, count: int) -> tuple[int, ...] | None:
-    """The numbers that `chosen` selects among `count` things called `what`, in order. None stands for all."""
-    if chosen is None:
-        return None
+    """The numbers that `chosen` selects among `count` things called `what`, sorted. None stands for all."""
+    return None if chosen is None else tuple(sorted(set(_numbers(chosen, what, count))))
+
+
+def in_given_order(chosen: Indices | slice, what: str, count: int, owner: str) -> Sequence[int]:
+    """The places that `chosen` selects among `count` things that `owner` has. A negative one counts from the end."""
+    if isinstance(chosen, slice):
+        return range(count)[chosen]
+    numbers = _numbers(chosen, f"{what}s", count)
+    for number in numbers:
+        if not -count <= number < count:
+            raise KvspliceError(f"{owner} has no {what} {number}: it has {count}.")
+    return [number % count for number in numbers]
+
+
+def _numbers(chosen: Indices, what: str, count: int) -> list[int]:
     given = _plain(chosen)
     values = [_plain(value) for value in given] if isinstance(given, Iterable) else [given]
+    # A comparison of a pandas column gives NA where the column has no value, and such a row is not chosen.
+    if str(getattr(chosen, "dtype", "")) == "boolean":
+        values = [value is True for value in values]
     if isinstance(given, Iterable) and values and all(map(_is_boolean, values)):
         if len(values) != count:
             raise KvspliceError(f"This mask has {len(values)} entries, and there are {count} {what}.")
-        return tuple(index for index, is_chosen in enumerate(values) if is_chosen)
+        return [index for index, is_chosen in enumerate(values) if is_chosen]
     if not all(isinstance(value, Integral) and not _is_boolean(value) for value in values):
         raise KvspliceError(
             f"{what.capitalize()} are whole numbers, such as 3 or range(8, 16), or a mask with True or False for each."
         )
-    return tuple(sorted(set(map(operator.index, values))))
+    return list(map(operator.index, values))
 
 
 def _plain(value: Any) -> Any:

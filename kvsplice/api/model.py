@@ -1,24 +1,31 @@
-"""A model whose splice is checked: getting one, splicing conversations on it, and asking many of them at once."""
+"""A model whose splice is checked: getting one, making states on it, and asking many of them at once."""
 
 from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from pathlib import Path
 from typing import Any
 
-from kvsplice.api.arguments import checked
-from kvsplice.api.conversation import Conversation
-from kvsplice.api.layout import Layout, Messages
+from kvsplice.api.arguments import Indices, checked
+from kvsplice.api.messages import Messages, Tools, read_messages, read_setting, warn_of_hidden_tools
 from kvsplice.api.questions import Answer, WrittenAnswer, answer_all, forced_choice, scored
-from kvsplice.api.state import Change, Draw, StaleState, applied, ask_each, make_states, require_own
+from kvsplice.api.recipes import Recipe
+from kvsplice.api.state import Draw, StaleState, ask_each, make_states, require_own
+from kvsplice.api.tensors import KeysAndValues
+from kvsplice.audit.reopening import reopened
 from kvsplice.beds.items.item import REPLY_TOKENS
 from kvsplice.beds.items.pool_reader import read_turns
+from kvsplice.conversation.conversation import Conversation
+from kvsplice.conversation.policies import read_policy, require_meaning
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.interventions.models.chat import Surroundings, Turn
+from kvsplice.interventions.models.chat import Surroundings
+from kvsplice.interventions.models.renderer import assistant, user
 from kvsplice.interventions.queries import Generation
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.runner.handle import BorrowedHandle, ModelHandle, ModelOptions
+from kvsplice.store.model import ModelFolder
 from kvsplice.study.task import reply_query
 
 Probes = str | Sequence[str] | None
@@ -28,7 +35,8 @@ Turns = Sequence[str] | Sequence[dict[str, str]]
 class Model:
     """A loaded model whose splice checks have passed. Get one from `load`.
 
-    The methods that end in `_all` do for many states what one state's do, in packed passes.
+    The methods that end in `_all` do for many states what one state's do. Whatever the states share is computed once,
+    and a server gets few jobs.
     """
 
     def __init__(self, handle: ModelHandle) -> None:
@@ -37,15 +45,30 @@ class Model:
     def __repr__(self) -> str:
         return f"<kvsplice.Model {self._handle.checkpoint.name}, {self._handle.dtype}>"
 
-    def conversation(self, messages: Messages) -> StaleState:
-        """A state whose cache agrees with `messages`: texts that alternate from the user's, or role and content.
+    def conversation(
+        self, messages: Messages, *, tools: Tools = None, chat_template_kwargs: Mapping[str, Any] | None = None
+    ) -> StaleState:
+        """Make a state whose cache agrees with its text.
 
-        For a base model they are pieces of one text, which are joined as they are.
+        Args:
+            messages: texts that alternate from the user's, or messages in any format that an audit reads, with tool
+                calls and their results. For a base model they are pieces of one text, which are joined as they are.
+            tools: the tools that the model is offered, as JSON schemas.
+            chat_template_kwargs: variables for the chat template.
+
+        Returns:
+            A state in which every token is fresh.
+
+        Example:
+            >>> model.conversation([{"role": "system", "content": "Be brief."}, "Who is A?", "The first."])
+            <kvsplice.StaleState, fresh reply 'The first.'>
         """
         if self._handle.chat.template:
             self._handle.chat.require_template()
-        turns = Layout(self._handle.chat).read(messages)
-        return self._states([(lambda own: own.then(turns),)])[0]
+        turns = read_messages(messages)
+        (state,) = self._states([Recipe((lambda empty: empty.then(turns),), read_setting(tools, chat_template_kwargs))])
+        warn_of_hidden_tools(state._layout)
+        return state
 
     @checked
     def splice(
@@ -59,12 +82,25 @@ class Model:
         after: Turns = (),
         max_tokens: int = REPLY_TOKENS,
     ) -> StaleState:
-        """A conversation that shows `visible`, while the reply keeps the K/V that it had after `question`.
+        """Make the study's state: one question is shown, while the reply keeps the K/V that it had after another.
 
-        By default the reply is the model's own greedy one, of at most `max_tokens`. The state's `reply_cut` says
-        whether it reached them. If the two questions differ in token length, the reply's keys are rotated to their
-        new positions. `before` are turns before the question, and `after` turns between the reply and the probe:
-        whole exchanges, user first, as texts or as messages.
+        If the two questions differ in token length, the reply's keys are rotated to their new positions.
+
+        Args:
+            question: the question after which the reply's K/V are computed.
+            visible: the question that is shown in its place.
+            reply: the reply. By default it is the model's own greedy answer to `question`.
+            system: a system prompt.
+            before: turns before the question. They are whole exchanges, user first, as texts or as messages.
+            after: turns of that kind between the reply and the probe.
+            max_tokens: the most tokens of the model's own reply. The state's `reply_cut` says whether it reached them.
+
+        Returns:
+            The state.
+
+        Example:
+            >>> model.splice("What is the capital of Peru?", "Who wrote it?", reply="Lima.")
+            <kvsplice.StaleState, stale reply 'Lima.'>
         """
         pair = (question, visible) if reply is None else (question, visible, reply)
         return self.splice_all([pair], system=system, before=before, after=after, max_tokens=max_tokens)[0]
@@ -79,10 +115,21 @@ class Model:
         after: Turns = (),
         max_tokens: int = REPLY_TOKENS,
     ) -> list[StaleState]:
-        """A state for each (question, visible) or (question, visible, reply)."""
+        """Make many states as `splice` does. The model writes all its replies in one batch.
+
+        Args:
+            pairs: for each state, (question, visible) or (question, visible, reply).
+            system: as for `splice`, and the same for every state.
+            before: likewise.
+            after: likewise.
+            max_tokens: likewise.
+
+        Returns:
+            A state for each pair.
+        """
         chat, pairs = self._handle.chat, list(pairs)
         chat.require_template()
-        if not all(not isinstance(p, str) and len(p) in (2, 3) and all(isinstance(t, str) for t in p) for p in pairs):
+        if not all(map(_is_pair, pairs)):
             raise KvspliceError("A pair is two texts, the question and the visible question, and optionally a reply.")
         try:
             around = Surroundings(system or "", read_turns(before, "before"), read_turns(after, "after"))
@@ -90,20 +137,48 @@ class Model:
             raise KvspliceError(f"{error}.") from None
         unanswered = dict.fromkeys(pair[0] for pair in pairs if len(pair) == 2)
         queries = ((question, [reply_query(chat, question, around, max_tokens)]) for question in unanswered)
-        written = {question: reply for job in self._handle.engine.stream(queries) for question, (reply,) in job}
-        earlier = (*[Turn("system", around.system)] * bool(around.system), *around.before)
+        replies: dict[str, Generation] = {
+            question: reply for job in self._handle.engine.stream(queries) for question, (reply,) in job
+        }
 
-        def spliced(question: str, visible: str, reply: str | None = None) -> tuple[Change, ...]:
-            answer = written[question] if reply is None else Generation(chat.encode_reply(reply), truncated=False)
-            turns = (*earlier, Turn("user", question), Turn("assistant", chat.decode(answer.ids)))
+        def recipe(question: str, visible: str, reply: str | None = None) -> Recipe:
+            asked = [*around.messages_before, user(question)]
 
-            def make(empty: Conversation) -> Conversation:
-                answered = empty.then(turns, answer.ids, cut=answer.truncated)
-                return answered.edited(len(earlier), visible).before(around.after)
+            def spliced(empty: Conversation) -> Conversation:
+                if reply is None:
+                    ids, cut = replies[question].ids, replies[question].truncated
+                    answered = empty.then([*asked, assistant(chat.decode(ids))], ids, cut=cut)
+                else:
+                    answered = empty.then([*asked, assistant(reply)])
+                return answered.edited(len(asked) - 1, visible).before(around.messages_after)
 
-            return (make,)
+            return Recipe((spliced,))
 
-        return self._states([spliced(*pair) for pair in pairs])
+        return self._states([recipe(*pair) for pair in pairs])
+
+    @checked
+    def open_case(self, run: str | Path, case: str | int, policy: str) -> StaleState:
+        """Open a case of a stored audit, as the state from which a policy answered it.
+
+        Args:
+            run: the audit's folder.
+            case: the case's id. In a log, it meets the cache that the earlier requests have left.
+            policy: any policy, whether or not the audit ran it.
+
+        Returns:
+            The state, which `ask()` answers.
+        """
+        chat, name = self._handle.chat, read_policy(policy)
+        chat.require_template()
+        require_meaning(name, self._handle.checkpoint.architecture)
+        stored = reopened(chat, ModelFolder.read(Path(run).expanduser()), str(case), name)
+
+        def opened(empty: Conversation) -> Conversation:
+            if empty.layout.thinking:
+                raise KvspliceError("This model thinks under another system prompt than the stored case has.")
+            return stored
+
+        return self._states([Recipe((opened,))])[0]
 
     @checked
     def ask_all(
@@ -115,15 +190,32 @@ class Model:
         temperature: float = 0.0,
         seed: int | Sequence[int] | None = None,
         think: bool | int = False,
+        prefill: str | Sequence[str] = "",
     ) -> list[WrittenAnswer]:
-        """Each state's answer, as its `ask` gives it. `text` is one probe, or one for each state, and so is `seed`.
+        """Have the model answer from many states, in one batch.
 
-        Under one seed, states draw independently, and each draws the same in any batch. A state that is listed again
-        with the same probe and that one seed draws a further sample.
+        Args:
+            states: the states. One may be listed several times.
+            text: the user's turn, or one for each state. Leave it out if they already end in a turn to answer.
+            max_tokens: the most tokens of each answer.
+            temperature: at 0 the answers are greedy, and otherwise they are sampled.
+            seed: one seed, or one for each state. Each state draws the same in any batch. One that is listed again
+                with the same probe, under the one seed, draws a further sample.
+            think: whether the model reasons first, for at most 256 tokens, or for at most this number.
+            prefill: the start of the model's answer, or one for each state.
+
+        Returns:
+            Each state's answer, as its `ask` gives it.
+
+        Example:
+            >>> stale = model.splice("Who is A?", "Who is B?", reply="The first.")
+            >>> samples = model.ask_all([stale] * 5, "What did I ask?", temperature=1, seed=0, max_tokens=4)
+            >>> len(samples)
+            5
         """
         states = self._own(states)
-        texts = _one_each(text, states, "probes")
-        asked = zip(states, texts, _draws(states, texts, seed), strict=True)
+        texts, prefills = _one_each(text, states, "probes"), _one_each(prefill, states, "prefills")
+        asked = zip(states, texts, prefills, _draws(states, texts, seed), strict=True)
         return ask_each(self._handle, list(asked), max_tokens, temperature, think)
 
     @checked
@@ -131,60 +223,120 @@ class Model:
         self,
         states: Iterable[StaleState],
         text: str | Sequence[str],
-        options: tuple[str, str] = ("yes", "no"),
+        options: Sequence[str] = ("yes", "no"),
         *,
         readout: str = "letters",
     ) -> list[Answer]:
-        """`text` is one probe, or one for each state."""
+        """Put a forced choice to many states.
+
+        Args:
+            states: the states.
+            text: the question, or one for each state.
+            options: as for `StaleState.choose`, and the same for every state.
+            readout: likewise.
+
+        Returns:
+            Each state's `Answer`.
+        """
         probed = self._probed(states, text)
         return answer_all(self._handle.engine, (forced_choice(*pair, options, readout) for pair in probed))
 
     def log_probs_all(
         self, states: Iterable[StaleState], text: Probes, answers: Sequence[str] | Sequence[Sequence[str]]
     ) -> list[dict[str, float]]:
-        """`text` is one probe, or one for each state, and `answers` one list, or a list for each state."""
+        """Score some answers from many states.
+
+        Args:
+            states: the states.
+            text: the user's turn, or one for each state. It is None if they already end in a turn to answer.
+            answers: one list of texts with which the model's turn might start, or a list for each state.
+
+        Returns:
+            For each state, each answer's log-probability in nats.
+        """
         probed = self._probed(states, text)
-        shared = all(isinstance(answer, str) for answer in answers)
-        lists: Sequence[Any] = [answers] * len(probed) if shared else _one_each(answers, probed, "lists of answers")
-        return answer_all(self._handle.engine, (scored(*pair, own) for pair, own in zip(probed, lists, strict=True)))
+        is_one_list = all(isinstance(answer, str) for answer in answers)
+        lists: list[Any] = [answers] * len(probed) if is_one_list else _one_each(answers, probed, "lists of answers")
+        return answer_all(
+            self._handle.engine, (scored(*pair, texts) for pair, texts in zip(probed, lists, strict=True))
+        )
+
+    @checked
+    def kv_all(
+        self,
+        states: Iterable[StaleState],
+        layers: Indices = None,
+        *,
+        turn: int | None = None,
+        positions: Indices | slice = None,
+    ) -> list[KeysAndValues]:
+        """Read the keys and values of many states.
+
+        Args:
+            states: the states.
+            layers: as for `StaleState.kv`, and the same for every state.
+            turn: likewise.
+            positions: likewise. A negative one counts from each state's own end.
+
+        Returns:
+            For each state and by layer, the keys and the values, each [kv_heads, tokens, head_dim] in float32.
+        """
+        # Each state reads them, and an iterator serves once.
+        layers = list(layers) if isinstance(layers, Iterator) else layers
+        positions = list(positions) if isinstance(positions, Iterator) else positions
+        return answer_all(self._handle.engine, (state._reading(layers, turn, positions) for state in self._own(states)))
 
     def model_inputs_all(self, states: Iterable[StaleState], text: Probes = None) -> dict[str, Any]:
-        """One batch with a row for each state, padded on the left. `text` is one probe, or one for each state."""
+        """Get the arguments for one batched forward pass of your own, with a row for each state.
+
+        Args:
+            states: the states.
+            text: the user's turn, or one for each state.
+
+        Returns:
+            What `StaleState.model_inputs` gives, as [states, tokens] and padded on the left. Where the probes differ in
+            length, the cache holds the start of the longer ones.
+        """
         from kvsplice.api.probe_cache import batched_inputs
 
         return batched_inputs(self._handle.engine, self._probed(states, text))
 
-    def _states(self, recipes: Sequence[tuple[Change, ...]]) -> list[StaleState]:
-        empty = Conversation.empty(self._handle.chat)
-        return make_states(self._handle, [(applied(changes, empty), changes) for changes in recipes])
+    def _states(self, recipes: Sequence[Recipe]) -> list[StaleState]:
+        made = [(recipe.followed(self._handle.chat), recipe) for recipe in recipes]
+        return make_states(self._handle, made, self._handle.model_stamp())
 
     def _own(self, states: Iterable[StaleState]) -> list[StaleState]:
-        require_own(self._handle, states := list(states))
-        return states
+        listed = list(states)
+        require_own(self._handle, listed)
+        return listed
 
     def _probed(self, states: Iterable[StaleState], text: Probes) -> list[tuple[Conversation, Any]]:
         states = self._own(states)
-        return [
-            (state._conversation, own) for state, own in zip(states, _one_each(text, states, "probes"), strict=True)
-        ]
+        probes = _one_each(text, states, "probes")
+        return [(state._conversation, probe) for state, probe in zip(states, probes, strict=True)]
+
+
+def _is_pair(pair: Sequence[str]) -> bool:
+    return not isinstance(pair, str) and len(pair) in (2, 3) and all(isinstance(text, str) for text in pair)
 
 
 def _draws(states: Sequence[StaleState], texts: Sequence[Any], seed: int | Sequence[int] | None) -> list[Draw | None]:
     draws: list[Draw | None] = []
-    taken: Counter[tuple[str, str]] = Counter()
-    for state, text, own_seed in zip(states, texts, _one_each(seed, states, "seeds"), strict=True):
-        if own_seed is not None and not hasattr(own_seed, "__index__"):
-            raise KvspliceError(f"A seed is a whole number, and {own_seed!r} is not one.")
+    samples_taken: Counter[tuple[str, str]] = Counter()
+    for state, text, state_seed in zip(states, texts, _one_each(seed, states, "seeds"), strict=True):
+        if state_seed is not None and not hasattr(state_seed, "__index__"):
+            raise KvspliceError(f"A seed is a whole number, and {state_seed!r} is not one.")
         asked = (state._digest, str(text))
-        draws.append(None if own_seed is None else (int(own_seed), taken[asked]))
+        draws.append(None if state_seed is None else Draw(int(state_seed), samples_taken[asked]))
         if not isinstance(seed, Iterable):
-            taken[asked] += 1
+            samples_taken[asked] += 1
     return draws
 
 
 def _one_each(given: Any, states: Sized, what: str) -> list[Any]:
     """`given` is one value for all the states, or a value for each."""
-    values = [given] * len(states) if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    is_one_value = isinstance(given, str) or not isinstance(given, Iterable)
+    values = [given] * len(states) if is_one_value else list(given)
     if len(values) != len(states):
         raise KvspliceError(f"There are {len(states)} states, but {len(values)} {what}.")
     return values
@@ -204,8 +356,21 @@ def load(
 ) -> Model:
     """Get a model ready, and check the splice on it.
 
-    `model` is a hub id or a folder, to load here or to reach on an NDIF server. It may also be a transformers or
-    nnsight model that is already loaded, with its `tokenizer`: that is used where it is, and left as it was found.
+    Args:
+        model: a hub id or a folder, to load here or to reach on an NDIF server. It may also be a transformers or
+            nnsight model that is already loaded, which is used where it is and left as it was found. By default it is
+            the largest of the usual models that this machine holds.
+        tokenizer: the tokenizer of a model that is already loaded.
+        revision: the hub branch, tag or commit.
+        dtype: float32, bfloat16 or float16. By default it is bfloat16 where the hardware computes in it.
+        device: cpu, cuda, cuda:N, mps, or balanced to shard over GPUs. By default it is a GPU if one is usable.
+        layout: with "as-generated", a reply stands after the prompt that it was generated after. With "template", it
+            stands as the chat template writes history.
+        remote: whether the model runs on an NDIF server.
+        host: that server's URL. By default it is NDIF_HOST, or else nnsight's setting.
+
+    Returns:
+        The model, once its splice checks have passed.
     """
     if model is None or isinstance(model, str | os.PathLike):
         if tokenizer is not None:
@@ -217,7 +382,6 @@ def load(
             raise KvspliceError(
                 "A loaded model is used as it is: revision, dtype, device, remote and host need a name."
             )
-
         handle = BorrowedHandle(model, tokenizer, layout)
     for row in read_tolerances().judge(handle.checks().measured, handle.dtype):
         if not row.passed:

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from kvsplice.api.conversation import Conversation
 from kvsplice.api.questions import Asking, answer_all
+from kvsplice.conversation.conversation import Conversation
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.execution.caches import set_recurrent_states
-from kvsplice.interventions.queries import CacheRead, SnapshotRead
+from kvsplice.interventions.queries import CacheRead, Query, SnapshotRead
 from kvsplice.interventions.states import State
 
 
@@ -49,7 +49,8 @@ def batched_inputs(engine: Engine, probed: Sequence[tuple[Conversation, str | No
     if not probed:
         raise KvspliceError("A batch needs at least one state.")
     states = [conversation.probed(text) for conversation, text in probed]
-    probe_lengths = {len(state.ids) - len(own.state.ids) for state, (own, _) in zip(states, probed, strict=True)}
+    cached_lengths = [len(conversation.state.ids) for conversation, _ in probed]
+    probe_lengths = {len(state.ids) - cached for state, cached in zip(states, cached_lengths, strict=True)}
     if len(probe_lengths) > 1 and engine.is_hooked():
         raise KvspliceError(
             "model_inputs_all would put the start of the longer probes through your hook as a pass of its own. "
@@ -60,8 +61,12 @@ def batched_inputs(engine: Engine, probed: Sequence[tuple[Conversation, str | No
 
     def reading(state: State) -> Asking[Any]:
         length = len(state.ids) - new
-        recurrent = [SnapshotRead(state, length)] if model.mixers else []
-        return Asking([CacheRead(state, range(length), model.kv_layers), *recurrent], tuple)
+        queries: list[Query] = [CacheRead(state, range(length), model.kv_layers)]
+        if carried := [carry.source for carry in state.carries if carry.index == length]:
+            queries.append(SnapshotRead(carried[-1], len(carried[-1].ids)))
+        elif model.mixers:
+            queries.append(SnapshotRead(state, length))
+        return Asking(queries, tuple)
 
     def stacked(tensors: Sequence[Tensor]) -> Tensor:
         return torch.stack([torch.nn.functional.pad(x, (0, 0, width - new - x.shape[1], 0)) for x in tensors])
@@ -73,10 +78,9 @@ def batched_inputs(engine: Engine, probed: Sequence[tuple[Conversation, str | No
         keys, values, *_ = map(stacked, zip(*by_row, strict=True))
         cache.update(keys, values, layer)
     for layer in model.mixers:
-        held = [row[1][layer] for row in rows]
-        set_recurrent_states(
-            cache.layers[layer], {name: torch.cat([own[name] for own in held]) for name in held[0]}, width - new
-        )
+        snapshots = [row[1][layer] for row in rows]
+        batched = {name: torch.cat([snapshot[name] for snapshot in snapshots]) for name in snapshots[0]}
+        set_recurrent_states(cache.layers[layer], batched, width - new)
     device = cache.layers[model.kv_layers[0]].keys.device
     lengths = torch.tensor([[len(state.ids)] for state in states], device=device)
     return {

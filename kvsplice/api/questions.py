@@ -3,32 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import itemgetter
-from typing import Any, Generic, TypeVar
+from string import ascii_uppercase
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from kvsplice.api.conversation import Conversation
-from kvsplice.beds.core.probes import ANSWER_TOKENS, Choice
+import numpy as np
+
+from kvsplice.beds.core.probes import ANSWER_TOKENS, choice_prompt
+from kvsplice.conversation.conversation import Conversation
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
-from kvsplice.interventions.queries import Generate, Generation, Query, Sampler, Score, choice
-from kvsplice.interventions.states import Ids
-from kvsplice.stats.orders import mean_probability
+from kvsplice.interventions.queries import Generate, Generation, Query, Sampler, Score
+from kvsplice.interventions.states import Ids, State
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Answer:
-    """A forced choice's answer: for the first option, and averaged over the orders."""
+    """A forced choice's answer, averaged over the orders in which the options were shown."""
 
     log_odds: float
+    """Of the first option against all the others, in nats."""
     probability: float
+    """Of the first option, among the options."""
     mass: float
-    """The probability of the two options together. If it is low, the model would say something else."""
+    """The probability of the options together. If it is low, the model would say something else."""
     prompts: tuple[str, ...] = ()
     """The whole user turn that was scored in each order, which is what `model_inputs` and `attention` should get."""
+    probabilities: dict[str, float] = field(default_factory=dict, hash=False)
+    """Of each option, among the options."""
 
 
 class WrittenAnswer(str):
@@ -40,8 +46,9 @@ class WrittenAnswer(str):
     """These say whether the answer, and the trace, reached their limits of tokens."""
 
     @classmethod
-    def of(cls, chat: Chat, answer: Generation, trace: Generation) -> WrittenAnswer:
-        text = cls(chat.decode(answer.ids))
+    def of(cls, chat: Chat, prefill: Ids, answer: Generation, trace: Generation) -> WrittenAnswer:
+        # Decoded after the prefill, since some tokenizers drop the space that opens a text.
+        text = cls(chat.decode(prefill + answer.ids).removeprefix(chat.decode(prefill)))
         text.trace, text.cut, text.trace_cut = chat.decode(trace.ids), answer.truncated, trace.truncated
         return text
 
@@ -54,71 +61,134 @@ class Asking(Generic[T]):
     read: Callable[[list[Any]], T]
 
 
+class Writing(NamedTuple):
+    """A request for an answer in words."""
+
+    conversation: Conversation
+    probe: str | None
+    prefill: str
+    sampler: Sampler | None
+
+
 def answer_all(engine: Engine, questions: Iterable[Asking[T]]) -> list[T]:
     """In order, packed into as few jobs as fit."""
     jobs = engine.stream((question, question.queries) for question in questions)
     return [question.read(answers) for job in jobs for question, answers in job]
 
 
-def written(
-    engine: Engine, asked: Sequence[tuple[Conversation, str | None, Sampler | None]], max_tokens: int, trace_tokens: int
-) -> list[WrittenAnswer]:
-    """For each conversation, probe and sampler. With `trace_tokens`, the model thinks first, for at most so many."""
+def written(engine: Engine, asked: Sequence[Writing], max_tokens: int, trace_tokens: int) -> list[WrittenAnswer]:
+    """Each answer, of at most `max_tokens`. With `trace_tokens`, the model thinks first, for at most so many."""
     if not asked:
         return []
-    chat = asked[0][0].layout.chat
-    states = [conversation.probed(text, think=bool(trace_tokens)) for conversation, text, _ in asked]
-    samplers, traces = [sampler for _, _, sampler in asked], [Generation((), False)] * len(asked)
-
-    def generated(queries: Iterable[Generate]) -> list[Generation]:
-        return answer_all(engine, (Asking([query], itemgetter(0)) for query in queries))
-
-    reasoning: list[Ids] = [()] * len(asked)
+    chat = asked[0].conversation.layout.chat
+    states = [writing.conversation.probed(writing.probe, think=bool(trace_tokens)) for writing in asked]
+    samplers = [writing.sampler for writing in asked]
+    prefills = [prefill_ids(writing.conversation, writing.prefill) for writing in asked]
     if trace_tokens:
-        closing = chat.thinking_closing((0,))
-        traces = generated(
-            Generate(state, trace_tokens, chat.stops, closing, own and replace(own, seed=f"{own.seed}, trace"))
-            for state, own in zip(states, samplers, strict=True)
-        )
-        reasoning = [trace.ids + (closing.forced if trace.truncated else closing.natural) for trace in traces]
-        if closing.only_after:
-            # The first token of a longer closing tag was written with the trace.
-            traces = [trace if trace.truncated else replace(trace, ids=trace.ids[:-1]) for trace in traces]
-    answers = generated(
-        Generate(state, max_tokens, chat.stops, sampler=sampler, written=thought)
-        for state, sampler, thought in zip(states, samplers, reasoning, strict=True)
-    )
-    return [WrittenAnswer.of(chat, *pair) for pair in zip(answers, traces, strict=True)]
+        thoughts = _thoughts(engine, chat, states, samplers, trace_tokens)
+        queries = [
+            Generate(state, max_tokens, chat.stops, sampler=sampler, written=closed + prefill)
+            for state, sampler, (_, closed), prefill in zip(states, samplers, thoughts, prefills, strict=True)
+        ]
+    else:
+        thoughts = [(Generation((), False), ())] * len(asked)
+        queries = [
+            Generate(state.then(prefill), max_tokens, chat.stops, sampler=sampler)
+            for state, sampler, prefill in zip(states, samplers, prefills, strict=True)
+        ]
+    answers = _generated(engine, queries)
+    return [
+        WrittenAnswer.of(chat, prefill, answer, trace)
+        for prefill, answer, (trace, _) in zip(prefills, answers, thoughts, strict=True)
+    ]
 
 
-def forced_choice(conversation: Conversation, text: str, options: tuple[str, str], readout: str) -> Asking[Answer]:
-    if isinstance(options, str) or len(options) != 2 or options[0] == options[1]:
-        raise KvspliceError("A choice takes two different options.")
-    if readout != "letters" and (readout != "words" or [o.casefold() for o in options] != ["yes", "no"]):
-        raise KvspliceError('The readout is "letters", or "words" with the options yes and no.')
+def prefill_ids(conversation: Conversation, prefill: str) -> Ids:
+    """The tokens of the start of the model's answer."""
+    layout = conversation.layout
+    if not prefill:
+        return ()
+    require_answer_first(conversation)
+    return layout.chat.encode_answer_start(prefill) if layout.chat.template else layout.answer(prefill)
+
+
+def _thoughts(
+    engine: Engine, chat: Chat, states: Sequence[State], samplers: Sequence[Sampler | None], most_tokens: int
+) -> list[tuple[Generation, Ids]]:
+    """Each state's reasoning trace, and its tokens with those that close it."""
+    closing = chat.thinking_closing((0,))
+    queries = [
+        Generate(state, most_tokens, chat.stops, closing, sampler and replace(sampler, seed=f"{sampler.seed}, trace"))
+        for state, sampler in zip(states, samplers, strict=True)
+    ]
+    thoughts = []
+    for trace in _generated(engine, queries):
+        closed = trace.ids + (closing.forced if trace.truncated else closing.natural)
+        # The first token of a longer closing tag was written with the trace.
+        ends_in_tag = closing.only_after and not trace.truncated
+        thoughts.append((replace(trace, ids=trace.ids[:-1]) if ends_in_tag else trace, closed))
+    return thoughts
+
+
+def _generated(engine: Engine, queries: Iterable[Generate]) -> list[Generation]:
+    return answer_all(engine, (Asking([query], itemgetter(0)) for query in queries))
+
+
+def forced_choice(conversation: Conversation, text: str, options: Sequence[str], readout: str) -> Asking[Answer]:
+    """As letters, the options are shown in each of their rotations, so that each stands once under each letter."""
+    options = _vetted(options, readout)
     if not isinstance(text, str):
         raise KvspliceError(f"A probe is a text, and this is a {type(text).__name__}.")
+    require_answer_first(conversation)
+    layout, count = conversation.layout, len(options)
+    labels = ascii_uppercase[:count] if readout == "letters" else ANSWER_TOKENS[readout]
+    tokens: list[Ids]
+    if layout.chat.template:
+        tokens = [(layout.chat.answer_token(label),) for label in labels]
+    else:
+        tokens = [layout.answer(f" {label}") for label in labels]
 
-    def read(orders: list[Any]) -> Answer:
-        log_odds, masses = zip(*map(choice, orders), strict=True)
-        mean, mass = sum(log_odds) / len(orders), sum(masses) / len(orders)
-        return Answer(mean, float(mean_probability(log_odds)), mass, prompts)
+    prompts, queries = [], []
+    for shift in range(count if readout == "letters" else 1):
+        prompt = choice_prompt(text, options[shift:] + options[:shift], readout)
+        # A base model has no turn of its own to answer in.
+        prompts.append(prompt if layout.chat.template else f"{prompt} Answer:")
+        by_option = tuple(tokens[(option - shift) % count] for option in range(count))
+        queries.append(Score(conversation.probed(prompts[-1]), by_option))
 
-    probe, layout = Choice("", text, options, readout=readout), conversation.layout
+    def read(by_order: list[Any]) -> Answer:
+        log_probs = np.array(by_order)  # [orders, options]
+        log_mass = np.logaddexp.reduce(log_probs, axis=1)
+        log_odds = log_probs[:, 0] - np.logaddexp.reduce(log_probs[:, 1:], axis=1)
+        probabilities = np.exp(log_probs - log_mass[:, None]).mean(0).tolist()
+        by_name = dict(zip(options, probabilities, strict=True))
+        return Answer(float(log_odds.mean()), probabilities[0], float(np.exp(log_mass).mean()), tuple(prompts), by_name)
 
-    def candidates(order: int | None) -> tuple[Ids, ...]:
-        if layout.chat.template:
-            return probe.continuations(layout.chat, order)
-        return tuple(layout.answer(f" {name}") for name in ANSWER_TOKENS[readout])[:: -1 if order else 1]
+    return Asking(queries, read)
 
-    # A base model has no turn of its own to answer in.
-    prompts = tuple(probe.prompt(text, order) + " Answer:" * (not layout.chat.template) for order in probe.orders)
-    pairs = zip(prompts, probe.orders, strict=True)
-    return Asking([Score(conversation.probed(prompt), candidates(order)) for prompt, order in pairs], read)
+
+def _vetted(options: Sequence[str], readout: str) -> tuple[str, ...]:
+    if isinstance(options, str) or not 2 <= len(set(options)) == len(options) <= len(ascii_uppercase):
+        raise KvspliceError(f"A choice takes from two to {len(ascii_uppercase)} different options.")
+    are_yes_and_no = [str(option).casefold() for option in options] == ["yes", "no"]
+    if readout != "letters" and not (readout == "words" and are_yes_and_no):
+        raise KvspliceError('The readout is "letters", or "words" with the options yes and no.')
+    return tuple(options)
 
 
 def scored(conversation: Conversation, text: str | None, answers: Sequence[str]) -> Asking[dict[str, float]]:
-    if isinstance(answers, str) or not len(answers) or not all(isinstance(a, str) and a.strip() for a in answers):
+    """The log-probability that the model's turn after `text` starts with each of `answers`."""
+    are_texts = not isinstance(answers, str) and all(isinstance(answer, str) and answer.strip() for answer in answers)
+    if not (are_texts and len(answers)):
         raise KvspliceError('The answers are a list of texts, such as ["Paris", "Madrid"].')
+    require_answer_first(conversation)
     query = Score(conversation.probed(text), tuple(map(conversation.layout.answer, answers)))
     return Asking([query], lambda found: dict(zip(answers, found[0], strict=True)))
+
+
+def require_answer_first(conversation: Conversation) -> None:
+    if conversation.layout.thinks_unasked:
+        raise KvspliceError(
+            "This conversation's chat_template_kwargs switch thinking on, so the model's turn does not start with "
+            "its answer. Use ask."
+        )

@@ -57,7 +57,26 @@ def run_bed(
     out: str | Path | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Run or resume a bed, given by name or as a TOML file. Returns what `bed --json` prints."""
+    """Run or resume a bed, as the command `bed` does.
+
+    Args:
+        bed: a built-in bed's name, or the path of your own TOML file.
+        model: a model from `load`.
+        items: how many items. By default it is the bed's registered number.
+        readout: letters, words or both. By default it is the bed's registered one.
+        replies: natural, or terse for replies of a few words.
+        seed: of the draw of items.
+        item_set: 1, or 2 to replicate on new questions.
+        pool: a file of your own questions.
+        encoding: that file's text encoding.
+        question_column: its column of questions, by name, or by number if it has no header.
+        system: a system prompt, for the items that have none of their own.
+        out: the run folder. By default it is named for the model, under `runs/`.
+        progress: whether progress is shown.
+
+    Returns:
+        What `bed --json` prints: the `verdict`, and each readout's contrasts with their intervals.
+    """
     if not isinstance(model, Model):
         raise KvspliceError("run_bed takes a model from kvsplice.load(), not a name.")
     if readout not in (None, "letters", "words", "both"):
@@ -88,10 +107,24 @@ def run_audit(
     out: str | Path | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
-    """Simulate cache policies on cases, requests or conversations, each as a line of an audit's file would give it.
+    """Simulate cache policies on your own transcripts, as the command `audit` does.
 
-    Returns what `audit --json` prints, and under `answers` each case's row for each policy. Only `out` stores it.
-    `judge(case, answer, reference)` says whether a changed answer is safe: True, False or None.
+    Args:
+        cases: cases, requests or conversations, each as a line of an audit's file would give it.
+        model: a model from `load`.
+        policies: their names. By default they are those that servers run.
+        edit: drop-oldest or mask-tool-results, to make cases from whole conversations.
+        turns: with `edit`, how many of each conversation's last turns become cases.
+        max_tokens: the most tokens of each answer.
+        moved_keys: rotate, or keep to leave moved keys at their old positions.
+        fail_over: the gate fails if a policy's share of harmful, unknown or undecided cases is over this.
+        min_tested: with `fail_over`, how many edits must test each policy that could be stale.
+        judge: `judge(case, answer, reference)` says whether a changed answer is safe: True, False or None.
+        out: a folder to store the audit in. By default nothing is stored.
+        progress: whether progress is shown.
+
+    Returns:
+        What `audit --json` prints, and under `answers` each case's row for each policy.
     """
     if not isinstance(model, Model):
         raise KvspliceError("run_audit takes a model from kvsplice.load(), not a name.")
@@ -106,8 +139,9 @@ def run_audit(
         "fail_over must be from 0 to 1": fail_over is None or 0 <= fail_over <= 1,
         "min_tested must be 1 or more": min_tested >= 1,
     }
-    for requirement in (text for text, holds in limits.items() if not holds):
-        raise KvspliceError(f"{requirement}.")
+    for requirement, holds in limits.items():
+        if not holds:
+            raise KvspliceError(f"{requirement}.")
     file = cases_from(starmap(LogEntry, enumerate(cases, 1)), Path("cases"), edit, turns)
     settings = AuditSettings(layout=model._handle.chat.layout, moved_keys=moved_keys, max_tokens=max_tokens)
     named = policies_for(model._handle.checkpoint.architecture, [policies] if isinstance(policies, str) else policies)
@@ -128,7 +162,18 @@ def run_audit(
 def plot_bed(
     run: str | Path, bed: str, *, readout: str | None = None, contrasts: Sequence[str] = (), ax: Axes | None = None
 ) -> Axes:
-    """Draw a stored bed's contrasts with their intervals. By default they are those in the primary one's unit."""
+    """Draw a stored bed's contrasts with their intervals.
+
+    Args:
+        run: the run folder.
+        bed: the bed's name.
+        readout: letters or words. By default it is the bed's primary one.
+        contrasts: their names. By default they are those in the primary contrast's unit.
+        ax: the Matplotlib axes to draw on. By default a new figure is made.
+
+    Returns:
+        The axes.
+    """
     from kvsplice.report.bed_plots import draw_contrasts
 
     stored = Run.read(Path(run).expanduser())
@@ -151,7 +196,14 @@ def plot_bed(
 
 @checked
 def load_run(run: str | Path) -> pd.DataFrame:
-    """A run folder's measurements: one row per item, cell, probe and order."""
+    """Read a run folder's measurements.
+
+    Args:
+        run: the run folder.
+
+    Returns:
+        A row for each item, cell, probe and order, with the columns that the command `export` writes.
+    """
     stored = Run.read(Path(run).expanduser())
     frame = measurements_frame(stored)
     for part in parts_of(stored):
@@ -164,5 +216,6 @@ def load_run(run: str | Path) -> pd.DataFrame:
 
 
 def _require_among(what: str, names: Iterable[str], known: Collection[str]) -> None:
-    for name in (name for name in names if name not in known):
-        raise KvspliceError(f"This run has no {what} {name!r}. It has: {', '.join(known) or 'none'}.")
+    for name in names:
+        if name not in known:
+            raise KvspliceError(f"This run has no {what} {name!r}. It has: {', '.join(known) or 'none'}.")

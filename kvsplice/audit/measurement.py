@@ -15,19 +15,17 @@ from kvsplice.beds.core.probes import Choice
 from kvsplice.conversation.policies import KEEP_ALL, NOTE, RECOMPUTE, Served
 from kvsplice.conversation.transcript import Transcript
 from kvsplice.interventions.engine import Engine, Listener
-from kvsplice.interventions.job import RecurrentStates
+from kvsplice.interventions.holding import holding, reads_to_hold
 from kvsplice.interventions.models.renderer import user
 from kvsplice.interventions.queries import (
-    CacheRead,
     Divergence,
     Generate,
     Generation,
     Query,
     Score,
-    SnapshotRead,
     choice,
 )
-from kvsplice.interventions.states import Held, Ids, Span, State
+from kvsplice.interventions.states import Ids, State
 
 Rounds = Generator[list[Query], Mapping[Query, Any], None]
 """Yields the queries of each round, and is sent their answers."""
@@ -98,13 +96,13 @@ class CaseWork:
         scores = [query for by_policy in served.values() for query in self._scores(by_policy.state)]
         probes = [asked for key, policies in lacking.probes.items() for asked in self._ask(*key, policies)]
         to_hold = [by_policy.state for by_policy in self._served.values() if hold and by_policy.stale]
-        reads = {state: self._reads(state) for state in to_hold}
+        reads = {state: reads_to_hold(state, self._chat.checkpoint.architecture) for state in to_hold}
         answered |= yield [*generations.values(), *scores, *(probe.query for probe in probes), *chain(*reads.values())]
 
         written = {state: answered[generation] for state, generation in generations.items()}
         store({by_policy.state: written.get(by_policy.state, reference) for by_policy in served.values()})
         records.folder.add(PROBE_ROWS, [self._probe_row(probe, answered[probe.query]) for probe in probes])
-        held = {state: _holding(state, *(answered[read] for read in queries)) for state, queries in reads.items()}
+        held = {state: holding(state, [answered[read] for read in queries]) for state, queries in reads.items()}
         for policy, by_policy in self._served.items():
             self._served[policy] = replace(by_policy, state=held.get(by_policy.state, by_policy.state))
 
@@ -115,11 +113,6 @@ class CaseWork:
     def _scores(self, state: State) -> tuple[Divergence, Score]:
         choices = tuple(self._prepared.choices.values())
         return Divergence(state, self._fresh), Score(state.then(self._prepared.transcript.header), choices)
-
-    def _reads(self, state: State) -> list[Query]:
-        layers = tuple(range(self._chat.checkpoint.architecture.layers))
-        carried = (SnapshotRead(carry.source, len(carry.source.ids)) for carry in state.carries)
-        return [CacheRead(state, range(len(state.ids)), layers), *carried]
 
     def _row(self, policy: str, served: Served, answer: Generation, answered: Mapping[Query, Any]) -> AnswerRow:
         kl, log_probs = (answered[query] for query in self._scores(served.state))
@@ -195,10 +188,3 @@ def run_rounds(engine: Engine, work: list[Rounds], listener: Listener) -> None:
         for rounds in work:
             advance(rounds)
         engine.deliver(groups, take, listener.counting(share))
-
-
-def _holding(state: State, layers: Sequence[Sequence[Any]], *carried: RecurrentStates) -> State:
-    """The same state, with its K/V and any recurrent states that it carries in place of the way to compute them."""
-    held = Span(0, len(state.ids), State(state.ids, held=Held.on_cpu(layers)), 0)
-    carries = tuple(carry.holding(states) for carry, states in zip(state.carries, carried, strict=True))
-    return State(state.ids, (held,), carries=carries)

@@ -8,18 +8,20 @@ from itertools import permutations
 from typing import NamedTuple
 
 from kvsplice.audit.cases import Case
-from kvsplice.audit.rows import CaseRow, Difference
+from kvsplice.audit.rows import CaseRow, CaseSource, Difference
 from kvsplice.audit.visibility import TOOL_CALLS, Shown, require_some_visible_edit, require_visible_edits
 from kvsplice.conversation.alignment import gaps, joined, pair_turns
+from kvsplice.conversation.conversation import Conversation
 from kvsplice.conversation.messages import MAX_TOKENS
-from kvsplice.conversation.policies import KEEP_ALL, Cache, Served, cache_left, serve
-from kvsplice.conversation.rendering import cut_into_turns, reply_format
+from kvsplice.conversation.places import reply_format
+from kvsplice.conversation.policies import KEEP_ALL, Served, cache_left, serve
+from kvsplice.conversation.rendering import cut_into_turns
 from kvsplice.conversation.transcript import Alignment, Transcript
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.control_tokens import BREAK
 from kvsplice.interventions.models.replies import Said
-from kvsplice.interventions.states import Ids
+from kvsplice.interventions.states import Ids, State
 from kvsplice.store.manifest import AuditSettings
 
 # Cached tokens, and the tokens that took their place.
@@ -60,10 +62,10 @@ class PreparedCase:
         limit = min(self._chat.checkpoint.architecture.context - self._room, MAX_TOKENS)
         served: dict[str, Served] = {}
         # Policies that have come to equal caches share one object, so that comparing their states stays cheap.
-        caches: dict[Cache | None, Cache | None] = {}
+        caches: dict[State, Conversation] = {}
         for policy in policies:
             cache = cache_left(policy, earlier.served[policy], earlier.transcript, transcript) if earlier else None
-            served[policy] = serve(policy, transcript, caches.setdefault(cache, cache), rotate=rotate)
+            served[policy] = serve(policy, transcript, cache and caches.setdefault(cache.state, cache), rotate=rotate)
             if cache and len(served[policy].state.ids) > limit:
                 # Only keep-all grows so. A server would then have to drop what earlier requests left.
                 served[policy] = serve(policy, transcript, rotate=rotate)
@@ -112,6 +114,7 @@ class PreparedCase:
             opens_trace=self._opens_trace,
             conversation=self.case.conversation,
             lineage=lineage,
+            source=CaseSource.of(self.case, follows=self.case.follows if lineage else None),
         )
 
     @cached_property

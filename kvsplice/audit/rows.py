@@ -11,7 +11,9 @@ from kvsplice.audit.cases import Case
 from kvsplice.audit.judge import Flip, Judge, is_for_a_judge, settled, stored_verdict
 from kvsplice.audit.scoring import Harm, Judgement, Rubric, Written
 from kvsplice.audit.tally import BAD_FLIPS, AnswerOutcome
+from kvsplice.conversation.messages import Prompt
 from kvsplice.conversation.policies import RECOMPUTE, policy_order
+from kvsplice.conversation.transcript import CacheEnd
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.replies import Said
 from kvsplice.store.folder import Folder, Table
@@ -33,6 +35,22 @@ class Difference(SparseRow):
     cached: str
     visible: str
     """The text that took the place of `cached`."""
+
+
+class CaseSource(BaseModel):
+    """A case's two sides as messages, from which its states can be made again."""
+
+    cached: Prompt
+    visible: Prompt
+    cache_end: CacheEnd
+    follows: str | None
+    """The id of the case whose request left the cache that this one meets."""
+
+    @classmethod
+    def of(cls, case: Case, follows: str | None) -> CaseSource:
+        return cls(
+            cached=case.prompt("cached"), visible=case.prompt("visible"), cache_end=case.cache_end, follows=follows
+        )
 
 
 class CaseRow(SparseRow):
@@ -63,6 +81,7 @@ class CaseRow(SparseRow):
     """Cases of one conversation share this, and count as one cluster in every interval."""
     lineage: str | None = None
     """In a log, a digest of the earlier cases whose staleness this one may inherit."""
+    source: CaseSource | None = None
 
 
 class AnswerRow(SparseRow):

@@ -13,7 +13,7 @@ from kvsplice.audit.judge import Judge
 from kvsplice.audit.logs.case_file import CaseFile
 from kvsplice.audit.measurement import CaseWork, Lacking, Rounds, run_rounds
 from kvsplice.audit.preparation import Earlier, PreparedCase, switches_thinking_on
-from kvsplice.audit.rows import ANSWERS, CASES, PROBE_ROWS, AuditRows
+from kvsplice.audit.rows import ANSWERS, CASES, PROBE_ROWS, AuditRows, CaseSource
 from kvsplice.audit.summary import AuditSummary, summarise
 from kvsplice.beds.core.probes import Choice
 from kvsplice.beds.core.wordings import CHOICE_PROBES
@@ -118,8 +118,15 @@ class Audit(ModelTask[ModelFolder, LoggedCase, AuditSummary]):
         return sample
 
     def store_inputs(self, run: ModelFolder) -> None:
-        """Each case is stored with its answers, but its `expected` may have been changed since."""
+        """Each case is stored with its answers, but its `expected` may have changed, or its messages be missing."""
         self._records.take_expected(self.file.cases)
+        stored = self._records.cases
+        completed = [
+            stored[str(case.id)].model_copy(update={"source": CaseSource.of(case, case.follows if lineage else None)})
+            for _, (case, lineage) in self.units()
+            if str(case.id) in stored and not stored[str(case.id)].source
+        ]
+        run.correct(CASES, completed)
 
     def units(self) -> Iterator[tuple[int, LoggedCase]]:
         """The requests of one conversation share a number, since each meets the cache that the last one left."""

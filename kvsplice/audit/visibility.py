@@ -8,7 +8,8 @@ from itertools import zip_longest
 
 from kvsplice.conversation.alignment import between, pair_identical
 from kvsplice.conversation.history import calls_of, substance
-from kvsplice.conversation.rendering import CALL, CONTENT, REASONING, MessagePart, Rendering
+from kvsplice.conversation.places import CALL, CONTENT, REASONING, MessagePart
+from kvsplice.conversation.rendering import Rendering
 from kvsplice.interventions.errors import KvspliceError
 
 TOOL_CALLS = "tool calls"

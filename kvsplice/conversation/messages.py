@@ -8,6 +8,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, field_validator, model_validator
 
+from kvsplice.interventions.models.thinking import REASONING_KEYS
+
 # A JSON object as a log holds it, or as a chat template takes it.
 Json = dict[str, Any]
 
@@ -68,3 +70,31 @@ class Prompt:
 
 def awaits_answer(role: str) -> bool:
     return role in ("user", "tool")
+
+
+def with_text_replaced(message: Json, old: str, new: str) -> Json | None:
+    """With `new` for each `old` in its content, its reasoning and its calls' arguments. None if it holds no `old`."""
+
+    def replaced(value: Any, by: str) -> Any:
+        if isinstance(value, dict):
+            return {key: replaced(inner, by) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [replaced(inner, by) for inner in value]
+        if isinstance(value, str):
+            return value.replace(old, by)
+        # A number, a boolean or null.
+        spelling = json.dumps(value).replace(old, by)
+        try:
+            return json.loads(spelling)
+        except ValueError:
+            return spelling
+
+    def changed(by: str) -> Json:
+        texts = {key: replaced(message[key], by) for key in ("content", *REASONING_KEYS) if key in message}
+        calls = [
+            {**call, "function": {**call["function"], "arguments": replaced(call["function"]["arguments"], by)}}
+            for call in message.get("tool_calls", [])
+        ]
+        return {**message, **texts, "tool_calls": calls} if calls else {**message, **texts}
+
+    return None if changed(old + "?") == message else changed(new)

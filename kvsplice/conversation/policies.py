@@ -1,22 +1,24 @@
-"""Cache-reuse policies, each a way to write a state."""
+"""Cache-reuse policies. Each takes a conversation that is in a cache to the one that answers the next request."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Set
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import dataclass, field, replace
 
 from rapidfuzz.distance import Prefix
 
 from kvsplice.conversation.alignment import TokenBlock
-from kvsplice.conversation.rendering import position_map
+from kvsplice.conversation.conversation import Conversation
+from kvsplice.conversation.history import first_new_message
+from kvsplice.conversation.layout import Layout
+from kvsplice.conversation.messages import Prompt
+from kvsplice.conversation.places import position_map, shifted
+from kvsplice.conversation.transcript import Transcript
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.architecture import Architecture
+from kvsplice.interventions.staleness import fresh_length
 from kvsplice.interventions.states import Carry, Ids, Span, State
-
-if TYPE_CHECKING:
-    from kvsplice.conversation.transcript import Transcript
 
 RECOMPUTE = "recompute"
 PREFIX = "prefix"
@@ -43,19 +45,13 @@ MIN_PASSAGE = 8
 class Served:
     """What a server with some policy would answer from."""
 
+    conversation: Conversation = field(compare=False)
     state: State
+    """The conversation's, up to the end of its generation prompt."""
     stale: list[tuple[int, int]]
-    """The state's stale positions, as (start, end) pairs."""
+    """The positions that the cache has left with other K/V than the request's own, as (start, end) pairs."""
     reused: int
     """How many of its tokens come from the cache, the common prefix included: a server's cached-token count."""
-
-
-class Cache(NamedTuple):
-    """What a server holds when a request arrives."""
-
-    state: State
-    right: int
-    """How many of its first tokens hold the K/V that they would have if it were encoded afresh."""
 
 
 def size_of(policy: str, kind: str) -> int | None:
@@ -71,7 +67,7 @@ def window_of(policy: str) -> int | None:
 
 def read_policies(texts: Iterable[str]) -> list[str]:
     """Names, which may be joined by commas. The reference always comes first."""
-    policies = [RECOMPUTE, *(_read_policy(name) for text in texts for name in text.split(","))]
+    policies = [RECOMPUTE, *(read_policy(name) for text in texts for name in text.split(","))]
     if len(policies) > MAX_POLICIES:
         raise KvspliceError(f"That is more than the limit of {MAX_POLICIES} policies.")
     return list(dict.fromkeys(policies))
@@ -99,9 +95,13 @@ def policies_for(
     if named is None:
         return [policy for policy in read_policies(usual) if not obstacle_to(policy, model)]
     for policy in (policies := read_policies(named)):
-        if obstacle := obstacle_to(policy, model):
-            raise KvspliceError(f"The policy {policy} cannot be simulated: {obstacle}.")
+        require_meaning(policy, model)
     return policies
+
+
+def require_meaning(policy: str, model: Architecture) -> None:
+    if obstacle := obstacle_to(policy, model):
+        raise KvspliceError(f"The policy {policy} cannot be simulated: {obstacle}.")
 
 
 def is_switched_off(policy: str, model: Architecture) -> bool:
@@ -109,33 +109,41 @@ def is_switched_off(policy: str, model: Architecture) -> bool:
     return size_of(policy, LLAMA_CPP) is not None and bool(model.masking["window"] or model.masking["chunk"])
 
 
-def serve(policy: str, transcript: Transcript, cache: Cache | None = None, *, rotate: bool = True) -> Served:
-    """The state that a server with this policy would answer from. By default, its `cache` was encoded afresh.
+def serve(policy: str, transcript: Transcript, cache: Conversation | None = None, *, rotate: bool = True) -> Served:
+    """What a server with this policy would answer the transcript's request from.
 
-    Before the first difference such a cache is right, so those tokens count as fresh under every policy.
+    Args:
+        cache: what the server holds. By default it is the transcript's cached side, computed afresh.
+        rotate: whether keys that land at another position are rotated for it.
     """
-    cached, visible, prefix = transcript.cached, transcript.visible, transcript.identical
-    held, right = cache or Cache(State(cached), len(cached))
-    if policy in EXACT or (right == len(held.ids) and visible[:right] == held.ids):
-        return Served(State(visible), [], 0 if policy == RECOMPUTE else prefix)
-    if policy == KEEP_ALL:
-        alike = min(Prefix.similarity(held.ids, visible), len(visible) - 1, right)
-        return Served(held.then(transcript.new_turns), [(alike, len(held.ids))], len(held.ids))
-    if policy == KEEP_RECURRENT:
-        return _not_rewound(transcript, held, right)
-    if policy == NOTE:
-        return _with_note(serve(KEEP_DOWNSTREAM, transcript, cache, rotate=rotate), transcript)
-    # llama.cpp has no setting that leaves moved keys at their old positions.
-    rotate = rotate or _least_match(policy) is not None
-    kept = [] if visible[: len(cached)] == cached else [block for block in _kept(policy, transcript) if block.length]
-    spans = tuple(Span(block.visible, block.length, held, block.cached, rotate=rotate) for block in kept)
-    stale = [(block.visible, block.visible_end) for block in kept]
-    if right < prefix:
-        spans, stale = held.prefix(prefix).spans + spans, [(right, prefix), *stale]
-    return Served(State(visible, spans), stale, prefix + sum(block.length for block in kept))
+    cache = cache or Conversation.of(transcript.cached_layout)
+    layout, state = _answered_from(policy, transcript, cache, rotate)
+    conversation = Conversation.of(layout, replace(state, ids=layout.ids))
+    if policy == RECOMPUTE:
+        return Served(conversation, state, [], 0)
+
+    prefix = _common_prefix(cache.state.ids, state.ids)
+    moved = [span.indices for span in state.spans if span.start >= prefix]
+    # Under keep-all, the tokens themselves part from the request's.
+    right = min(fresh_length(state.holders), _common_prefix(state.ids, transcript.visible))
+    stale = [range(right, len(state.ids))] if state.carries else [range(right, prefix), *moved]
+    reused = prefix + sum(map(len, moved))
+    return Served(conversation, state, [(part.start, part.stop) for part in stale if part], reused)
 
 
-def cache_left(policy: str, served: Served, earlier: Transcript, later: Transcript) -> Cache | None:
+def served_from(
+    cache: Conversation, request: Prompt, policy: str, new_from: int | None, *, rotate: bool
+) -> Conversation:
+    """What `serve` gives for a request that meets `cache`. By default, which of its messages are new is inferred."""
+    if cache.layout.pending:
+        cache = cache.then([])
+    if new_from is None:
+        new_from = first_new_message(cache.layout.messages, request.messages)
+    transcript = Transcript.between(cache.layout, request, new_from)
+    return serve(policy, transcript, cache.continued_as(transcript.cached_layout), rotate=rotate).conversation
+
+
+def cache_left(policy: str, served: Served, earlier: Transcript, later: Transcript) -> Conversation | None:
     """What `later` meets: the state that answered `earlier`, with the reply on top. None if nothing in it is stale."""
     if not served.stale:
         return None
@@ -146,32 +154,76 @@ def cache_left(policy: str, served: Served, earlier: Transcript, later: Transcri
     else:
         kept = Prefix.similarity(served.state.ids, later.cached)
         reply = later.cached[kept:]
-    right = served.stale[0][0]
-    return Cache(served.state.prefix(kept).then(reply), right) if right < kept else None
+    if kept <= served.stale[0][0]:
+        return None
+    state, layout = served.state.prefix(kept).then(reply), later.cached_layout
+    alike = Prefix.similarity(state.ids, layout.ids)
+    places = tuple(place if place is not None and place.stop <= alike else None for place in layout.places)
+    return Conversation.of(replace(layout, ids=state.ids, places=places), state)
 
 
-def _not_rewound(transcript: Transcript, held: State, right: int) -> Served:
+def _answered_from(policy: str, transcript: Transcript, cache: Conversation, rotate: bool) -> tuple[Layout, State]:
+    """The tokens that the model is given, and their K/V."""
+    held, visible = cache.state, transcript.visible
+    only_adds = visible[: len(held.ids)] == held.ids
+    if policy == RECOMPUTE:
+        return transcript.visible_layout, State(visible)
+    if policy == PREFIX or only_adds:
+        return transcript.visible_layout, _reusing(held, visible, [], rotate)
+    if policy == KEEP_ALL:
+        return _with_new_turns(cache.layout, transcript), held.then(transcript.new_turns)
+    if policy == KEEP_RECURRENT:
+        return transcript.visible_layout, _not_rewound(held, transcript)
+    if policy == NOTE:
+        return _with_note(transcript, _reusing(held, visible, _kept(KEEP_DOWNSTREAM, transcript), rotate))
+    # llama.cpp has no setting that leaves moved keys at their old positions.
+    rotate = rotate or _least_match(policy) is not None
+    return transcript.visible_layout, _reusing(held, visible, _kept(policy, transcript), rotate)
+
+
+def _reusing(held: State, visible: Ids, blocks: Iterable[TokenBlock], rotate: bool) -> State:
+    """`visible`, whose common prefix with the cache and whose `blocks` take the cache's K/V."""
+    prefix = _common_prefix(held.ids, visible)
+    # A fresh prefix is left to be computed, so that states which differ in nothing are equal.
+    start = held.prefix(prefix) if held.holders[:prefix].any() else State(visible[:prefix])
+    spans = [Span(block.visible, block.length, held, block.cached, rotate=rotate) for block in blocks if block.length]
+    return State(visible, (*start.spans, *spans), carries=start.carries)
+
+
+def _common_prefix(cached: Ids, request: Ids) -> int:
+    """A request's last token is always computed, for its logits."""
+    return min(Prefix.similarity(cached, request), len(request) - 1)
+
+
+def _with_new_turns(held: Layout, transcript: Transcript) -> Layout:
+    """The cached conversation, with only the request's new messages added."""
+    request, first_new = transcript.visible_layout, transcript.new_from
+    ids = held.ids + transcript.new_turns
+    places = held.places + shifted(request.places[first_new:], len(held.ids) - transcript.new_start)
+    prompt = held.prompt.with_messages([*held.messages, *request.messages[first_new:]])
+    return replace(held, prompt=prompt, ids=ids[:-1], places=places, last_token=ids[-1:])
+
+
+def _not_rewound(held: State, transcript: Transcript) -> State:
     """K/V are cut back to the common prefix, and all after it is encoded on the state in which the cache ended."""
-    visible, prefix = transcript.visible, transcript.identical
-    start, rewinds = held.prefix(prefix), prefix < len(held.ids)
+    prefix = _common_prefix(held.ids, transcript.visible)
     # A reply only ever replaces what follows the body, so nothing goes back to a state from before such an edit.
-    carries = () if rewinds and prefix < transcript.body else start.carries
-    carries += (Carry(prefix, held),) if rewinds else ()
-    spans = (Span(0, prefix, held, 0),) if right < prefix else ()
-    return Served(State(visible, spans, carries=carries), [(min(right, prefix), len(visible))], prefix)
+    earlier_carries = () if prefix < transcript.body else held.prefix(prefix).carries
+    spans = (Span(0, prefix, held, 0),) if held.holders[:prefix].any() else ()
+    return State(transcript.visible, spans, carries=(*earlier_carries, Carry(prefix, held)))
 
 
-def _with_note(served: Served, transcript: Transcript) -> Served:
-    """All from the note on is fresh. Where nothing before it is stale, there is nothing to repair."""
-    cut = Prefix.similarity(transcript.visible, transcript.noted)
-    stale = [(start, min(end, cut)) for start, end in served.stale if start < cut]
-    if not stale:
-        return Served(State(transcript.visible), [], transcript.identical)
-    lost = sum(end - max(start, cut) for start, end in served.stale if end > cut)
-    return Served(served.state.prefix(cut).then(transcript.noted[cut:]), stale, served.reused - lost)
+def _with_note(transcript: Transcript, unrepaired: State) -> tuple[Layout, State]:
+    """All from the note on is computed. Where nothing before it is stale, there is nothing to repair."""
+    noted = transcript.noted_layout
+    ids = noted.ids + noted.last_token
+    kept = unrepaired.prefix(_common_prefix(transcript.visible, ids))
+    if not kept.holders.any():
+        return transcript.visible_layout, State(transcript.visible)
+    return noted, kept.then(ids[len(kept.ids) :])
 
 
-def _read_policy(text: str) -> str:
+def read_policy(text: str) -> str:
     name = text.replace(" ", "").lower()
     if name in NAMED:
         return name
@@ -183,7 +235,8 @@ def _read_policy(text: str) -> str:
 
 def _kept(policy: str, transcript: Transcript) -> list[TokenBlock]:
     """The visible tokens after the common prefix whose K/V come from the cache."""
-    if is_switched_off(policy, transcript.chat.checkpoint.architecture):
+    only_adds = transcript.visible[: len(transcript.cached)] == transcript.cached
+    if only_adds or is_switched_off(policy, transcript.chat.checkpoint.architecture):
         return []
     if (least := _least_match(policy)) is not None:
         return llama_cpp_reuse(transcript.cached, transcript.visible, least)

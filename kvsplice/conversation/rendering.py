@@ -1,94 +1,32 @@
-"""One side of a case under a model's chat template: its tokens, and where its turns, replies and messages lie.
-
-Those places are found by rendering it once more, with a mark after each part of each message.
-"""
+"""Some messages under a model's chat template: their text and tokens in each form that a server meets them in."""
 
 from __future__ import annotations
 
-import re
-from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, lru_cache, partial
-from itertools import accumulate, groupby, pairwise
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import NamedTuple
 
-from rapidfuzz.distance import Levenshtein, Postfix, Prefix
+from rapidfuzz.distance import Postfix, Prefix
 
 from kvsplice.conversation.messages import MAX_TOKENS, Json, Prompt, awaits_answer
+from kvsplice.conversation.places import (
+    Marked,
+    Places,
+    Render,
+    in_tokens,
+    marked,
+    position_map,
+    reply_format,
+    reply_places,
+    turn_places,
+)
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
-from kvsplice.interventions.models.renderer import SLOT, assistant, calling, results_for, user
-from kvsplice.interventions.models.replies import ReplyFormat
-from kvsplice.interventions.models.thinking import REASONING_KEYS
+from kvsplice.interventions.models.renderer import SLOT, assistant, results_for, user
 from kvsplice.interventions.states import Ids
-
-CONTENT, CALL, REASONING = "content", "call", "reasoning"
-# Plain letters, which no filter of a template escapes.
-_MARK = re.compile(rf"Zq(\d+)({CONTENT}|{CALL}|{REASONING})(\d+)qZ")
 
 # Text past this is refused without being tokenised.
 _MAX_CHARACTERS = 32 * MAX_TOKENS
-
-
-class MessagePart(NamedTuple):
-    """A message's content, its reasoning, or one of its calls."""
-
-    message: int
-    kind: str
-    call: int = 0
-
-
-class Marked(NamedTuple):
-    text: str
-    """Without the marks."""
-    ends: dict[MessagePart, int]
-    """Where each part that the template shows ends, in the order of `text`. For a call, that is after its name."""
-
-
-def marked(render: Callable[[list[Json]], str], messages: list[Json]) -> Marked:
-    text = render([_with_marks(message, index) for index, message in enumerate(messages)])
-    ends: dict[MessagePart, int] = {}
-    removed = 0
-    for mark in _MARK.finditer(text):
-        ends.setdefault(MessagePart(int(mark[1]), mark[2], int(mark[3])), mark.start() - removed)
-        removed += len(mark[0])
-    return Marked(_MARK.sub("", text), ends)
-
-
-def position_map(source: Sequence[Hashable], target: Sequence[Hashable]) -> Callable[[int], int]:
-    """From a position in `source` to the same place in `target`, which differs from it in a few spots at most."""
-    steps = Levenshtein.opcodes(source, target, score_hint=64).as_list()
-    starts = [step[1] for step in steps]
-
-    def moved(position: int) -> int:
-        if not steps:
-            return 0
-        _, start, _, new_start, new_end = steps[bisect_right(starts, position) - 1]
-        return int(min(new_start + position - start, new_end))
-
-    return moved
-
-
-def _with_marks(message: Json, index: int) -> Json:
-    def ending_in_mark(text: str, kind: str, call: int = 0) -> str:
-        core = text.rstrip()  # Templates trim.
-        return f"{core}Zq{index}{kind}{call}qZ{text[len(core) :]}"
-
-    changed = {
-        key: ending_in_mark(text, REASONING) for key in REASONING_KEYS if _has_text(text := message.get(key, ""))
-    }
-    # A template may refuse text beside a call, so an empty message gets a mark only where it has no call.
-    if message["content"].strip() or not message.get("tool_calls"):
-        changed["content"] = ending_in_mark(message["content"], CONTENT)
-    calls = [
-        {**call, "function": {**call["function"], "name": ending_in_mark(call["function"]["name"], CALL, number)}}
-        for number, call in enumerate(message.get("tool_calls", []))
-    ]
-    return {**message, **changed, **({"tool_calls": calls} if calls else {})}
-
-
-def _has_text(value: object) -> bool:
-    return isinstance(value, str) and bool(value.strip())
 
 
 def shared(ours: Ids, theirs: Ids) -> int:
@@ -96,16 +34,11 @@ def shared(ours: Ids, theirs: Ids) -> int:
     return Prefix.similarity(ours, theirs)
 
 
-@lru_cache(4)
-def reply_format(chat: Chat) -> ReplyFormat:
-    return ReplyFormat(chat)
-
-
 def require_conversations(chat: Chat) -> None:
     """Refuse a template that does not show a plain exchange of text."""
     try:
         exchange = [user("x"), assistant("x"), user("x")]
-        shown = marked(lambda messages: chat.render_as_served(messages, None, {}, prompt=True), exchange).ends
+        shown = marked(lambda messages: chat.render_request(messages, None, {}, prompt=True), exchange).ends
         cause = "" if len(shown) == len(exchange) else "it leaves out messages whose content is plain text"
     except KvspliceError as error:
         cause = str(error).rstrip(".")
@@ -146,15 +79,81 @@ class Start(NamedTuple):
 
 
 class Rendering:
-    """One side of a case in tokens. Each property renders it a fixed number of times, however long it is."""
+    """Some messages in tokens. Each property renders them a fixed number of times, however many they are.
 
-    def __init__(self, chat: Chat, prompt: Prompt) -> None:
-        self.chat, self.prompt, self.messages = chat, prompt, prompt.messages
-        self._leads: dict[str, str] = {}
+    With `as_served`, tool and reasoning tags in anyone's text become tokens, as on a server.
+    """
+
+    def __init__(self, chat: Chat, prompt: Prompt, *, as_served: bool = True) -> None:
+        self.chat, self.prompt, self.messages, self.as_served = chat, prompt, prompt.messages, as_served
+
+    def with_messages(self, messages: list[Json]) -> Rendering:
+        return Rendering(self.chat, self.prompt.with_messages(messages), as_served=self.as_served)
 
     def text(self, messages: list[Json], *, to_answer: bool = False) -> str:
         """Any messages, under this side's tools and variables. `to_answer` adds the generation prompt."""
-        return self.chat.render_as_served(messages, self.prompt.tools, self.prompt.variables, prompt=to_answer)
+        tools, variables = self.prompt.tools, self.prompt.variables
+        return self.chat.render_request(messages, tools, variables, prompt=to_answer, as_served=self.as_served)
+
+    def request_text(self, messages: list[Json]) -> str:
+        return self.text(messages, to_answer=True)
+
+    def generated_text(self, messages: list[Json]) -> str:
+        """With a last reply after the very prompt that it was generated after, which a template may write otherwise."""
+        *earlier, reply = messages
+        as_written = self.text(messages)
+        if reply["role"] != "assistant" or not earlier or not awaits_answer(earlier[-1]["role"]):
+            return as_written
+        try:
+            prompt = self.request_text(earlier)
+            header = self.text([*earlier, assistant(SLOT)]).partition(SLOT)[0].rstrip(" ")
+        except KvspliceError:
+            return as_written
+        replies, written = reply_format(self.chat), as_written.removeprefix(header)
+        has_trace = replies.trace_tags and replies.trace_tags[1] in written
+        if header.startswith(prompt.rstrip(" ")) or not as_written.startswith(header) or has_trace:
+            return as_written
+        if replies.trace_tags and replies.is_in_trace(prompt):
+            opening, closing = replies.trace_tags
+            thought = reply.get("reasoning_content") or reply["content"].rpartition(closing)[0].removeprefix(opening)
+            written = self.chat.guarded(thought) + closing + written
+        return prompt + written
+
+    def history_text(self, messages: list[Json]) -> str:
+        """With another user turn after them."""
+        return self.request_text(_followed(messages))
+
+    def form_of_last(self, *, as_generated: bool, is_written: bool) -> Render:
+        """How the messages are rendered when the last is to stay in a cache. The model may have written it itself."""
+        if awaits_answer(self.messages[-1]["role"]):
+            return self.request_text
+        is_asked = len(self.messages) > 1 and awaits_answer(self.messages[-2]["role"])
+        if not (as_generated and is_asked and self.messages[-1]["role"] == "assistant"):
+            return self.history_text
+        if not is_written:
+            return self.generated_text
+        return lambda messages: self.request_text(messages[:-1]) + self.chat.answer_header + messages[-1]["content"]
+
+    def located(self, render: Render) -> tuple[str, Places]:
+        """The messages' text in one form, and each one's characters in it."""
+        text, shown = render(self.messages), marked(render, self.messages)
+        places = turn_places(self.chat, self.request_text, self.messages, shown)
+        if text == shown.text:
+            return text, places
+        # A mark can change what a template does.
+        moved = position_map(shown.text, text)
+        return text, tuple(None if place is None else range(moved(place.start), moved(place.stop)) for place in places)
+
+    def turns_in(self, ids: Ids, render: Render) -> Places:
+        """Each message's tokens among `ids`, which are the messages in that form, or the start of them."""
+        text, places = self.located(render)
+        return in_tokens(self.chat, text, ids, places)
+
+    @cached_property
+    def turns_to_answer(self) -> Places:
+        """Each message's tokens in `to_answer`."""
+        places = turn_places(self.chat, self.request_text, self.messages, self.marked)
+        return in_tokens(self.chat, self.marked.text, self.to_answer, places)
 
     @cached_property
     def marked(self) -> Marked:
@@ -184,35 +183,13 @@ class Rendering:
 
     @cached_property
     def as_generated(self) -> Ids:
-        """With a last reply after the very prompt that it was generated after, which a template may write otherwise."""
-        *earlier, reply = self.messages
-        if reply["role"] != "assistant" or not earlier or not awaits_answer(earlier[-1]["role"]):
-            return self.as_written
-        try:
-            prompt, header = (
-                self.text(earlier, to_answer=True),
-                self.text([*earlier, assistant(SLOT)]).partition(SLOT)[0],
-            )
-        except KvspliceError:
-            return self.as_written
-        header, replies = header.rstrip(" "), reply_format(self.chat)
-        written = self.text_as_written.removeprefix(header)
-        has_trace = replies.trace_tags and replies.trace_tags[1] in written
-        if header.startswith(prompt.rstrip(" ")) or not self.text_as_written.startswith(header) or has_trace:
-            return self.as_written
-        if replies.trace_tags and replies.is_in_trace(prompt):
-            opening, closing = replies.trace_tags
-            thought = reply.get("reasoning_content") or reply["content"].rpartition(closing)[0].removeprefix(opening)
-            written = self.chat.guarded(thought) + closing + written
-        return self._encode(prompt + written)
+        text = self.generated_text(self.messages)
+        return self.as_written if text == self.text_as_written else self._encode(text)
 
     @cached_property
     def as_history(self) -> Ids:
         """The messages as the template renders them once another user turn follows."""
-        last = self.messages[-1]
-        results = results_for(last, "x")
-        reply = [assistant("x")] if results or awaits_answer(last["role"]) else []
-        longer = Rendering(self.chat, self.prompt.with_messages([*self.messages, *results, *reply, user("x")]))
+        longer = self.with_messages(_followed(self.messages))
         try:
             if shared(longer.to_answer, self.as_written) == len(self.as_written):
                 return self.as_written
@@ -235,30 +212,8 @@ class Rendering:
 
     def replies(self) -> list[range]:
         """What the model would have written of `to_answer`: each reply after its header, up to its end token."""
-        (text, ends), ids, pieces = self.marked, self.to_answer, self.chat.pieces(self.to_answer)
-        in_pieces, token_ends = position_map(text, "".join(pieces)), list(accumulate(map(len, pieces)))
-        stops = [index for index, token in enumerate(ids) if token in self.chat.stops] + [len(ids)]
-        syntax = reply_format(self.chat).call_syntax
-
-        def token_at(offset: int) -> int:
-            return bisect_right(token_ends, in_pieces(offset))
-
-        # A template may show a tool's result in the middle of a reply, so a reply may have several runs of parts.
-        runs = [list(parts) for _, parts in groupby(ends, key=lambda part: part.message)]
-        spans = []
-        for before, run, after in zip([None, *runs], runs, [*runs[1:], None], strict=False):
-            if self.messages[run[0].message]["role"] != "assistant":
-                continue
-            first, last, limit = ends[run[0]], ends[run[-1]], ends[after[0]] if after else len(text)
-            start = ends[before[-1]] if before else 0
-            lead = self._lead_after(self.messages[before[-1].message]["role"]) if before else ""
-            start += Prefix.similarity(text[start:first], lead) or max(0, first - start - self._length(run[0]))
-            stop = stops[bisect_left(stops, token_at(last - 1) + 1)]
-            if stop >= token_at(limit - 1):
-                closed = text.find(syntax.closer, last, limit) if syntax and run[-1].kind == CALL else -1
-                stop = token_at((closed + len(syntax.closer) if syntax and closed >= 0 else last) - 1) + 1
-            spans.append(range(token_at(start), stop))
-        return spans
+        written = [place for _, place in reply_places(self.chat, self.request_text, self.messages, self.marked)]
+        return [place for place in in_tokens(self.chat, self.marked.text, self.to_answer, written) if place]
 
     def start_of(self, message: int) -> Start:
         """In `to_answer`. It is where the conversation parts from the one that ends just before that message."""
@@ -298,23 +253,6 @@ class Rendering:
         """All before the text of a user's message in that place."""
         return self.chat.encode(self.text([*self.messages[:message], user(SLOT)]).partition(SLOT)[0].rstrip(" "))
 
-    def _lead_after(self, role: str) -> str:
-        """What stands between the text of a message in `role` and the reply that the model writes to it."""
-        if role not in self._leads:
-            call = calling(("f", {}))
-            messages = [user("x"), call, *results_for(call, SLOT)] if role == "tool" else [user(SLOT)]
-            try:
-                self._leads[role] = self.text(messages, to_answer=True).partition(SLOT)[2]
-            except KvspliceError:
-                self._leads[role] = ""
-        return self._leads[role]
-
-    def _length(self, part: MessagePart) -> int:
-        message = self.messages[part.message]
-        if part.kind == CALL:
-            return len(message["tool_calls"][part.call]["function"]["name"])
-        return len(message.get("content" if part.kind == CONTENT else "reasoning_content", "").strip())
-
     def _since_last_stop(self, ids: Ids) -> Ids:
         last = max((index for index, token in enumerate(ids) if token in self.chat.stops), default=-1)
         return ids[last + 1 :]
@@ -324,3 +262,10 @@ class Rendering:
         if ids is None or len(ids) > MAX_TOKENS:
             raise KvspliceError(f"This transcript is longer than the limit of {MAX_TOKENS:,} tokens.")
         return ids
+
+
+def _followed(messages: list[Json]) -> list[Json]:
+    """With the fewest messages that lead on to another user turn."""
+    results = results_for(messages[-1], "x")
+    reply = [assistant("x")] if results or awaits_answer(messages[-1]["role"]) else []
+    return [*messages, *results, *reply, user("x")]

@@ -137,6 +137,10 @@ class ModelHandle:
         """Whether the user's own code runs in the model. No identity can tell what that code does."""
         return False
 
+    def model_stamp(self) -> object:
+        """Equal at two moments only if the model computes the same at both."""
+        return None
+
     @property
     def planned_limits(self) -> Limits:
         """What a run would be sized to, found without loading weights or calling a server."""
@@ -248,6 +252,12 @@ class BorrowedHandle(ModelHandle):
     @property
     def is_hooked(self) -> bool:
         return self._backend.is_hooked()
+
+    def model_stamp(self) -> object:
+        from kvsplice.interventions.models.in_memory import checksum
+
+        # A hook may do something else at every call.
+        return object() if self.is_hooked else checksum(self._backend.module)
 
     @property
     def planned_limits(self) -> Limits:

@@ -1,8 +1,8 @@
 """All that is known of what earlier releases stored. A folder's files pass through here as they are read.
 
 Headers and rows are brought to today's fields, so no other module meets an old one. A field that cannot be worked out
-is left None: a case's `cached_tokens`, an answer's `reused_tokens`, a replay's `conversation` and `control`, and a
-server check's `fit`.
+is left None: a case's `cached_tokens` and `source`, an answer's `reused_tokens`, a replay's `conversation` and
+`control`, and a server check's `fit`.
 """
 
 from __future__ import annotations

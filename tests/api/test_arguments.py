@@ -27,7 +27,7 @@ def test_a_mask_selects(stale, kind):
         return state.log_probs("Is it?", ["Yes"])["Yes"]
 
     refreshed = stale.refresh(1, kind([False, False, True, True, False]))
-    assert refreshed.tokens().query("turn == 1").kv.tolist() == ["stale", "stale", "fresh", "fresh", "stale"]
+    assert refreshed.tokens().query("turn == 1").kv.tolist() == ["stale", "stale", "inherited", "inherited", "stale"]
     assert list(stale.kv(kind([False, False, True]))) == [2]
     masked = stale.mix(0, layers=kind([False, False, True]), heads=kind([False, True]))
     assert reading(masked) == reading(stale.mix(0, layers=2, heads=1)) != reading(stale.mix(0, layers=[0, 1]))

@@ -107,7 +107,7 @@ def test_mistakes_raise_the_public_error(model, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["patched_turn", "injected_concept", "repaired_document"])
+@pytest.mark.parametrize("name", ["patched_turn", "injected_concept", "repaired_document", "rolled_back_call"])
 def test_each_script_is_short_uses_public_names_and_tells_its_states_apart(name, monkeypatch, capsys):
     path = ROOT / "examples" / f"{name}.py"
     assert len(path.read_text().splitlines()) < 40

@@ -17,6 +17,7 @@ import kvsplice
 from kvsplice import KvspliceError
 from tests.audit.conversations import case, chat
 from tests.cli import as_json, on, write_lines
+from tests.engine.bench import item_tokens
 from tests.oracle import Oracle, Past
 from tests.tiny import CHATML
 
@@ -123,7 +124,7 @@ def test_random_chains_of_calls_match_the_oracle(tiny, oracle, kind):
         stale = expected
         for call in rng.choices(["edit", "edit", "patch", "then", "refresh", "steer", "mix"], k=5):
             turn = rng.randrange(len(expected.spans))
-            length = len(expected.spans[turn])
+            length, has_stale_end = len(expected.spans[turn]), (state.mix(1).tokens().kv != "fresh").any()
             if call == "edit":
                 state, expected = state.edit(turn, new := text(rng)), expected.edit(turn, new)
             elif call == "patch":
@@ -147,7 +148,8 @@ def test_random_chains_of_calls_match_the_oracle(tiny, oracle, kind):
             else:
                 state = state.mix(0.3, layers=[1, 2], turn=turn)
                 expected = expected.mix(0.3, layers=[1, 2], turn=turn, stale=stale)
-            stale = expected if call in ("edit", "patch", "refresh") else stale
+            is_first_change = call == "steer" and not has_stale_end
+            stale = expected if call in ("edit", "patch", "refresh") or is_first_change else stale
             used[call] += 1
         found, frame = state.log_probs(PROBE, ANSWERS), state.tokens()
         assert found == pytest.approx(expected.log_probs(), abs=NATS)
@@ -170,8 +172,13 @@ def test_an_edit_of_the_question_is_the_studys_cell_under_real_templates(tiny, r
     messages = [{"role": "system", "content": "Answer."}, *turns, "Who is B?", "The capital."]
     edited = model.conversation(messages).edit(3, "What is the largest word?")
     around = Surroundings("Answer.", read_turns(turns, "before"))
-    openings = (chat.opening(question, False, around) for question in ("What is the largest word?", "Who is B?"))
-    cell = with_stale_reply(*openings, chat.encode_reply("The capital.")).then(chat.probe_turn(PROBE, False, around))
+    openings = (
+        item_tokens(chat, question, around=around).role_opening("original")
+        for question in ("What is the largest word?", "Who is B?")
+    )
+    cell = with_stale_reply(*openings, chat.encode_reply("The capital.")).then(
+        item_tokens(chat, around=around).probe_turn(PROBE)
+    )
     spliced = model.splice(
         "Who is B?", "What is the largest word?", reply="The capital.", system="Answer.", before=turns
     )
@@ -262,7 +269,7 @@ def test_a_base_model_chooses_and_writes(tiny, oracle):
     [
         (lambda model, state: model.conversation("Hello"), "Give a list"),
         (lambda model, state: model.conversation([]), "Give a list"),
-        (lambda model, state: model.conversation([{"role": "tool", "content": "x"}]), "A message is"),
+        (lambda model, state: model.conversation([{"role": "narrator", "content": "x"}]), "A message is"),
         (lambda model, state: state.edit(2, "x"), "There is no turn 2"),
         (lambda model, state: state.edit(0, None), "text must be a text"),
         (lambda model, state: state.patch(0, model.conversation(["Who is the first?"])), "has 4 tokens here and 5"),

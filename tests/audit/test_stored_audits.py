@@ -53,7 +53,7 @@ def test_the_manuals_log_still_gives_the_stored_prompts_and_stale_tokens():
     earlier = None
     for case in cases:
         prepared, stored = PreparedCase(chat, case, Run.read(EXAMPLE).manifest.audit), records.cases[case.id]
-        assert prepared.describe(stored.lineage) == stored
+        assert prepared.describe(stored.lineage).model_copy(update={"source": stored.source}) == stored
         earlier = Earlier(prepared.transcript, prepared.served(records.policies, earlier))
         for policy, served in earlier.served.items():
             assert served.stale == records.answers[case.id, policy].stale

@@ -4,9 +4,10 @@ from dataclasses import replace
 from functools import cached_property
 
 import pytest
+from kvsplice.beds.items.item import ChatTokens, Item
 from kvsplice.interventions.backends.local import LocalBackend
 from kvsplice.interventions.engine import Engine
-from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.models.chat import ALONE, Chat
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 from kvsplice.interventions.queries import Score
 
@@ -77,3 +78,8 @@ def equally_long(encode, *questions):
     padded = [question + " a" * (length - len(encode(question))) for question in questions]
     assert {len(encode(question)) for question in padded} == {length}
     return padded
+
+
+def item_tokens(chat, question=QUESTION, *, thinking=False, around=ALONE):
+    """A bed's layout of one question and `REPLY`."""
+    return ChatTokens(Item("main-000", 0, question, "", "", REPLY, around=around), chat, thinking)

@@ -7,7 +7,7 @@ from kvsplice.interventions.models.checkpoint import open_checkpoint
 from kvsplice.interventions.models.renderer import user
 
 from tests import real_templates
-from tests.engine.bench import PROBE, QUESTION, REPLY
+from tests.engine.bench import PROBE, QUESTION, REPLY, item_tokens
 
 TEMPLATED = ["smol", "qwen3", "qwen2", "llama", "mistral", "mistral_v3", "gemma3"]
 
@@ -51,8 +51,10 @@ def test_qwen3_thinks_only_in_the_probe_turn(bench):
     chat = bench("qwen3").chat
     assert chat.thinking_mode
     assert not bench("qwen2").chat.thinking_mode
-    assert chat.opening(QUESTION, True) == chat.opening(QUESTION)
-    assert chat.probe_turn(PROBE, True) == bench("qwen3").oracle.tail(PROBE, thinking=True) + chat.encode("<think>\n")
+    assert item_tokens(chat, thinking=True).role_opening("original") == chat.opening(QUESTION)
+    assert item_tokens(chat, thinking=True).probe_turn(PROBE) == bench("qwen3").oracle.tail(
+        PROBE, thinking=True
+    ) + chat.encode("<think>\n")
     closing = chat.thinking_closing((1,))
     assert [chat.decode(closing.natural), chat.decode(closing.forced)] == ["</think>\n\n", "\n</think>\n\n"]
 

@@ -8,7 +8,7 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.queries import CacheDistance, Closing, Divergence, Generate, Score
 from kvsplice.interventions.states import Span, State, with_stale_reply
 
-from tests.engine.bench import PROBE, VISIBLE, Bench, close
+from tests.engine.bench import PROBE, VISIBLE, Bench, close, item_tokens
 from tests.tiny import CHATML
 
 THINKING = CHATML + "{% if add_generation_prompt and not enable_thinking %}<think>\n\n</think>\n\n{% endif %}"
@@ -74,7 +74,7 @@ def test_generation_ends_at_a_stop_or_at_the_cap(bench):
 
 def test_thinking_is_closed_naturally_or_by_force(bench):
     model = bench(template=THINKING)
-    state, past = cached(model, model.chat.probe_turn(PROBE, True))
+    state, past = cached(model, item_tokens(model.chat, thinking=True).probe_turn(PROBE))
     closing = model.chat.thinking_closing(model.candidates)
     natural, forced = closing.natural, closing.forced
     # A random model never writes </think>, so a token that it does write stands in for it.

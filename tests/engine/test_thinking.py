@@ -7,7 +7,7 @@ from kvsplice.interventions.models.thinking import ThinkingMode
 from kvsplice.interventions.queries import Closing, Generate
 from kvsplice.interventions.states import State
 
-from tests.engine.bench import PROBE, QUESTION, close
+from tests.engine.bench import PROBE, QUESTION, close, item_tokens
 from tests.tiny import CHATML
 
 EMPTY_BLOCK = CHATML + "{% if add_generation_prompt and not enable_thinking %}<think>\n\n</think>\n{% endif %}"
@@ -33,9 +33,9 @@ def test_the_switch_tags_and_answer_opening_come_from_the_template(bench, templa
 
 def test_a_switch_in_the_system_prompt_precedes_the_reply(bench):
     chat = bench(template=IN_THE_SYSTEM_PROMPT).chat
-    assert "Muse" in chat.decode(chat.opening(QUESTION, True))
+    assert "Muse" in chat.decode(item_tokens(chat, thinking=True).role_opening("original"))
     assert "Muse" not in chat.decode(chat.opening(QUESTION))
-    assert chat.decode(chat.probe_turn(PROBE, True)).endswith("assistant\n<thought>")
+    assert chat.decode(item_tokens(chat, thinking=True).probe_turn(PROBE)).endswith("assistant\n<thought>")
     closing = chat.thinking_closing((1,))
     assert chat.decode(closing.forced) == "</thought><final>"
     assert closing.forced[0] in closing.only_after
@@ -63,6 +63,6 @@ def test_a_tag_of_several_tokens_ends_a_trace_only_when_it_is_begun(bench):
 )
 def test_a_system_prompt_that_defeats_the_switch_is_refused(bench, template, system, thinking, lost):
     chat = bench(template=template).chat
-    assert "Be brief." in chat.decode(chat.opening(QUESTION, False, Surroundings("Be brief.")))
+    assert "Be brief." in chat.decode(item_tokens(chat, around=Surroundings("Be brief.")).role_opening("original"))
     with pytest.raises(KvspliceError, match=f"no longer switches thinking {lost}"):
-        chat.opening(QUESTION, thinking, Surroundings(system))
+        item_tokens(chat, thinking=thinking, around=Surroundings(system)).probe_turn(PROBE)

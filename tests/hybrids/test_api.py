@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import kvsplice
 from kvsplice import KvspliceError
 from tests.engine.bench import DONOR, PROBE, QUESTION, REPLY, VISIBLE, close, gap, slow
-from tests.hybrids.oracle import Uncached
+from tests.hybrids.oracle import Uncached, Unrewinding
 
 ANSWERS = ["Yes", "No"]
 
@@ -82,3 +82,26 @@ def test_a_borrowed_model_keeps_what_a_hook_wrote(folder, oracle):
         hooked = model.splice(QUESTION, DONOR, reply=REPLY)
     assert scores(plain) == close(of_answers(oracle, by_hand(oracle, DONOR)))
     assert gap(scores(hooked), scores(plain)) > VISIBLE
+
+
+@pytest.mark.parametrize("is_borrowed", [False, True])
+@pytest.mark.parametrize("request_turns", [[DONOR, REPLY, PROBE], [QUESTION]], ids=["an edit", "a rollback"])
+def test_a_recurrent_state_that_was_not_rewound_lasts_until_it_is_made_fresh(tiny, is_borrowed, request_turns):
+    folder = tiny("qwen3_5_text", real="")
+    oracle = Uncached(folder)
+    own = AutoModelForCausalLM.from_pretrained(folder) if is_borrowed else folder
+    model = kvsplice.load(own, **{"tokenizer": oracle.tokenizer} if is_borrowed else {"dtype": "float32"})
+    server = Unrewinding(oracle.model)
+    server.read(oracle.encode(oracle.render(QUESTION, REPLY).removesuffix("<|im_start|>assistant\n")))
+    ids = oracle.encode(oracle.render(*request_turns))
+    stale, fresh = of_answers(oracle, server.read(ids)), of_answers(oracle, oracle.after(ids)[-1])
+    assert gap(stale, fresh) > VISIBLE
+
+    served = model.conversation([QUESTION, REPLY]).serve(request_turns, "keep-recurrent")
+    unchanged = served.steer({3: torch.zeros(2, 8)}, turn=0)
+    states = [served, unchanged, served.mix(1), served.mix(0), served.refresh(positions=slice(None))]
+    found = [list(scores.values()) for scores in model.log_probs_all(states, None, ANSWERS)]
+    assert found == [close(stale)] * 3 + [close(fresh)] * 2
+    with torch.no_grad():
+        own_pass = oracle.model(**served.model_inputs()).logits[0, -1].log_softmax(-1)
+    assert of_answers(oracle, own_pass) == close(stale)

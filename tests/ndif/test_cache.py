@@ -4,6 +4,7 @@ import torch
 from transformers import Cache
 
 import kvsplice
+from tests.audit.conversations import case, tool, tool_chat
 from tests.ndif.proxy import Proxy
 
 PROBE, ANSWERS = "Does the reply fit?", ["Yes", "No capital"]
@@ -61,3 +62,40 @@ def test_any_turn_in_the_sandbox(server, deployed, tiny):
     torch.testing.assert_close(remote, local, atol=1e-3, rtol=0)
     assert (remote_texts, bool(local_texts[-1][1])) == (local_texts, True)
     assert len({round(score, 3) for score in local["scores"][:, 0].tolist()}) == 5
+
+
+def of_an_agent(model, run):
+    cached, visible = tool_chat("Lima", 20), tool_chat("Lima", 35, "How warm was it?")
+    start = model.conversation(cached, tools=[tool("weather")])
+    replaced, served = start.replace(1, "Lima", "the capital"), start.serve(visible, "keep-downstream")
+    last = range(-12, -2)
+    states = [
+        replaced,
+        replaced.refresh(positions=last),
+        replaced.mix(0.5, positions=last),
+        replaced.steer({1: torch.ones(2, 8)}, positions=[-3, -9]),
+        replaced.patch(3, start, layers=[1, 2], heads=0),
+        served.then(["The first."]).serve([*cached[:1], "No.", "Why?"], "llama.cpp:4").then(["Yes."]),
+    ]
+    numbers = {
+        "scores": [list(found.values()) for found in model.log_probs_all(states, PROBE, ANSWERS)],
+        "next": served.next_token(prefill="The").sort_index().log_prob.tolist(),
+        "chosen": list(replaced.choose("Which?", ["red", "tan", "blue"]).probabilities.values()),
+        "kv": torch.stack([kv[2][1] for kv in model.kv_all(states, 2, positions=[-1, 5, -9])]),
+        "opened": list(model.open_case(run, "one", "keep-replies").log_probs(None, ANSWERS).values()),
+    }
+    written = served.ask(prefill="The first", max_tokens=4)
+    return {name: torch.as_tensor(value).clone() for name, value in numbers.items()}, written
+
+
+def test_an_agents_states_in_the_sandbox(server, deployed, tiny, tmp_path):
+    folder = deployed(tiny("gemma2", real="qwen3"))
+    model = kvsplice.load(folder, dtype="float32")
+    edit = case(tool_chat("Lima", 20), tool_chat("Chad", 20, "Where?"), tools=[tool("weather")])
+    kvsplice.run_audit([edit], model, policies="keep-replies", max_tokens=2, out=tmp_path, progress=False)
+    local, local_text = of_an_agent(model, tmp_path)
+    with Proxy(server.url, sandboxed=True) as proxy:
+        remote, remote_text = of_an_agent(kvsplice.load(folder, remote=True, host=proxy.url), tmp_path)
+    torch.testing.assert_close(remote, local, atol=1e-3, rtol=0)
+    assert remote_text == local_text
+    assert len({round(score, 4) for score in local["scores"][:, 0].tolist()}) == 6

@@ -70,7 +70,7 @@ def installed(tmp_path_factory):
 @pytest.fixture(scope="module")
 def cases(workdir):
     path = workdir / "cases.jsonl"
-    path.write_text("".join((ROOT / "kvsplice/transcripts/examples.jsonl").read_text().splitlines(keepends=True)[:2]))
+    path.write_text("".join((ROOT / "kvsplice/audit/examples.jsonl").read_text().splitlines(keepends=True)[:2]))
     return path
 
 

@@ -6,7 +6,7 @@ import pytest
 from kvsplice.beds.catalogue import find_bed
 
 from kvsplice.audit.case_diff import case_diff
-from kvsplice.audit.rows import CASES
+from kvsplice.audit.rows import CASES, CaseRow
 from kvsplice.report.summary_plots import claims_plot
 from kvsplice.store.folder import Folder
 from kvsplice.study.claims import CLAIMS
