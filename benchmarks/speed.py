@@ -1,4 +1,4 @@
-"""Times whole commands against the baseline and the floor: `python -m benchmarks.speed`."""
+"""Times whole commands against the baseline and the floor, and then calls from Python: `python -m benchmarks.speed`."""
 
 from __future__ import annotations
 
@@ -11,10 +11,11 @@ from pathlib import Path
 import click
 import torch
 from kvsplice.interventions.backends.cpu_kernels import describe_products
-from kvsplice.interventions.backends.devices import hardware, resolve_device
+from kvsplice.interventions.backends.devices import default_dtype, hardware, resolve_device
 from kvsplice.interventions.limits import GIB
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 
+from benchmarks.calls import SMALL_MODEL, measure_calls
 from benchmarks.commands import Commands
 from benchmarks.floor import measure_floors
 from benchmarks.table import Line, print_table
@@ -45,17 +46,20 @@ same_products_option = click.option("--same-products", is_flag=True, help="Lend 
 
 @click.command()
 @click.option("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", show_default=True)
-@click.option("--dtype", type=click.Choice(list(AGREEMENT)), default="float32", show_default=True)
+@click.option("--calls-model", default=SMALL_MODEL, show_default=True, help="For the calls from Python.")
+@click.option("--dtype", type=click.Choice(list(AGREEMENT)), help="Default: bf16 where the hardware computes in it.")
 @click.option("--device")
 @click.option("--items", type=click.IntRange(min=2), default=24, show_default=True)
 @same_products_option
-def main(model: str, dtype: str, device: str | None, items: int, same_products: bool) -> None:
+def main(model: str, calls_model: str, dtype: str | None, device: str | None, items: int, same_products: bool) -> None:
     started, device = time.monotonic(), resolve_device(device)
+    dtype = dtype or default_dtype(device)
     kernels = describe_products(dtype) if device == "cpu" else "default"
     click.echo(f"{model} in {dtype} on {', '.join(hardware(device))}; {torch.get_num_threads()} threads; {kernels}")
     model = os.path.abspath(model) if os.path.isdir(model) else model
     with tempfile.TemporaryDirectory() as scratch:
-        print_table(list(measure(Commands(Path(scratch), model, dtype, device, same_products), items)), started)
+        lines = list(measure(Commands(Path(scratch), model, dtype, device, same_products), items))
+    print_table([*lines, *measure_calls(calls_model, dtype, device)], started)
 
 
 if __name__ == "__main__":

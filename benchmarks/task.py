@@ -64,7 +64,8 @@ class Gaps(BaseModel):
         return max(gap or 0.0 for gap in (*self.texts, *self.choices))
 
     def summary(self) -> str:
-        return f"{self.texts.count(None)}/{len(self.texts)} texts equal, largest gap {self.largest:.2g} nats"
+        gap = f"largest gap {self.largest:.2g} nats"
+        return f"{self.texts.count(None)}/{len(self.texts)} texts equal, {gap}" if self.texts else gap
 
 
 def task_of(run: Run, design: Sequence[ProbedCell], chat: Chat, dtype: str, device: str) -> Task:

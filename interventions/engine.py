@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
+from kvsplice.interventions.compile.kept import KeptTokens
 from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
 from kvsplice.interventions.job import Job, Output, Report
-from kvsplice.interventions.limits import Limits, job_bytes, returned_bytes
+from kvsplice.interventions.limits import Limits, job_bytes, returned_bytes, slot_bytes
 from kvsplice.interventions.models.architecture import Architecture
 from kvsplice.interventions.queries import Query
 
@@ -60,6 +61,7 @@ class Engine:
     """Answers queries about states. `cache_name` is the model's argument for its cache, once a job has found it.
 
     While `is_hooked` says that the user's own code runs in the model, each query is answered alone, in unpacked passes.
+    A call with `keep` builds on the K/V of earlier such calls, and leaves its own, where the backend's limits allow it.
     """
 
     def __init__(
@@ -70,17 +72,31 @@ class Engine:
         self.backend = backend
         self.limits = backend.limits
         self.cache_name = ""
+        self._kept = KeptTokens()
 
-    def run(self, queries: Sequence[Query], listener: Listener = SILENT) -> list[Any]:
+    def forget(self) -> None:
+        """Drop the kept K/V. A plan that was begun on them is made again before it runs."""
+        self._kept.bank.clear()
+        self._kept = KeptTokens()
+
+    def run(self, queries: Sequence[Query], listener: Listener = SILENT, *, keep: bool = False) -> list[Any]:
         """The answer to each query, all packed together if they fit."""
-        [[(_, answers)]] = self._answer([(None, queries)], Plan(self.architecture, queries), listener)
+        [[(_, answers)]] = self._answer([(None, queries)], self._plan(queries, keep=keep), listener)
         return answers
 
     def stream(
-        self, groups: Iterable[tuple[Label, Sequence[Query]]], listener: Listener = SILENT
+        self, groups: Iterable[tuple[Label, Sequence[Query]]], listener: Listener = SILENT, *, keep: bool = False
     ) -> Iterator[list[tuple[Label, list[Any]]]]:
         """Answers to labelled groups of queries, in order, yielded as each job ends. Progress is in groups."""
-        for batch, plan in pack(self.architecture, groups, lambda: self.limits):
+        batch: list[tuple[Label, Sequence[Query]]] = []
+        plan = self._plan(keep=keep)
+        for group in groups:
+            batch.append(group)
+            plan.extend(group[1])
+            if _fills_a_job(plan, len(batch), self.limits):
+                yield from self._answer(batch, plan, listener)
+                batch, plan = [], self._plan(keep=keep)
+        if batch:
             yield from self._answer(batch, plan, listener)
 
     def deliver(
@@ -88,6 +104,8 @@ class Engine:
         groups: Iterable[Mapping[Label, Query]],
         take: Callable[[dict[Label, Any]], None],
         listener: Listener = SILENT,
+        *,
+        keep: bool = False,
     ) -> None:
         """Hand `take` each label's answer once, as soon as it is ready. Progress is in groups."""
         waiting: dict[int, list[Label]] = defaultdict(list)
@@ -103,26 +121,33 @@ class Engine:
             if answers:
                 take(answers)
 
-        for job in self.stream(map(labelled_by_its_queries, groups), replace(listener, on_answers=hand_over)):
+        for job in self.stream(
+            map(labelled_by_its_queries, groups), replace(listener, on_answers=hand_over), keep=keep
+        ):
             hand_over(pair for queries, answers in job for pair in zip(queries, answers, strict=True))
             listener.on_done(len(job))
+
+    def _plan(self, queries: Iterable[Query] = (), *, keep: bool) -> Plan:
+        if self._kept.is_overgrown(self.limits.kept_slots(self.architecture)):
+            self.forget()
+        return Plan(self.architecture, queries, kept=self._kept if keep and self.limits.keeps_tokens else None)
 
     def _answer(
         self, groups: list[tuple[Label, Sequence[Query]]], plan: Plan, listener: Listener
     ) -> Iterator[list[tuple[Label, list[Any]]]]:
-        answers = self._attempt(plan, listener.counting(len(groups)))
+        answers, keep = self._attempt(plan, listener.counting(len(groups))), plan.kept is not None
         if answers is not None:
             remaining = iter(answers)
             yield [(label, [next(remaining) for _ in queries]) for label, queries in groups]
         elif len(groups) > 1:
             for half in _halves(groups):
-                plan = Plan(self.architecture, (query for _, queries in half for query in queries))
+                plan = self._plan((query for _, queries in half for query in queries), keep=keep)
                 yield from self._answer(half, plan, listener)
         else:
             label = groups[0][0]
             first, second = _halves(plan.queries)
             uncounted = listener.counting(0)
-            yield [(label, self.run(first, uncounted) + self.run(second, uncounted))]
+            yield [(label, self.run(first, uncounted, keep=keep) + self.run(second, uncounted, keep=keep))]
 
     def _attempt(self, plan: Plan, listener: Listener) -> list[Any] | None:
         """The plan's answers, or None if it has to be split."""
@@ -133,33 +158,49 @@ class Engine:
             if divisible:
                 return None
             plan = Plan(self.architecture, plan.queries, unpacked=True)
-        if hear := listener.on_answers:
-            listener = replace(listener, on_output=lambda output, rows: hear(plan.early_answers(output, rows)))
         while True:
-            job = plan.job(self.limits)
+            plan, job = self._with_room(plan)
             if divisible and not self._fits(job):
                 return None
             self._require_returnable(job)
             try:
-                output = self.backend.execute(job, listener)
+                output = self.backend.execute(job, _hearing_early_answers(listener, plan))
                 break
             except JobTooLarge as error:
                 smaller = self.limits.halved()
-                if not divisible and smaller.pass_tokens == self.limits.pass_tokens:
+                if not (divisible or plan.kept) and smaller.pass_tokens == self.limits.pass_tokens:
                     raise KvspliceError(f"Even a single measurement is too large here: {error}") from None
                 self.limits = smaller
+                self.forget()
                 if divisible:
                     return None
+                plan = Plan(self.architecture, plan.queries) if plan.kept else plan
         if output["dtype"] != self.limits.dtype:
             raise KvspliceError(f"The model now computes in {output['dtype']}, not in {self.limits.dtype}.")
         self.cache_name = output["cache_name"]
-        return plan.answers(output)
+        answers = plan.answers(output)
+        if plan.kept:
+            plan.keep(job, output)
+        return answers
 
-    def _fits(self, job: Job) -> bool:
+    def _with_room(self, plan: Plan) -> tuple[Plan, Job]:
+        """The plan and its job. Kept K/V are dropped if they are in its way, and its own are not kept if too many."""
+        job = plan.job(self.limits)
+        if not plan.kept:
+            if not self._fits(job, beside=self._kept.bank_size * slot_bytes(self.architecture, self.limits.dtype)):
+                self.forget()
+            return plan, job
+        if plan.kept is self._kept and job["slots"] <= self.limits.kept_slots(self.architecture) and self._fits(job):
+            return plan, job
+        could_start_afresh = plan.kept.bank_size > 0
+        self.forget()
+        return self._with_room(self._plan(plan.queries, keep=could_start_afresh))
+
+    def _fits(self, job: Job, beside: int = 0) -> bool:
         limits = self.limits
         if limits.returned and returned_bytes(self.architecture, limits.dtype, job) > limits.returned:
             return False
-        return job_bytes(self.architecture, limits.dtype, job) <= limits.memory
+        return job_bytes(self.architecture, limits.dtype, job) + beside <= limits.memory
 
     def _require_returnable(self, job: Job) -> None:
         returned, most = returned_bytes(self.architecture, self.limits.dtype, job), self.limits.returned
@@ -170,19 +211,11 @@ class Engine:
             )
 
 
-def pack(
-    architecture: Architecture, groups: Iterable[tuple[Label, Sequence[Query]]], limits: Callable[[], Limits]
-) -> Iterator[tuple[list[tuple[Label, Sequence[Query]]], Plan]]:
-    """Consecutive groups, gathered into plans of about one job each."""
-    batch, plan = [], Plan(architecture)
-    for group in groups:
-        batch.append(group)
-        plan.extend(group[1])
-        if _fills_a_job(plan, len(batch), limits()):
-            yield batch, plan
-            batch, plan = [], Plan(architecture)
-    if batch:
-        yield batch, plan
+def _hearing_early_answers(listener: Listener, plan: Plan) -> Listener:
+    hear = listener.on_answers
+    return (
+        replace(listener, on_output=lambda output, rows: hear(plan.early_answers(output, rows))) if hear else listener
+    )
 
 
 def _fills_a_job(plan: Plan, groups: int, limits: Limits) -> bool:

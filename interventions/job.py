@@ -77,6 +77,8 @@ class Prefill(TypedDict, closed=True):
     positions: list[int]
     reads: list[int]
     writes: list[int]
+    # Whether they are one conversation's, which then needs only the model's own causal mask.
+    is_causal: bool
     branches: list[Branch]
     readouts: list[Readout]
     readers: list[Readers]
@@ -293,6 +295,8 @@ class Job(TypedDict):
     steps: list[Step]
     slots: int
     snapshots: int
+    # The bank of earlier jobs, to be grown and filled in place. It holds tensors, so a server's job has none.
+    kept_bank: dict[int, Any] | None
     # How many of each the output holds.
     scores: int
     generations: int

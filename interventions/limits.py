@@ -19,28 +19,45 @@ class Limits:
     """How large a job may be.
 
     `memory` is the bytes that it may use beside the weights, and `returned` the most that it may send back.
-    It ends at about `job_tokens`. Unless it is `timed`, it may go on until it decodes `filled_rows` together.
+    A packed pass has at most `pass_tokens`, and a causal one `causal_factor` times as many.
+    A job ends at about `job_tokens`. Unless it is `timed`, it may go on until it decodes `filled_rows` together.
     A hybrid's state gets a snapshot where that saves replaying `snapshot_worth` tokens.
+    With `keeps_tokens`, K/V can stay in the bank between jobs. `packed_bytes` are taken by copies of the weights.
     """
 
     dtype: str
     memory: int
     pass_tokens: int = 384
+    causal_factor: int = 16
     decode_rows: int = 192
     job_tokens: int = 10_000
     filled_rows: int = 192
     returned: int | None = None
     timed: bool = False
     snapshot_worth: int = 32
+    keeps_tokens: bool = False
+    packed_bytes: int = 0
 
     def halved(self) -> Limits:
         return replace(
             self,
             memory=self.memory // 2,
             pass_tokens=max(16, self.pass_tokens // 2),
+            causal_factor=max(1, self.causal_factor // 2),
             decode_rows=max(1, self.decode_rows // 2),
             job_tokens=max(1, self.job_tokens // 2),
         )
+
+    def causal_tokens(self, model: Architecture) -> int:
+        """The most tokens in a pass that starts one conversation. It needs no mask, so it may be a long one."""
+        if model.attention == "eager" or model.mixers or model.masking["window"] or model.masking["chunk"]:
+            return self.pass_tokens
+        that_fit = self.memory // 4 // _activation_bytes(model, self.dtype)
+        return max(self.pass_tokens, min(that_fit, self.causal_factor * self.pass_tokens))
+
+    def kept_slots(self, model: Architecture) -> int:
+        """The most tokens that stay in the bank between jobs, which is half of the memory."""
+        return self.memory // 2 // slot_bytes(model, self.dtype)
 
     def rows_that_fit(self, model: Architecture, length: int) -> int:
         """How many rows of `length` tokens to decode together, leaving a quarter for the bank."""
@@ -107,6 +124,8 @@ def _prefill_bytes(model: Architecture, dtype: str, step: Prefill) -> int:
     new = len(step["ids"])
     columns = len(step["reads"]) + new
     total = _pass_bytes(model, dtype, new, columns, len(step["readouts"]))
+    if step["is_causal"] and not (step["reads"] or model.masking["window"] or model.masking["chunk"]):
+        total -= new * columns * _mask_bytes(dtype)
     weights_of_one_layer = model.heads * new * columns * DTYPE_BYTES["float32"]
     if step["readers"]:
         # Each head then has a mask of its own, in several forms.
@@ -150,9 +169,19 @@ def _pass_bytes(model: Architecture, dtype: str, new: int, columns: int, readout
     # One layer at a time is copied as it grows, and repeated for grouped query heads.
     one_layer = 2 * (model.kv_heads + model.heads) * model.head_dim * size
     cache = columns * (_token_kv_bytes(model, dtype) + one_layer)
-    activations = new * (3 * model.mlp_size * size + 4 * model.hidden_size * (size + 4))
-    # A CPU also keeps a copy of the mask, and its blocks in float32.
-    masks = new * columns * (10 + 3 * size)
+    activations = new * _activation_bytes(model, dtype)
+    masks = new * columns * _mask_bytes(dtype)
     if model.attention == "eager":
         masks += new * columns * 12 * model.heads
     return cache + activations + masks + readouts * model.vocabulary * size * 2
+
+
+def _activation_bytes(model: Architecture, dtype: str) -> int:
+    """What one token needs while it goes through a layer."""
+    size = DTYPE_BYTES[dtype]
+    return 3 * model.mlp_size * size + 4 * model.hidden_size * (size + 4)
+
+
+def _mask_bytes(dtype: str) -> int:
+    """Of one entry, in all its forms. A CPU also keeps a copy of the mask, and its blocks in float32."""
+    return 10 + 3 * DTYPE_BYTES[dtype]

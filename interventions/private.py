@@ -21,6 +21,7 @@ NNSIGHT_STATE: str = STATE
 """The attribute that nnsight installs on every module that it wraps."""
 DELTA_SCAN, DELTA_STEP = "torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"
 """The functions that a gated delta layer calls, for several tokens and for one, in the file that defines it."""
+_TYPICAL_TOKENS = 64
 HookTable = dict[int, Callable[..., Any]]
 
 
@@ -34,9 +35,19 @@ def has_onednn_linear() -> bool:
     return bool(torch.backends.mkldnn.is_available()) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
+def can_pack_weights() -> bool:
+    return has_onednn_linear() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
+
+
+def onednn_packed(weight: torch.Tensor) -> torch.Tensor:
+    """`weight` [out, in] in the layout that `onednn_linear` multiplies by. Only where `can_pack_weights`."""
+    packed: torch.Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_TOKENS)
+    return packed
+
+
 def onednn_linear(tokens: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     """Only where `has_onednn_linear`."""
-    output: torch.Tensor = torch.ops.mkldnn._linear_pointwise(tokens, weight, bias, "none", [], "")
+    output: torch.Tensor = torch.ops.mkldnn._linear_pointwise.default(tokens, weight, bias, "none", [], "")
     return output
 
 

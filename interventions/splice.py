@@ -31,7 +31,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
-from kvsplice.interventions.execution.caches import empty_cache, movable_tensors
+from kvsplice.interventions.execution.caches import empty_cache, gathered, movable_tensors, set_layer
 from kvsplice.interventions.execution.masks import attention_masks, packed_distances, padded_to_a_safe_length
 from kvsplice.interventions.execution.reading import read_attention, read_logits
 from kvsplice.interventions.execution.recurrence import run_recurrent_layers
@@ -103,7 +103,7 @@ def gather_cache(run: Execution, slots: torch.Tensor, snapshots: list[int] | Non
     if slots.numel():
         for layer in run["layout"]["kv_layers"]:
             bank = run["bank"][layer]
-            cache.update(bank["keys"][:, slots].transpose(0, 1), bank["values"][:, slots].transpose(0, 1), layer)
+            set_layer(cache, layer, gathered(bank["keys"], slots), gathered(bank["values"], slots))
     return cache
 
 
@@ -116,7 +116,7 @@ def forward(
     with_attention: bool = False,
     intervene: Callable[[], None] | None = None,
 ) -> tuple[torch.Tensor, Any, list[torch.Tensor]]:
-    """One pass of `tokens` on top of `cache`, with explicit positions and masks.
+    """One pass of `tokens` on top of `cache`.
 
     Returns:
         The logits of the tokens at `logits_at`, as [batch, len(logits_at), vocab]; the cache with the tokens' K/V
@@ -128,20 +128,21 @@ def forward(
     inputs = {
         "input_ids": tokens["ids"],
         "position_ids": tokens["positions"],
-        "attention_mask": attention_masks(tokens["distances"], run["job"]["masking"], layout["dtype"]),
         # Not a tensor, which nnsight would put on the first GPU, though the last one indexes with it.
         "logits_to_keep": logits_at,
         layout["cache_name"]: cache,
     }
+    if tokens["distances"] is not None:
+        inputs["attention_mask"] = attention_masks(tokens["distances"], run["job"]["masking"], layout["dtype"])
     if with_attention:
         inputs["output_attentions"] = True
-    if layout["sharded"] and not run["shares_memory"]:
+    if layout["sharded"] and not layout["shares_memory"]:
         inputs["cache_tensors"] = movable_tensors(cache)
 
     output = trace(run["model"], inputs, intervene)
 
     grown_cache = output[layout["cache_name"]]
-    run["shares_memory"] = grown_cache is cache
+    layout["shares_memory"] = grown_cache is cache
     run["output"]["traces"] += 1
     attentions = [weights for weights in output.get("attentions") or () if weights is not None]
     return output["logits"], grown_cache, attentions

@@ -6,15 +6,16 @@ operands, multiplying in float32 and rounding once is the arithmetic that bf16 h
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
+from threading import get_ident
 from typing import Any
 
 import torch
+from kvsplice.interventions.backends.packed_weights import LARGE_WEIGHT, PackedWeights
 from kvsplice.interventions.backends.visible_attention import VisibleAttention
 from kvsplice.interventions.private import cpu_has_bf16, has_onednn_linear, onednn_linear
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 # So many widened rows of a weight stay in the processor's cache, and no wide copy is ever kept.
 _WEIGHT_ROWS = 256
@@ -22,8 +23,7 @@ _WEIGHT_ROWS = 256
 _FEW_TOKENS = 48
 # Below this many, it is faster to multiply the weight by the tokens than the tokens by the weight.
 _VERY_FEW_TOKENS = 12
-# A smaller weight is multiplied in less time than oneDNN takes to prepare for a new shape.
-_LARGE_WEIGHT = 2**16
+_torch_linear = functional.linear
 
 
 def processor_name() -> str:
@@ -41,38 +41,53 @@ def has_native(dtype: str) -> bool:
     return dtype == "float32" or (dtype == "bfloat16" and cpu_has_bf16())
 
 
-class _Replacing(TorchFunctionMode):
-    """While active, calls of each key of `kernels` go to its value."""
+class Products:
+    """While active, this thread's linear layers and attention go to the given functions.
 
-    def __init__(self, kernels: dict[Callable[..., Any], Callable[..., Any]]) -> None:
-        super().__init__()
-        self._kernels = kernels
+    torch's own two are replaced in `torch.nn.functional`. A `TorchFunctionMode` would slow every other operator too.
+    """
 
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return self._kernels.get(func, func)(*args, **(kwargs or {}))
+    def __init__(self, linear: Callable[..., torch.Tensor], *, widened: bool) -> None:
+        self._linear, self._widened = linear, widened
+
+    def __enter__(self) -> None:
+        self._usual = {name: getattr(functional, name) for name in ("linear", "scaled_dot_product_attention")}
+        attention = VisibleAttention(self._usual["scaled_dot_product_attention"], widened=self._widened)
+        replacements: list[Callable[..., Any]] = [self._linear, attention]
+        for (name, usual), ours in zip(self._usual.items(), replacements, strict=True):
+            setattr(functional, name, _in_this_thread(ours, usual))
+
+    def __exit__(self, *_: object) -> None:
+        for name, usual in self._usual.items():
+            setattr(functional, name, usual)
 
 
-class WidenedProducts(_Replacing):
+def _in_this_thread(ours: Callable[..., Any], usual: Callable[..., Any]) -> Callable[..., Any]:
+    thread = get_ident()
+    return lambda *args, **kwargs: (ours if get_ident() == thread else usual)(*args, **kwargs)
+
+
+class WidenedProducts(Products):
     """Linear layers and attention multiply in float32, and round to their inputs' dtype."""
 
     def __init__(self) -> None:
-        attention = VisibleAttention(widened=True)
-        super().__init__({functional.linear: _widened_linear, functional.scaled_dot_product_attention: attention})
+        super().__init__(_widened_linear, widened=True)
 
 
-class NativeProducts(_Replacing):
-    """Linear layers and attention multiply in their inputs' dtype."""
+class NativeProducts(Products):
+    """Linear layers and attention multiply in their inputs' dtype, by the `packed` copy of a weight that has one."""
 
-    def __init__(self) -> None:
-        linear = _native_linear if _onednn_pays() else functional.linear
-        attention = VisibleAttention(widened=False)
-        super().__init__({functional.linear: linear, functional.scaled_dot_product_attention: attention})
+    def __init__(self, packed: PackedWeights | None = None) -> None:
+        super().__init__(partial(_native_linear, packed or {}), widened=False)
 
 
-def products_for(dtype: str) -> TorchFunctionMode:
-    return NativeProducts() if has_native(dtype) else WidenedProducts()
+def products_for(dtype: str, packed: PackedWeights | None = None) -> Products:
+    return NativeProducts(packed) if has_native(dtype) else WidenedProducts()
+
+
+def uses_onednn(dtype: str) -> bool:
+    """Whether oneDNN multiplies weights of this dtype as they are, as torch itself has it do in bfloat16."""
+    return _onednn_pays() if dtype == "float32" else has_native(dtype)
 
 
 def describe_products(dtype: str) -> str:
@@ -81,23 +96,27 @@ def describe_products(dtype: str) -> str:
     return f"{linear if has_native(dtype) else 'widened to float32'}, attention over visible columns"
 
 
-def _native_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+def _native_linear(
+    packed: PackedWeights, input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
     """`input` [..., in] times `weight` [out, in], plus `bias` [out]."""
+    if input.dtype != weight.dtype or input.dim() < 2 or not input.numel() or torch.is_autocast_enabled("cpu"):
+        return _torch_linear(input, weight, bias)
+    if id(weight) in packed:
+        return onednn_linear(input, packed[id(weight)], bias)
     # A subclass, such as a quantised weight, has its own kernel.
-    ordinary = type(weight) in (torch.Tensor, torch.nn.Parameter) and input.dtype == weight.dtype == torch.float32
-    if not ordinary or weight.dim() != 2 or weight.numel() < _LARGE_WEIGHT or torch.is_autocast_enabled("cpu"):
-        return functional.linear(input, weight, bias)
-    tokens = input.reshape(-1, input.shape[-1])
-    product = onednn_linear if len(tokens) else functional.linear
-    return product(tokens, weight, bias).view(*input.shape[:-1], len(weight))
+    is_ordinary = type(weight) in (torch.Tensor, torch.nn.Parameter) and weight.dim() == 2
+    if is_ordinary and weight.dtype == torch.float32 and weight.numel() >= LARGE_WEIGHT and _onednn_pays():
+        return onednn_linear(input, weight, bias)
+    return _torch_linear(input, weight, bias)
 
 
 def _widened_linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     tokens = input.reshape(-1, input.shape[-1])
     if len(tokens) < 2:
-        return functional.linear(input, weight, bias)
+        return _torch_linear(input, weight, bias)
     tokens = tokens.float()
-    product = _float32_linear if len(tokens) < _FEW_TOKENS else functional.linear
+    product = _float32_linear if len(tokens) < _FEW_TOKENS else _torch_linear
     output = input.new_empty(len(tokens), len(weight))
     for start in range(0, len(weight), _WEIGHT_ROWS):
         rows = slice(start, start + _WEIGHT_ROWS)
@@ -111,5 +130,5 @@ def _float32_linear(tokens: torch.Tensor, weight: torch.Tensor, bias: torch.Tens
         product = (weight @ tokens.T).T
         return product if bias is None else product + bias
     if not has_onednn_linear():
-        return functional.linear(tokens, weight, bias)
+        return _torch_linear(tokens, weight, bias)
     return onednn_linear(tokens, weight, bias)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from typing import Any
@@ -12,16 +13,19 @@ from typing import Any
 import nnsight
 import torch
 from kvsplice.interventions.backends import devices
-from kvsplice.interventions.backends.cpu_kernels import describe_products, products_for
+from kvsplice.interventions.backends.cpu_kernels import describe_products, products_for, uses_onednn
 from kvsplice.interventions.backends.delta_rule import defining_delta_rule, faster_delta_rule
 from kvsplice.interventions.backends.devices import SHARDED, free_bytes, spare_bytes
 from kvsplice.interventions.backends.hooks import EVERY_MODULE, user_hooks, without_user_hooks
 from kvsplice.interventions.backends.last_layer import last_mlp, only_where_read
 from kvsplice.interventions.backends.optional_kernels import describe_kernels, optional_kernels, without_kernels
+from kvsplice.interventions.backends.packed_weights import pack_weights, packed_bytes
 from kvsplice.interventions.backends.weights import load_weights
 from kvsplice.interventions.engine import SILENT, Listener
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
 from kvsplice.interventions.execution import interpreter
+from kvsplice.interventions.execution.layout import find_layout
+from kvsplice.interventions.execution.state import CacheLayout
 from kvsplice.interventions.job import Job, Output
 from kvsplice.interventions.limits import DTYPE_BYTES, GIB, Limits, brief_on_a_cpu, sized_for
 from kvsplice.interventions.models.architecture import Architecture
@@ -35,13 +39,16 @@ _TOUCHED = ("training", "forward", NNSIGHT_STATE)
 def local_limits(checkpoint: Checkpoint, dtype: str, device: str, cap: int | None = None) -> Limits:
     """What `LocalBackend.load` would size jobs to. A `cap` is taken at its word, so as to plan for another machine."""
     spare = devices.spare_bytes(device, cap or devices.free_bytes(device), checkpoint.weight_bytes(dtype))
-    if cap:
-        return sized_for(dtype, spare, accelerator=device != "cpu")
-    return _limits(dtype, device, spare, checkpoint.architecture.parameters)
+    limits = _limits(dtype, device, spare, checkpoint.architecture.parameters, is_own=True)
+    return replace(limits, job_tokens=Limits.job_tokens, filled_rows=Limits.filled_rows) if cap else limits
 
 
-def _limits(dtype: str, device: str, spare_bytes: int, parameters: int) -> Limits:
-    limits = sized_for(dtype, spare_bytes, accelerator=device != "cpu")
+def _limits(dtype: str, device: str, spare_bytes: int, parameters: int, *, is_own: bool) -> Limits:
+    """`is_own` says that nobody else has the model, so that what has been computed from its weights stays true."""
+    packs = is_own and device == "cpu" and uses_onednn(dtype)
+    packed = packed_bytes(parameters * DTYPE_BYTES[dtype], spare_bytes) if packs else 0
+    limits = sized_for(dtype, spare_bytes - packed, accelerator=device != "cpu")
+    limits = replace(limits, keeps_tokens=is_own, packed_bytes=packed)
     return brief_on_a_cpu(limits, parameters, torch.get_num_threads()) if device == "cpu" else limits
 
 
@@ -51,6 +58,9 @@ class LocalBackend:
     Given `cached_layers`, the number of layers that keep K/V, passes skip the last MLP where no logits are read.
     """
 
+    is_own = True
+    """Whether nobody else has the model, and so nobody can change it."""
+
     def __init__(self, module: Any, dtype: str, device: str, spare_bytes: int, cached_layers: int = 0) -> None:
         self.module = module
         self.device = device
@@ -59,7 +69,9 @@ class LocalBackend:
         self._delta_rules = defining_delta_rule(module) if device == "cpu" else []
         self._kernels = optional_kernels(module)
         self._uses_kernels = device not in ("cpu", "mps") and dtype != "float32"
-        self.limits = _limits(dtype, device, spare_bytes, module.num_parameters())
+        self.limits = _limits(dtype, device, spare_bytes, module.num_parameters(), is_own=self.is_own)
+        self._packed = pack_weights(module) if self.limits.packed_bytes else {}
+        self._layout: CacheLayout | None = None
 
     @classmethod
     def load(cls, checkpoint: Checkpoint, dtype: str, device: str, cap: int | None = None) -> LocalBackend:
@@ -89,7 +101,10 @@ class LocalBackend:
     def execute(self, job: Job, listener: Listener = SILENT) -> Output:
         try:
             with self._ready_model() as model, self._kernels_for(job), self._reporting_progress(job, listener):
-                return interpreter.execute(model, job, listener.on_output, self.unobserved)
+                if self._layout is None:
+                    with self.unobserved():
+                        self._layout = find_layout(model, job["mixers"])
+                return interpreter.execute(model, job, listener.on_output, self.unobserved, self._layout)
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
                 raise
@@ -107,7 +122,7 @@ class LocalBackend:
             stack.enter_context(full_precision())
             stack.enter_context(without_cudnn_attention())
             if self.device == "cpu":
-                stack.enter_context(products_for(self.limits.dtype))
+                stack.enter_context(products_for(self.limits.dtype, self._packed))
             if self._last_mlp:
                 stack.enter_context(only_where_read(self.module, self._last_mlp, self._cached_layers))
             if not self._uses_kernels:
@@ -150,6 +165,8 @@ class LocalBackend:
     def _kernels_in_use(self) -> Iterator[str]:
         if self.device == "cpu":
             yield describe_products(self.limits.dtype)
+        if self._packed:
+            yield "packed weights"
         if self._uses_kernels:
             yield from describe_kernels(self._kernels)
         if getattr(self.module, "use_kernels", False) and self.device != "cpu":
@@ -163,12 +180,15 @@ class LocalBackend:
 class BorrowedBackend(LocalBackend):
     """A model that the user owns, and gets back unchanged after each job."""
 
+    is_own = False
+
     def __init__(self, module: Any, architecture: Architecture) -> None:
         dtype, device = str(module.dtype).removeprefix("torch."), _device_of(module)
         if dtype not in DTYPE_BYTES:
             raise KvspliceError(f"The model computes in {dtype}: use {', '.join(DTYPE_BYTES)}.")
         super().__init__(module, dtype, device, spare_bytes(device, free_bytes(device), weights=0))
         self._architecture = architecture
+        self._placement: set[object] = set()
 
     def is_hooked(self) -> bool:
         """Whether the user's own code runs in the model now. Refuses a hook that no job can honour."""
@@ -187,6 +207,11 @@ class BorrowedBackend(LocalBackend):
 
     @contextmanager
     def _ready_model(self) -> Iterator[Any]:
+        # The user may have moved the model, or be running it in another dtype.
+        placement: set[object] = {(parameter.device, parameter.dtype) for parameter in self.module.parameters()}
+        placement.add(torch.is_autocast_enabled(self.module.device.type))
+        if placement != self._placement:
+            self._layout, self._placement = None, placement
         # A hooked pass cannot be padded to avoid torch's fault with one K/V head, which eager attention does not have.
         at_fault = self._architecture.has_one_kv_head and user_hooks(self.module)
         # Not in inference mode: a tensor that the model kept from it could not be trained with.

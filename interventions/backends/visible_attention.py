@@ -6,10 +6,10 @@ the model itself gives to torch, and a closed column's weight is exactly zero, s
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn import functional
 
 # Smaller blocks see fewer columns, but gather their keys more often.
 _BLOCK_ROWS = 48
@@ -27,10 +27,10 @@ class _Block(NamedTuple):
 
 
 class VisibleAttention:
-    """Stands in for `scaled_dot_product_attention`. With `widened`, it multiplies in float32."""
+    """Stands in for torch's `scaled_dot_product_attention`, which is `attend`. `widened` multiplies in float32."""
 
-    def __init__(self, *, widened: bool) -> None:
-        self._widened = widened
+    def __init__(self, attend: Callable[..., torch.Tensor], *, widened: bool) -> None:
+        self._attend, self._widened = attend, widened
         self._known: list[tuple[torch.Tensor, list[_Block]]] = []
 
     def __call__(
@@ -43,7 +43,7 @@ class VisibleAttention:
         **options: Any,
     ) -> torch.Tensor:
         """`query` is [batch, heads, rows, width], and `key` and `value` are [batch, heads, columns, width]."""
-        attend, dtype = functional.scaled_dot_product_attention, query.dtype
+        attend, dtype = self._attend, query.dtype
         if self._widened and attn_mask is not None and _large_batch(query, key, value, attn_mask):
             parts = zip(*(x.split(_WIDENED_TOGETHER) for x in (query, key, value, attn_mask)), strict=True)
             return torch.cat([self(q, k, v, mask, *rest, **options) for q, k, v, mask in parts])
@@ -67,7 +67,7 @@ class VisibleAttention:
     def _blocks(self, mask: torch.Tensor) -> list[_Block]:
         """Layers share their masks, so each is divided once. It is known by its values, which a model might edit."""
         for known, blocks in self._known:
-            if known.dtype == mask.dtype and torch.equal(known, mask):
+            if (known.dtype, known.device) == (mask.dtype, mask.device) and torch.equal(known, mask):
                 return blocks
         blocks = _divide(self._operand(mask), closed=torch.finfo(mask.dtype).min)
         self._known = [(mask.clone(), blocks), *self._known[: _MASKS_KEPT - 1]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from itertools import count, groupby
 from typing import NamedTuple
@@ -79,6 +79,11 @@ class Node:
     """In an unpacked graph, the fresh tokens that go through the model with it."""
 
     @property
+    def is_plain(self) -> bool:
+        """Whether its state does nothing to it."""
+        return self.changes is _UNCHANGED
+
+    @property
     def follows(self) -> Node | None:
         """The token whose recurrent state this one meets."""
         return self.changes.carried or self.parent
@@ -102,7 +107,7 @@ class Graph:
 
     def __init__(self, *, unpacked: bool = False) -> None:
         self.serials = count()
-        self.fresh_tokens = 0
+        self.size = self.fresh_tokens = 0
         self._unpacked = unpacked
         self._nodes: dict[tuple[Node | None, int, int, Changes], Node] = {}
         self._stretches: dict[tuple[Node | None, int, Ids, tuple[Changes, ...]], list[Node]] = {}
@@ -196,6 +201,7 @@ class Graph:
         stage = parent.stage if parent else 0
         for source in changes.sources:
             stage = max(stage, source.stage + 1)
+        self.size += 1
         if changes.is_fresh:
             self.fresh_tokens += 1
         key_position = _key_position(position, changes.overwrites)
@@ -214,8 +220,11 @@ def _key_position(position: int, overwrites: tuple[Overwrite, ...]) -> int | Non
     return positions.pop() if positions else position
 
 
-def needed(targets: Iterable[Node]) -> list[Node]:
-    """`targets` and all that they depend on, in an order in which they can be computed."""
+def needed(targets: Iterable[Node], kept: Container[int] = ()) -> list[Node]:
+    """`targets` and all that they depend on, in an order in which they can be computed.
+
+    The nodes whose serial numbers are `kept` have their K/V already, and so need no sources for those.
+    """
     seen: set[Node] = set()
     waiting = list(targets)
     while waiting:
@@ -223,7 +232,9 @@ def needed(targets: Iterable[Node]) -> list[Node]:
         if node in seen:
             continue
         seen.add(node)
-        waiting += node.changes.sources
+        changes = node.changes
+        if not node.is_plain and (node.serial not in kept or changes.carried or changes.readers):
+            waiting += changes.sources
         if node.parent is not None:
             waiting.append(node.parent)
         if node.whole_pass:

@@ -11,8 +11,9 @@ from typing import Any
 from kvsplice.interventions import job
 from kvsplice.interventions.compile.generations import PlannedGeneration, decoding_steps
 from kvsplice.interventions.compile.graph import Graph, Node, needed
+from kvsplice.interventions.compile.kept import KeptTokens
 from kvsplice.interventions.compile.schedule import Readouts, Schedule
-from kvsplice.interventions.compile.slots import assign_slots, assign_snapshots
+from kvsplice.interventions.compile.slots import assign_kept_slots, assign_slots, assign_snapshots
 from kvsplice.interventions.compile.snapshots import Snapshots
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.job import Job, Output, Step
@@ -43,14 +44,25 @@ class Plan:
     """Queries on their way to one job.
 
     If it is `unpacked`, the model gets the passes that plain transformers would give it: each stretch of fresh tokens
-    whole and alone, and then one token at a time.
+    whole and alone, and then one token at a time. With `kept`, it builds on what earlier jobs have left in the bank,
+    and leaves its own tokens there.
     """
 
-    def __init__(self, architecture: Architecture, queries: Iterable[Query] = (), *, unpacked: bool = False) -> None:
+    def __init__(
+        self,
+        architecture: Architecture,
+        queries: Iterable[Query] = (),
+        *,
+        unpacked: bool = False,
+        kept: KeptTokens | None = None,
+    ) -> None:
         self.architecture = architecture
         self.queries: list[Query] = []
         self._unpacked = unpacked
-        self._graph = Graph(unpacked=unpacked)
+        self.kept = kept
+        self._graph = kept.graph if kept else Graph(unpacked=unpacked)
+        self._earlier_tokens = self._graph.fresh_tokens
+        self._added_slots: dict[int, int] = {}
         self._readers: list[Reader] = []
         self._readouts = Readouts()
         self._score_places: dict[tuple[Node, int], int] = {}
@@ -67,7 +79,7 @@ class Plan:
 
     @property
     def encoded_tokens(self) -> int:
-        return self._graph.fresh_tokens
+        return self._graph.fresh_tokens - self._earlier_tokens
 
     @property
     def cost(self) -> int:
@@ -90,9 +102,15 @@ class Plan:
         steps = self._steps(limits)
         moves_keys = any(step.get("moves") for step in steps)
         depends_on_shapes = moves_keys or any(map(_depends_on_shapes, steps))
+        if self.kept:
+            slots, self._added_slots = assign_kept_slots(steps, self.kept.slots)
+            slots = self.kept.size_for(slots, limits.kept_slots(model))
+        else:
+            slots = assign_slots(steps)
         return {
             "steps": steps,
-            "slots": assign_slots(steps),
+            "slots": slots,
+            "kept_bank": self.kept.bank if self.kept else None,
             "snapshots": assign_snapshots(steps),
             "scores": len(self._score_places),
             "generations": len(self._generations),
@@ -108,6 +126,13 @@ class Plan:
             "cache_shapes": [layer.shape for layer in model.cache if layer.heads] if depends_on_shapes else [],
         }
 
+    def keep(self, job: Job, output: Output) -> None:
+        """Note in `kept` what the last of its jobs has left in the bank, now that it has run."""
+        assert self.kept
+        self.kept.slots.update(self._added_slots)
+        self.kept.bank_size = job["slots"]
+        self.kept.scores.update((scored, output["scores"][place]) for scored, place in self._score_places.items())
+
     def answers(self, output: Output) -> list[Any]:
         """Each query's answer, in order."""
         _require_finite(output)
@@ -122,13 +147,14 @@ class Plan:
         return [(query, read(output)) for query, read in pairs if not isinstance(query, Generate)]
 
     def _steps(self, limits: Limits) -> list[Step]:
-        nodes = needed(self._targets())
+        kept = self.kept.slots if self.kept else {}
+        nodes = needed(self._targets(), kept)
         # Plain transformers has logits for a pass's last token, and a hook may look for them.
         pass_ends = {node.whole_pass[-1] for node in nodes if node.whole_pass}
         readouts = replace(self._readouts, tops=self._readouts.tops | pass_ends)
         snapshots = Snapshots(nodes, limits.snapshot_worth) if self.architecture.mixers else None
-        schedule = Schedule(self.architecture.pass_columns, snapshots)
-        schedule.prefill(nodes, limits.pass_tokens, readouts)
+        schedule = Schedule(self.architecture.pass_columns, snapshots, kept)
+        schedule.prefill(nodes, readouts, limits.pass_tokens, limits.causal_tokens(self.architecture))
 
         starts = schedule.snapshots_after(list(self._snapshot_reads.values()))
         for place, start in zip(self._snapshot_reads, starts, strict=True):
@@ -180,15 +206,18 @@ class Plan:
         for continuation in query.continuations:
             self.architecture.admit_tokens(continuation, "A continuation")
             nodes = self._nodes(query.state, continuation[:-1])[len(query.state.ids) - 1 :]
-            by_continuation.append([self._score_place(*pair) for pair in zip(nodes, continuation, strict=True)])
-        return lambda output: tuple(sum(output["scores"][place] for place in places) for places in by_continuation)
+            by_continuation.append([self._score_reader(*pair) for pair in zip(nodes, continuation, strict=True)])
+        return lambda output: tuple(sum(read(output) for read in readers) for readers in by_continuation)
 
-    def _score_place(self, node: Node, token: int) -> int:
-        """Where the output has the log-probability of `token` after `node`."""
+    def _score_reader(self, node: Node, token: int) -> Reader:
+        """Of the log-probability of `token` after `node`."""
+        if self.kept and (known := self.kept.scores.get((node, token))) is not None:
+            return lambda output: known
         if (node, token) not in self._score_places:
-            place = self._score_places[node, token] = len(self._score_places)
-            self._readouts.scored.setdefault(_with_logits(node), []).append((token, place))
-        return self._score_places[node, token]
+            self._score_places[node, token] = len(self._score_places)
+            self._readouts.scored.setdefault(_with_logits(node), []).append((token, self._score_places[node, token]))
+        place = self._score_places[node, token]
+        return lambda output: output["scores"][place]
 
     def _add_generation(self, query: Generate) -> Reader:
         self._admit_generation(query)
@@ -300,7 +329,8 @@ def _require_finite(output: Output) -> None:
 
 
 def _finite(tensor: Any) -> Any:
-    if not tensor.isfinite().all():
+    # A NaN anywhere makes both ends NaN.
+    if tensor.numel() and not all(end.isfinite() for end in tensor.aminmax()):
         raise KvspliceError(_NOT_FINITE)
     return tensor
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 
@@ -15,6 +15,8 @@ from kvsplice.interventions import job
 from kvsplice.interventions.compile.graph import Node
 from kvsplice.interventions.compile.snapshots import Path, Snapshots, batched
 from kvsplice.interventions.states import Held, Part, Vector
+
+_PREFIX_SHARE = 8
 
 
 @dataclass
@@ -63,26 +65,30 @@ class Schedule:
     Args:
         pass_columns: the most tokens, cached and new, that one pass may hold, if the model has such a limit.
         snapshots: where the recurrent state is kept, if the model is a hybrid.
+        kept: the serial numbers of the nodes that are in the bank already.
     """
 
-    def __init__(self, pass_columns: int | None, snapshots: Snapshots | None) -> None:
+    def __init__(self, pass_columns: int | None, snapshots: Snapshots | None, kept: Container[int]) -> None:
+        self._kept = kept
         self.steps: list[job.Step] = []
         self._pass_columns = pass_columns
         self._snapshots = snapshots
-        self._spliced: set[Node] = set()
+        self._stored: set[Node] = set()
         if snapshots:
             for node, states in snapshots.given.items():
                 self.steps.append({"op": "load_snapshot", "states": states, "snapshots": [node.serial]})
 
-    def prefill(self, nodes: list[Node], pass_tokens: int, readouts: Readouts) -> None:
-        """Pack the fresh tokens of `nodes` into passes of even size, with no padding. A whole pass is left as it is."""
-        fresh = (node for node in nodes if node.is_fresh)
+    def prefill(self, nodes: list[Node], readouts: Readouts, pass_tokens: int, causal_tokens: int) -> None:
+        """Pack the fresh tokens of `nodes` into passes with no padding. A kept one is left out, unless it is read.
+
+        A pass has at most `pass_tokens`, or `causal_tokens` if it starts one conversation.
+        """
+        read = set(readouts.nodes)
+        fresh = (node for node in nodes if node.is_fresh and (node.serial not in self._kept or node in read))
         for _, group in groupby(fresh, key=lambda node: (node.stage, id(node.whole_pass))):
             stage = list(group)
-            passes = 1 if stage[0].whole_pass else math.ceil(len(stage) / pass_tokens)
-            size = math.ceil(len(stage) / passes)
-            for start in range(0, len(stage), size):
-                self._add_pass(stage[start : start + size], readouts)
+            for tokens in [stage] if stage[0].whole_pass else _passes(stage, pass_tokens, causal_tokens):
+                self._add_pass(tokens, readouts)
 
     def in_bank(self, nodes: Sequence[Node]) -> list[int]:
         """What a step's `reads` call these nodes. Those that are spliced get their overwrites first."""
@@ -115,24 +121,27 @@ class Schedule:
         columns = {node: column for column, node in enumerate(cached)}
         columns.update((node, column) for column, node in enumerate(nodes, len(reads)))
         replayed = list(dict.fromkeys(node for path in paths for node in path.nodes if node not in in_pass))
+        attended = readouts.of_attention(nodes)
         step: job.Prefill = {
             "op": "prefill",
             "ids": [node.token for node in nodes],
             "positions": [node.position for node in nodes],
             "reads": self.in_bank(reads),
-            "writes": _serials(nodes),
+            "writes": [job.NO_SLOT if self._is_stored(node) else node.serial for node in nodes],
+            "is_causal": len(branches) == 1 and not (readers or attended),
             "branches": [
                 {"first": first, "length": length, "prefix": [columns[node] for node in prefix]}
                 for first, length, prefix in branches
             ],
             "readouts": readouts.of_logits(nodes),
             "readers": readers,
-            "attended": readouts.of_attention(nodes),
+            "attended": attended,
             "replayed": self.in_bank(replayed),
             "starts": [_snapshot_name(path.start) for path in paths],
             "paths": batched(paths, [*replayed, *nodes]),
         }
         self.steps.append(step)
+        self._stored.update(nodes)
 
     def _recurrent_paths(self, nodes: list[Node]) -> list[Path] | None:
         """A hybrid's paths through a pass, once their snapshots are taken. None if the pass should be split."""
@@ -157,13 +166,41 @@ class Schedule:
         # A level at a time and without recursion, since a long chain of edits makes a long line of sources.
         missing: dict[Node, None] = {}
         waiting = list(nodes)
-        while waiting := [node for node in waiting if not (node.is_fresh or node in self._spliced or node in missing)]:
+        while waiting := [node for node in waiting if not (node.is_fresh or self._is_stored(node) or node in missing)]:
             missing.update(dict.fromkeys(waiting))
             waiting = [overwrite.source for node in waiting for overwrite in node.changes.overwrites]
-        self._spliced.update(missing)
+        self._stored.update(missing)
         for _, group in groupby(sorted(missing, key=lambda node: node.stage), key=lambda node: node.stage):
             stage = list(group)
             self.steps += [*_loads(stage), *_overwrites(stage), *_steerings(stage)]
+
+    def _is_stored(self, node: Node) -> bool:
+        return node.serial in self._kept or node in self._stored
+
+
+def _passes(nodes: list[Node], pass_tokens: int, causal_tokens: int) -> Iterator[list[Node]]:
+    """A stage's nodes, in order. Short branches are packed together, and a long one goes alone, in causal passes."""
+    short: list[Node] = []
+    for first, length in _branches(nodes):
+        branch = nodes[first : first + length]
+        if length < pass_tokens:
+            short += branch
+            continue
+        yield from _evenly(short, pass_tokens)
+        short = []
+        prefix = branch[0].prefix()
+        # A short prefix, such as a system prompt, costs less to compute again than a mask would.
+        if len(prefix) <= min(length, causal_tokens) // _PREFIX_SHARE and all(node.is_plain for node in prefix):
+            yield (prefix + branch)[:causal_tokens]
+            branch = branch[causal_tokens - len(prefix) :]
+        yield from _evenly(branch, pass_tokens)
+    yield from _evenly(short, pass_tokens)
+
+
+def _evenly(nodes: list[Node], most: int) -> Iterator[list[Node]]:
+    if nodes:
+        size = math.ceil(len(nodes) / math.ceil(len(nodes) / most))
+        yield from (nodes[start : start + size] for start in range(0, len(nodes), size))
 
 
 def _serials(nodes: Sequence[Node]) -> list[int]:

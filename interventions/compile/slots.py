@@ -5,7 +5,7 @@ The schedule writes steps in which a token is known by its node's serial number.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from kvsplice.interventions.job import NO_SLOT, Step
@@ -14,6 +14,28 @@ from kvsplice.interventions.job import NO_SLOT, Step
 def assign_slots(steps: Sequence[Step]) -> int:
     """The size of the bank of K/V. A token that no later step reads gets `NO_SLOT`."""
     return _renumber(steps, read_fields=("reads", "replayed", "spare"), written_fields=("writes", "spare"))
+
+
+def assign_kept_slots(steps: Sequence[Any], kept: Mapping[int, int]) -> tuple[int, dict[int, int]]:
+    """For a bank that outlives the job: every token gets a new slot after the `kept` ones, and none is reused.
+
+    Returns:
+        The size of the bank, and the new tokens' slots by their serial numbers.
+    """
+    added: dict[int, int] = {}
+    for step in steps:
+        for serial in step.get("writes", ()):
+            if serial != NO_SLOT and serial not in added:
+                added[serial] = len(kept) + len(added)
+    # Drafts are not kept, so each decoding step may use the same slots after those.
+    size = first_spare = len(kept) + len(added)
+    for step in steps:
+        for field in {"reads", "replayed", "writes"} & step.keys():
+            step[field] = [kept[serial] if serial in kept else added.get(serial, NO_SLOT) for serial in step[field]]
+        if "spare" in step:
+            step["spare"] = list(range(first_spare, first_spare + len(step["spare"])))
+            size = max(size, first_spare + len(step["spare"]))
+    return size, added
 
 
 def assign_snapshots(steps: Sequence[Step]) -> int:

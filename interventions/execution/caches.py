@@ -26,6 +26,21 @@ def empty_cache(run: Execution, snapshots: list[int] | None, length: int) -> Any
     return cache
 
 
+def gathered(tensor: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+    """The `slots` [batch, tokens] of a bank's `tensor` [heads, slots, width], as [batch, heads, tokens, width]."""
+    heads, size, width = tensor.shape
+    # Whole rows of a matrix are copied several times as fast as slices along a middle dimension.
+    first_rows = torch.arange(0, heads * size, size, device=tensor.device)
+    rows = slots.to(tensor.device)[:, None, :] + first_rows[:, None]
+    return tensor.view(-1, width).index_select(0, rows.flatten()).view(*rows.shape, width)
+
+
+def set_layer(cache: Any, layer: int, keys: torch.Tensor, values: torch.Tensor) -> None:
+    """Make these the K/V of an empty layer of `cache`. Its own `update` would copy them."""
+    cache.update(keys[:, :, :1], values[:, :, :1], layer)
+    cache.layers[layer].keys, cache.layers[layer].values = keys, values
+
+
 def kv_layers_of(cache: Any) -> dict[int, Any]:
     """A cache's layers that hold keys and values, by index."""
     return {index: layer for index, layer in enumerate(cache.layers) if getattr(layer, "keys", None) is not None}

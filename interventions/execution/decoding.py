@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 import torch
-from kvsplice.interventions.execution.caches import kv_layers_of, recurrent_states_of
+from kvsplice.interventions.execution.caches import gathered, kv_layers_of, recurrent_states_of
 from kvsplice.interventions.execution.masks import padded_distances
 from kvsplice.interventions.execution.rows import advance, begin_rows, prefix_slots, unfinished
 from kvsplice.interventions.execution.speculation import decode_by_drafts, follow_given_drafts
@@ -23,7 +23,7 @@ def decode(run: Execution, step: Decode) -> None:
     publish_finished(run, rows)
     rows = unfinished(rows)
     # Rows with a prefix follow a pass, which has shown whether the model shares our memory.
-    if any(row["slots"] for row in rows) and not run["shares_memory"]:
+    if any(row["slots"] for row in rows) and not run["layout"]["shares_memory"]:
         decode_by_drafts(run, rows)
         publish_finished(run, rows)
     elif rows:
@@ -98,14 +98,11 @@ def reserve_cache(run: Execution, cache: Any, slots: torch.Tensor, room: int) ->
 
     This needs the model to share our memory, which a sandbox does not.
     """
-    rows, cached = slots.shape
+    cached = slots.shape[1]
+    with_room = torch.nn.functional.pad(slots, (0, room))
     for index, layer in kv_layers_of(cache).items():
-        buffers = []
-        for tensor in (run["bank"][index]["keys"], run["bank"][index]["values"]):
-            heads, _, width = tensor.shape
-            buffer = tensor.new_empty(rows, heads, cached + room, width)
-            buffer[:, :, :cached] = tensor[:, slots].transpose(0, 1)
-            buffers.append(buffer)
+        bank = run["bank"][index]
+        buffers = [gathered(bank["keys"], with_room), gathered(bank["values"], with_room)]
         layer.keys, layer.values = (buffer[:, :, :cached] for buffer in buffers)
         layer.update = update_in_place(layer, buffers)
 

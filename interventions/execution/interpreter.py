@@ -16,17 +16,24 @@ from kvsplice.interventions.splice import overwrite, prefill
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from kvsplice.interventions.execution.state import CacheLayout, Execution
+    from kvsplice.interventions.execution.state import Bank, CacheLayout, Execution
     from kvsplice.interventions.job import Job, LoadCache, Output, Report
 
 
-def execute(model: Any, job: Job, report: Report | None = None, unobserved: Callable[[], Any] | None = None) -> Output:
+def execute(
+    model: Any,
+    job: Job,
+    report: Report | None = None,
+    unobserved: Callable[[], Any] | None = None,
+    layout: CacheLayout | None = None,
+) -> Output:
     """Run a job, and return what its steps have read.
 
     Args:
         model: an nnsight model, here or on a server.
         report: hears of each answer that is ready before the job ends.
         unobserved: opens a context round the passes over idle tokens, which belong to no conversation.
+        layout: that of the model's cache, if an earlier job has found it.
     """
     unobserved = unobserved or torch.no_grad
     operations: dict[str, Any] = {
@@ -43,9 +50,7 @@ def execute(model: Any, job: Job, report: Report | None = None, unobserved: Call
         "read_snapshot": read_snapshot,
     }
     with torch.no_grad():
-        with unobserved():
-            layout = find_layout(model, job["mixers"])
-        run = begin(model, layout, job, report)
+        run = begin(model, layout or find_layout(model, job["mixers"]), job, report)
         for step in job["steps"]:
             if step["op"] in operations:
                 operations[step["op"]](run, step)
@@ -67,14 +72,16 @@ def execute(model: Any, job: Job, report: Report | None = None, unobserved: Call
 
 
 def begin(model: Any, layout: CacheLayout, job: Job, report: Report | None) -> Execution:
-    """A job's empty banks and output. Each bank has one place more than the job needs, which `NO_SLOT` indexes."""
+    """A job's banks and its empty output. The bank of snapshots has one place more, which `NO_SLOT` indexes."""
     require_shapes(layout, job["cache_shapes"])
-    bank = {
-        layer: {
-            name: sample.new_zeros(len(sample), job["slots"] + 1, sample.shape[2]) for name, sample in samples.items()
+    bank = job["kept_bank"]
+    if bank is None:
+        bank = {
+            layer: {name: zeroed(sample, job["slots"] + 1) for name, sample in samples.items()}
+            for layer, samples in layout["sample"].items()
         }
-        for layer, samples in layout["sample"].items()
-    }
+    else:
+        grow(bank, layout["sample"], job["slots"])
     snapshots = {
         layer: {name: state.new_zeros(job["snapshots"] + 1, *state.shape[1:]) for name, state in states.items()}
         for layer, states in layout["sample_states"].items()
@@ -99,10 +106,26 @@ def begin(model: Any, layout: CacheLayout, job: Job, report: Report | None) -> E
         "bank": bank,
         "mixers": find_mixers(model, job["mixers"]),
         "snapshots": snapshots,
-        "shares_memory": False,
         "distributions": {},
         "output": output,
     }
+
+
+def zeroed(sample: torch.Tensor, slots: int) -> torch.Tensor:
+    return sample.new_zeros(len(sample), slots, sample.shape[2])
+
+
+def grow(bank: Bank, sample: Bank, slots: int) -> None:
+    """Give a kept bank at least so many slots. New ones are left untouched, so a CPU lends no memory for them yet."""
+    for layer, samples in sample.items():
+        # Slot 0 pads batches, so it must never hold NaN.
+        tensors = bank.setdefault(layer, {name: zeroed(tensor, 1) for name, tensor in samples.items()})
+        for name, held in tensors.items():
+            heads, size, width = held.shape
+            if size < slots:
+                grown = held.new_empty(heads, slots, width)
+                grown[:, :size] = held
+                tensors[name] = grown
 
 
 def load_cache(run: Execution, step: LoadCache) -> None:

@@ -44,6 +44,7 @@ def find_layout(model: Any, mixers: dict[int, Mixer]) -> CacheLayout:
         "dtype": sample[min(kv_layers)]["values"].dtype,
         "device": devices[0],
         "sharded": len(set(devices)) > 1,
+        "shares_memory": False,
     }
     if mixers and layout["sharded"]:
         given = new_cache(layout)

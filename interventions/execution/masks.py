@@ -17,8 +17,13 @@ if TYPE_CHECKING:
 UNSEEN = -1
 
 
-def packed_distances(step: Prefill, query_heads: int, device: torch.device) -> torch.Tensor:
-    """The distances of a packed pass, as [1, 1, new, columns], or [1, query_heads, new, columns] if heads differ."""
+def packed_distances(step: Prefill, query_heads: int, device: torch.device) -> torch.Tensor | None:
+    """The distances of a packed pass, as [1, 1, new, columns], or [1, query_heads, new, columns] if heads differ.
+
+    A causal pass has none, so that it takes the model's plain kernel.
+    """
+    if step["is_causal"]:
+        return None
     cached, new = len(step["reads"]), len(step["ids"])
     distances = torch.full((new, cached + new), UNSEEN, dtype=torch.int32, device=device)
     for branch in step["branches"]:
@@ -54,8 +59,10 @@ def padded_to_a_safe_length(tokens: Tokens) -> Tokens:
     new = tokens["ids"].shape[1]
     if new == 1 or new % 32 != 1:
         return tokens
-    distances = torch.nn.functional.pad(tokens["distances"], (0, 1, 0, 1), value=UNSEEN)
-    distances[..., -1, -1] = 0
+    distances = tokens["distances"]
+    if distances is not None:
+        distances = torch.nn.functional.pad(distances, (0, 1, 0, 1), value=UNSEEN)
+        distances[..., -1, -1] = 0
     return {
         "ids": torch.cat([tokens["ids"], tokens["ids"][:, -1:]], dim=1),
         "positions": torch.cat([tokens["positions"], tokens["positions"][:, -1:]], dim=1),

@@ -43,7 +43,9 @@ def read_distribution(run: Execution, step: Distribution) -> None:
     run["output"]["tensors"][step["place"]] = run["distributions"][step["name"]].cpu()
 
 
-def read_attention(run: Execution, step: Prefill, attentions: list[torch.Tensor], distances: torch.Tensor) -> None:
+def read_attention(
+    run: Execution, step: Prefill, attentions: list[torch.Tensor], distances: torch.Tensor | None
+) -> None:
     """Sum each attended token's attention over regions of its conversation, as [layers, query_heads, regions].
 
     Args:
@@ -53,6 +55,7 @@ def read_attention(run: Execution, step: Prefill, attentions: list[torch.Tensor]
     if step["attended"] and not attentions:
         raise ValueError("the model returns no attention weights, which only eager attention has")
     for attended in step["attended"]:
+        assert distances is not None, "a pass whose attention is read is never left to the causal mask"
         token = attended["token"]
         # A column that only some heads read stands at the same distance as the one that it replaces.
         back = distances[0, :, token].amax(0).cpu()

@@ -29,6 +29,8 @@ class CacheLayout(TypedDict):
     # The first layer's device, and whether any other layer is on another.
     device: torch.device
     sharded: bool
+    # Whether the last pass updated our own cache. In a sandbox it updates a copy.
+    shares_memory: bool
 
 
 class Execution(TypedDict):
@@ -42,8 +44,6 @@ class Execution(TypedDict):
     # By recurrent layer: its modules, and its states with a row for each snapshot.
     mixers: dict[int, dict[str, Any]]
     snapshots: RecurrentStates
-    # Whether the last pass updated our own cache. In a sandbox it updates a copy.
-    shares_memory: bool
     # Log-probabilities [vocab], by readout name.
     distributions: dict[int, torch.Tensor]
     output: Output
@@ -55,8 +55,8 @@ class Tokens(TypedDict):
     ids: torch.Tensor
     positions: torch.Tensor
     # [batch, 1 or query_heads, new, cached + new]: how far back each column lies in a token's own conversation.
-    # It is negative for a column that the token does not see.
-    distances: torch.Tensor
+    # It is negative for a column that the token does not see. Without them, the model applies its own causal mask.
+    distances: torch.Tensor | None
 
 
 class Row(DecodeRow):

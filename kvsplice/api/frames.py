@@ -57,7 +57,7 @@ def attention_frame(
     regions["probe"] = _probe_region(layout, probe)
     # A served request's prompt may come from the cache, and only a token that is computed attends.
     attending = range(max(regions["probe"].start, min(state.spliced_length, len(state.ids) - 1)), len(state.ids))
-    (shares,) = engine.run([Attention(state, attending, tuple(regions.values()))])
+    (shares,) = engine.run([Attention(state, attending, tuple(regions.values()))], keep=True)
 
     _, layer_count, heads, _ = shares.shape
     layers = engine.architecture.kv_layers if engine.architecture.mixers else range(layer_count)

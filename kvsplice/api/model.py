@@ -138,7 +138,7 @@ class Model:
         unanswered = dict.fromkeys(pair[0] for pair in pairs if len(pair) == 2)
         queries = ((question, [reply_query(chat, question, around, max_tokens)]) for question in unanswered)
         replies: dict[str, Generation] = {
-            question: reply for job in self._handle.engine.stream(queries) for question, (reply,) in job
+            question: reply for job in self._handle.engine.stream(queries, keep=True) for question, (reply,) in job
         }
 
         def recipe(question: str, visible: str, reply: str | None = None) -> Recipe:

@@ -72,7 +72,7 @@ class Writing(NamedTuple):
 
 def answer_all(engine: Engine, questions: Iterable[Asking[T]]) -> list[T]:
     """In order, packed into as few jobs as fit."""
-    jobs = engine.stream((question, question.queries) for question in questions)
+    jobs = engine.stream(((question, question.queries) for question in questions), keep=True)
     return [question.read(answers) for job in jobs for question, answers in job]
 
 

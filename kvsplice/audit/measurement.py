@@ -187,4 +187,4 @@ def run_rounds(engine: Engine, work: list[Rounds], listener: Listener) -> None:
         asked = {rounds: set(asking[rounds]) for rounds in work}
         for rounds in work:
             advance(rounds)
-        engine.deliver(groups, take, listener.counting(share))
+        engine.deliver(groups, take, listener.counting(share), keep=True)

@@ -148,6 +148,8 @@ class Audit(ModelTask[ModelFolder, LoggedCase, AuditSummary]):
         earlier: Earlier | None = None
         # Under a hook, a cache depends on the passes that made it, so each is kept and never computed again.
         batch_cases = 1 if self.engine.is_hooked() else _BATCH_CASES
+        # Which K/V are kept decides the shapes of the passes, and a rerun should have the same.
+        self.engine.forget()
         with progress("cases", len(needed)) as bar:
             for index, (case, lineage) in enumerate(needed, 1):
                 prepared = self._prepared(case)

@@ -89,6 +89,6 @@ def estimate_cost(handle: ModelHandle, work: Callable[[Engine], None]) -> ModelC
         "jobs": tally.jobs,
         "remote": handle.options.remote,
         "weights_gib": weights / GIB,
-        "peak_memory_gib": (weights + tally.peak) / GIB,
+        "peak_memory_gib": (weights + limits.packed_bytes + tally.peak) / GIB,
         "weights_fit": fits,
     }

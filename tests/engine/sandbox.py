@@ -51,6 +51,8 @@ class Socket:
     def bytes_per_token(self, context: int, tokens: int = 8) -> float:
         """What a generation costs for each token more, after `context` tokens."""
         state, totals = State(tuple(10 + index % 50 for index in range(context))), []
+        # The first job also finds the layout of the cache.
+        self.engine.run([Generate(state, 1, ())])
         for length in (tokens, 2 * tokens):
             self.crossed = 0
             self.engine.run([Generate(state, length, ())])

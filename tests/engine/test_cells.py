@@ -73,7 +73,9 @@ def test_windows_and_chunks_match_a_plain_forward_pass(bench, family):
     assert answers[:4] == [close(model.expected(past)) for past in pasts]
     assert [generation.ids for generation in answers[4:]] == [model.oracle.greedy(past, 5) for past in pasts]
     unlimited = replace(model.architecture, masking={"window": None, "chunk": None, "per_layer_type": False})
-    assert gap(answers[3], Engine(unlimited, model.backend).run([model.score(states[3])])[0]) > VISIBLE
+    # Alone, it would take the model's own mask.
+    packed = [model.score(states[3]), model.score(State((7, 8)))]
+    assert gap(answers[3], Engine(unlimited, model.backend).run(packed)[0]) > VISIBLE
 
 
 def test_the_probe_is_encoded_on_top_of_the_splice(bench):

@@ -1,9 +1,12 @@
 """The CPU's products against float64 and plain arithmetic, and the work that is skipped against the oracle."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from kvsplice.interventions.backends import cpu_kernels
 from kvsplice.interventions.backends.cpu_kernels import NativeProducts, WidenedProducts
+from kvsplice.interventions.backends.packed_weights import pack_weights
 from kvsplice.interventions.states import State
 from torch.nn import functional
 
@@ -99,3 +102,27 @@ def test_without_the_private_operator_torchs_own_multiplies(monkeypatch, product
     with products():
         found = torch.nn.functional.linear(tokens, weight)
     torch.testing.assert_close(found, tokens @ weight.T, atol=1e-3, rtol=0)
+
+
+@pytest.mark.skipif(not cpu_kernels.uses_onednn("bfloat16"), reason="this processor does not multiply bfloat16")
+@pytest.mark.parametrize("tokens", [1, 5, 70])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_packed_weight_gives_the_exact_product_rounded_once(tokens, dtype):
+    torch.manual_seed(tokens)
+    layer, x = (
+        torch.nn.Linear(128, 600, dtype=dtype).requires_grad_(False),
+        torch.randn(2, tokens, 256).to(dtype)[..., ::2],
+    )
+    exact = functional.linear(x.double(), layer.weight.double(), layer.bias.double())
+    packed = pack_weights(layer)
+    layer.weight.zero_()
+    with NativeProducts(packed):
+        ours = layer(x)
+    torch.testing.assert_close(ours.double(), exact, rtol=2**-8 if dtype == torch.bfloat16 else 0, atol=1e-4)
+
+
+def test_another_thread_keeps_torchs_own_products():
+    layer, x = torch.nn.Linear(256, 512), torch.randn(3, 256)
+    with WidenedProducts(), ThreadPoolExecutor(1) as thread:
+        assert thread.submit(lambda: layer(x).grad_fn.name()).result() == "AddmmBackward0"
+    assert functional.linear is torch._C._nn.linear

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kvsplice.interventions.engine import Engine, pack
+from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
 from kvsplice.interventions.queries import Generate
 from kvsplice.interventions.states import Part, Span, State, with_stale_reply
@@ -75,7 +75,7 @@ def test_a_job_of_long_generations_fills_one_batch_unless_it_is_timed(bench, lim
     # Each group encodes 6 tokens, and decodes two rows that alone cost a job's tokens.
     groups = [(n, [Generate(State((n + row, 5, 6, 7)), 40, ()) for row in (10, 30)]) for n in range(10)]
     engine = bench().engine(**{"job_tokens": 40, "decode_rows": 9} | limits)
-    assert [len(batch) for batch, _ in pack(engine.architecture, groups, lambda: engine.limits)] == sizes
+    assert [len(job) for job in engine.stream(groups)] == sizes
 
 
 class Cramped:

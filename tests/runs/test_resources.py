@@ -1,5 +1,6 @@
 """Memory estimates against measured peaks, and the benchmark's own agreement check."""
 
+import re
 import subprocess
 import sys
 from functools import partial
@@ -13,6 +14,7 @@ from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 
 from benchmarks.baseline import Baseline
+from benchmarks.calls import measure_calls
 from benchmarks.commands import ROOT
 from benchmarks.memory import working_peak
 from benchmarks.task import AGREEMENT, task_of
@@ -21,7 +23,7 @@ from kvsplice.study.rows import Run
 from kvsplice.study.task import Experiment
 from tests import qwen3
 from tests.cli import as_json, invoke, on
-from tests.tiny import DEVICE
+from tests.tiny import DEVICE, SMOL
 
 WIDE = {"hidden_size": 128, "intermediate_size": 384, "head_dim": 32}
 
@@ -66,3 +68,10 @@ def test_a_commands_peak_memory_is_its_own_and_not_its_parents():
     output = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=True).stdout
     before, after = map(int, output.split())
     assert before + 2**27 < after < len(held)
+
+
+@pytest.mark.slow
+def test_each_call_of_the_benchmark_gives_what_plain_transformers_does():
+    lines = list(measure_calls(SMOL, "float32", "cpu", scale=0.05))
+    assert len(lines) == 8
+    assert all(re.search(r"(\d+)/\1 texts equal", line.detail) for line in lines if "texts" in line.detail)

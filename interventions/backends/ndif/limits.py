@@ -44,6 +44,7 @@ def remote_limits(architecture: Architecture, dtype: str, timeout: float | None 
         dtype,
         memory,
         pass_tokens=1024,
+        causal_factor=1,
         job_tokens=max(_FEWEST_JOB_TOKENS, tokens),
         least_memory=memory // 2,
         returned=_RETURNED_BYTES,
