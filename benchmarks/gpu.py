@@ -17,6 +17,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import click
+import nnsight
 from kvsplice.beds.catalogue import STUDY_BEDS, find_bed
 from kvsplice.beds.items.pool_reader import built_in_pool
 from kvsplice.beds.items.source import Sampling
@@ -88,9 +89,10 @@ def race(handle: ModelHandle, bed: str, items: int, folder: Path) -> Outcome:
     experiment.run(shown=False)
     ours = time.perf_counter() - started
     task = task_of(Run.read(folder), registered.bed.design, handle.chat, handle.dtype, backend.device)
-    Baseline(task.model_copy(update={"items": task.items[:1]}), backend.model).run()
+    traced = nnsight.NNsight(backend.module)
+    Baseline(task.model_copy(update={"items": task.items[:1]}), traced).run()
     started = time.perf_counter()
-    gaps = Baseline(task, backend.model).run()
+    gaps = Baseline(task, traced).run()
     line, agree = speedup(bed, items, ours, time.perf_counter() - started, gaps), gaps.largest <= AGREEMENT[task.dtype]
     return line if agree else line._replace(result="FAILED: they disagree"), agree
 

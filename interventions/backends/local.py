@@ -20,6 +20,7 @@ from kvsplice.interventions.backends.hooks import EVERY_MODULE, user_hooks, with
 from kvsplice.interventions.backends.last_layer import last_mlp, only_where_read
 from kvsplice.interventions.backends.optional_kernels import describe_kernels, optional_kernels, without_kernels
 from kvsplice.interventions.backends.packed_weights import pack_weights, packed_bytes
+from kvsplice.interventions.backends.root import traced_as_a_whole
 from kvsplice.interventions.backends.weights import load_weights
 from kvsplice.interventions.engine import SILENT, Listener
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
@@ -94,13 +95,13 @@ class LocalBackend:
         architecture = checkpoint.architecture
         return cls(module, dtype, device, spare, 0 if architecture.mixers else architecture.layers)
 
-    @cached_property
-    def model(self) -> Any:
-        return nnsight.NNsight(self.module)
-
     def execute(self, job: Job, listener: Listener = SILENT) -> Output:
         try:
-            with self._ready_model() as model, self._kernels_for(job), self._reporting_progress(job, listener):
+            with (
+                self._ready_model(whole_tree=bool(job["mixers"])) as model,
+                self._kernels_for(job),
+                self._reporting_progress(job, listener),
+            ):
                 if self._layout is None:
                     with self.unobserved():
                         self._layout = find_layout(model, job["mixers"])
@@ -135,10 +136,18 @@ class LocalBackend:
         return nullcontext()
 
     @contextmanager
-    def _ready_model(self) -> Iterator[Any]:
-        """The nnsight model, for the length of one job."""
+    def _ready_model(self, *, whole_tree: bool) -> Iterator[Any]:
+        """The nnsight model, for the length of one job. Only with `whole_tree` can a trace reach inside it."""
         with torch.inference_mode():
-            yield self.model
+            yield self._whole_tree if whole_tree else self._root
+
+    @cached_property
+    def _whole_tree(self) -> Any:
+        return nnsight.NNsight(self.module)
+
+    @cached_property
+    def _root(self) -> Any:
+        return traced_as_a_whole(self.module)
 
     def _reporting_progress(self, job: Job, listener: Listener) -> Any:
         """Counts tokens as they enter the model, supposing that a generation ends half-way to its cap."""
@@ -206,7 +215,7 @@ class BorrowedBackend(LocalBackend):
         return without_user_hooks(self.module)
 
     @contextmanager
-    def _ready_model(self) -> Iterator[Any]:
+    def _ready_model(self, *, whole_tree: bool) -> Iterator[Any]:
         # The user may have moved the model, or be running it in another dtype.
         placement: set[object] = {(parameter.device, parameter.dtype) for parameter in self.module.parameters()}
         placement.add(torch.is_autocast_enabled(self.module.device.type))
@@ -217,10 +226,11 @@ class BorrowedBackend(LocalBackend):
         # Not in inference mode: a tensor that the model kept from it could not be trained with.
         with ExitStack() as stack:
             stack.enter_context(torch.no_grad())
-            for part in self.module.modules():
+            for part in (part for part in self.module.modules() if whole_tree or part.training):
                 stack.callback(_restore, part, {name: vars(part)[name] for name in _TOUCHED if name in vars(part)})
+                part.training = False
             stack.enter_context(attending_by(self.module, "eager" if at_fault else self._architecture.attention))
-            yield nnsight.NNsight(self.module.eval())
+            yield nnsight.NNsight(self.module) if whole_tree else self._root
 
 
 def _restore(part: Any, attributes: dict[str, Any]) -> None:

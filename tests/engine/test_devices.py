@@ -4,6 +4,7 @@ import nnsight
 import pytest
 import torch
 from kvsplice.interventions import splice
+from kvsplice.interventions.backends.root import traced_as_a_whole
 from kvsplice.interventions.execution import interpreter, speculation
 from kvsplice.interventions.queries import CacheDistance, Closing, Divergence, Generate
 from kvsplice.interventions.states import Part, Span, State, with_stale_reply
@@ -32,7 +33,7 @@ def move_to(monkeypatch):
 
         def on_gpus(_, job, *options):
             with mode:
-                return execute(model, job)
+                return execute(model if sandboxed or job["mixers"] else traced_as_a_whole(module), job)
 
         monkeypatch.setattr(interpreter, "execute", on_gpus)
         return mode
