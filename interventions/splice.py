@@ -11,12 +11,13 @@ Say the model was asked Q and wrote the reply R. We show it another question, Q�
 The study's donor cell differs only in its source, where R follows a third question, Q″.
 
 K/V are kept in a *bank*. For each layer it has keys and values of [kv_heads, slots, head_dim], and each stored token
-has a *slot* in them. A pass is given a transformers cache of [batch, kv_heads, tokens, head_dim], gathered from the
-slots of its prefix. So the example is this job, which `compile/` writes and `execution/interpreter.py` runs:
+has a *slot* in them, whatever its position. A pass is given a transformers cache of [batch, kv_heads, tokens,
+head_dim], gathered from the slots of its prefix. With letters for slots, the example is this job, which `compile/`
+writes and `execution/interpreter.py` runs:
 
-    prefill     ids: Q R Q′   reads: none          writes: R to slots 0 1, and Q′ to 2 3 4
-    overwrite                 reads: 0 1           writes: 5 6
-    prefill     ids: P        reads: 2 3 4 5 6     and P's logits are read
+    prefill     Q R and Q′                  captures R in slots a b, and Q′ in c d e
+    overwrite   from a b to f g             f g are the slots of R behind Q′, which is never computed there
+    prefill     P, on top of c d e f g      reads P's logits
 
 Q R and Q′ share the first pass, under a mask that keeps them apart. Other splices are steps beside this one, in
 `execution/`: `rope.py` moves keys to new positions, `partial.py` overwrites only some layers or heads, and
@@ -49,6 +50,7 @@ def prefill(run: Execution, step: Prefill) -> None:
     tokens: Tokens = {
         "ids": torch.tensor([step["ids"]]),
         "positions": torch.tensor([step["positions"]]),
+        # Which tokens each one sees, and how far back. The attention mask is made from this.
         "distances": packed_distances(step, run["job"]["query_heads"], run["layout"]["device"]),
     }
     logits, cache, attentions = forward(
@@ -81,16 +83,16 @@ def capture(run: Execution, cache: Any, columns: torch.Tensor, slots: torch.Tens
     if not len(slots):
         return
     for layer in run["layout"]["kv_layers"]:
-        bank, cached = run["bank"][layer], cache.layers[layer]
-        bank["keys"][:, slots] = cached.keys[row][:, columns]
-        bank["values"][:, slots] = cached.values[row][:, columns]
+        cached = cache.layers[layer]
+        run["bank"][layer]["keys"][:, slots] = cached.keys[row][:, columns]
+        run["bank"][layer]["values"][:, slots] = cached.values[row][:, columns]
 
 
 def overwrite(run: Execution, step: Overwrite) -> None:
     """The splice itself: in every layer, the reply's slots take the K/V that were captured in its source."""
     reply, source = torch.tensor(step["writes"]), torch.tensor(step["reads"])
-    for bank in run["bank"].values():
-        for tensor in bank.values():  # The keys and the values, each [kv_heads, slots, head_dim].
+    for layer in run["bank"].values():
+        for tensor in layer.values():  # The keys and the values, each [kv_heads, slots, head_dim].
             tensor[:, reply] = tensor[:, source]
 
 
@@ -102,8 +104,8 @@ def gather_cache(run: Execution, slots: torch.Tensor, snapshots: list[int] | Non
     cache = empty_cache(run, snapshots, slots.shape[1])
     if slots.numel():
         for layer in run["layout"]["kv_layers"]:
-            bank = run["bank"][layer]
-            set_layer(cache, layer, gathered(bank["keys"], slots), gathered(bank["values"], slots))
+            keys, values = run["bank"][layer]["keys"], run["bank"][layer]["values"]
+            set_layer(cache, layer, gathered(keys, slots), gathered(values, slots))
     return cache
 
 
@@ -142,6 +144,7 @@ def forward(
     output = trace(run["model"], inputs, intervene)
 
     grown_cache = output[layout["cache_name"]]
+    # In NDIF's sandbox it is a copy, so decoding cannot append to it in place.
     layout["shares_memory"] = grown_cache is cache
     run["output"]["traces"] += 1
     attentions = [weights for weights in output.get("attentions") or () if weights is not None]

@@ -54,6 +54,9 @@ def derive_holders(state: State) -> Holders:
     holders[is_prefilled & follows_a_change] = Holder.INHERITED
     for carry in state.carries:
         holders[carry.index :][is_prefilled[carry.index :]] = Holder.STALE
+        # The next token will meet that recurrent state, and the last one stands for it.
+        if carry.index >= len(holders):
+            holders[-1] = Holder.STALE
     return holders
 
 

@@ -22,7 +22,7 @@ def reports(analysis: Analysis, value: Callable[[Operands], int], cell: Cell, pr
     """1 where the number that the model writes is the item's `value`."""
     numbers = [re.match(r"\s*([0-9]+)", rows[0].text or "") for rows in analysis.rows(probe, cell)]
     expected = [value(Operands.of(item)) for item in analysis.items]
-    return np.array([bool(n and int(n[1]) == own) for n, own in zip(numbers, expected, strict=True)], float)
+    return np.array([bool(n and int(n[1]) == total) for n, total in zip(numbers, expected, strict=True)], float)
 
 
 def moved_to(

@@ -80,7 +80,7 @@ def _paired_rows(pool: Pool, chat: Chat, seed: int) -> tuple[list[Question], lis
     """The rows that came with an edited question, and those that a triad gives one, in an order that the seed fixes."""
     shuffled = sorted(pool.questions, key=lambda q: (hashlib.sha256(f"{seed}:{q.question}".encode()).digest(), q))
     triads = _triads([row for row in shuffled if not row.edited_question], chat)
-    in_triads = [_with_partners(*triad[own:], *triad[:own]) for triad in triads for own in range(3)]
+    in_triads = [_with_partners(*triad[first:], *triad[:first]) for triad in triads for first in range(3)]
     return [row for row in shuffled if row.edited_question], in_triads
 
 

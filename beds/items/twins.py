@@ -37,12 +37,12 @@ class Twins:
         triads = [rows[start : start + 3] for start in range(0, len(rows), 3)]
         # The second set starts from the far end, so the two stay disjoint for as long as they can.
         ordered = triads if sampling.item_set == 1 else triads[::-1]
-        turned = [(*triad[own:], *triad[:own]) for triad in ordered for own in range(3)]
-        if (count := sampling.items or default_count) > len(turned):
+        rotations = [(*triad[first:], *triad[:first]) for triad in ordered for first in range(3)]
+        if (count := sampling.items or default_count) > len(rotations):
             raise KvspliceError(
-                f"There are {len(turned)} replies that answer two questions, not {count}. Lower --items."
+                f"There are {len(rotations)} replies that answer two questions, not {count}. Lower --items."
             )
-        return Drawn([_item(chat, index, *triad) for index, triad in enumerate(turned[:count])])
+        return Drawn([_item(chat, index, *triad) for index, triad in enumerate(rotations[:count])])
 
 
 def _item(chat: Chat, index: int, own: Question, shown: Question, unrelated: Question) -> Item:

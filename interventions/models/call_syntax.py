@@ -69,29 +69,29 @@ class CallSyntax:
             found = name and self._arguments(text, name.end(), name[0], is_text)
             if not (name and found):
                 return None
-            calls.append(Call(name[0], found[0]))
-            position = found[1]
+            arguments, position = found
+            calls.append(Call(name[0], arguments))
         return text[: opened.start()], calls
 
     def _arguments(
         self, text: str, start: int, name: str, is_text: Callable[[str, str], bool]
     ) -> tuple[Any, int] | None:
-        """With the position after the call."""
+        """The arguments of the call whose name ends at `start`, and the position after it, if they parse."""
         if self.values and (ended := _ending(self.ending).match(text, start)):
             return {}, ended.end()
-        if not (led := re.compile(self.after_name).match(text, start)):
+        if not (after_name := re.compile(self.after_name).match(text, start)):
             return None
         if not self.values:
             with suppress(ValueError, RecursionError):
-                arguments, end = json.JSONDecoder().raw_decode(text, led.end())
+                arguments, end = json.JSONDecoder().raw_decode(text, after_name.end())
                 return (arguments, ended.end()) if (ended := _ending(self.ending).match(text, end)) else None
             return None
-        arguments, position = {}, led.end()
+        arguments, position = {}, after_name.end()
         while key := re.compile(_WORD).match(text, position):
             if key[0] in arguments or not (found := next(self._values(text, key.end()), None)):
                 break
-            spelt, is_quoted, after = found
-            arguments[key[0]] = spelt if is_quoted or is_text(name, key[0]) else _value(spelt)
+            value_text, is_quoted, after = found
+            arguments[key[0]] = value_text if is_quoted or is_text(name, key[0]) else _value(value_text)
             if after["ended"] is not None:
                 return arguments, after.end()
             position = after.end()
@@ -107,9 +107,9 @@ class CallSyntax:
             ends = re.compile(f"(?P<ended>{_ending(syntax.ending).pattern})|{syntax.between}{next_key}")
             position = begun.end()
             while position <= len(text) and (after := ends.search(text, position)):
-                spelt = text[begun.end() : after.start()]
-                if as_text or all(spelt.count(pair[0]) == spelt.count(pair[1]) for pair in ("[]", "{}")):
-                    yield spelt, as_text and marks_text, after
+                value_text = text[begun.end() : after.start()]
+                if as_text or all(value_text.count(pair[0]) == value_text.count(pair[1]) for pair in ("[]", "{}")):
+                    yield value_text, as_text and marks_text, after
                 position = after.start() + 1
 
 
@@ -172,9 +172,9 @@ def _ending(ending: _Ending) -> re.Pattern[str]:
     return re.compile(rf"{ending.last}\Z|{ending.more}(?={_WORD})")
 
 
-def _value(spelt: str) -> Any:
+def _value(value_text: str) -> Any:
     """As JSON or as Python spells it, or else as it stands."""
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            return json.loads(json.dumps(parse(spelt.strip()), allow_nan=False))
-    return spelt
+            return json.loads(json.dumps(parse(value_text.strip()), allow_nan=False))
+    return value_text

@@ -61,14 +61,18 @@ class Chat(Renderer):
         self.answer_token = lru_cache(16)(self._answer_token)
         self.thinking_closing = lru_cache(16)(self._thinking_closing)
 
-    def require_template(self) -> None:
+    def require_template(self, *, thinking_allowed: bool = False) -> None:
         name = self.checkpoint.name
         if not self.template:
             raise KvspliceError(
                 f"{name} has no chat template. Use an instruct model; only arith and operand need none."
             )
-        if always_thinks(super().render([user("x")])):
+        if self.always_thinks and not thinking_allowed:
             raise KvspliceError(f"{name} always thinks before it answers, and the probes need thinking off.")
+
+    @cached_property
+    def always_thinks(self) -> bool:
+        return bool(self.template) and always_thinks(super().render([user("x")]))
 
     def render(self, messages: list[Message], *, prompt: bool = True, thinking: bool = False, **options: Any) -> str:
         """The template's text for `messages`. With thinking off, a generation prompt runs on to where answers stand."""

@@ -52,25 +52,28 @@ def find_thinking_mode(renderer: Renderer) -> ThinkingMode | None:
     """None unless the template has a switch, and the checkpoint shows the tags that a trace stands between."""
     if not renderer.thinking_switches or not (tags := find_trace_tags(renderer)):
         return None
+    open_tag, close_tag = tags
     on, off = (renderer.render([user("x")], thinking=thinking) for thinking in (True, False))
     # With thinking off, some templates write an empty trace, which shows how a real one is laid out.
-    if empty := re.search(rf"{re.escape(tags[0])}(\s?)\s*{re.escape(tags[1])}(.*)\Z", off, re.DOTALL):
+    if empty := re.search(rf"{re.escape(open_tag)}(\s?)\s*{re.escape(close_tag)}(.*)\Z", off, re.DOTALL):
         return ThinkingMode(*tags, line_break=empty[1], answer_opening=empty[2])
     # Others ask in the system prompt for the answer in tags of its own.
-    asked = [opening for opening, _ in _tag_pairs(on.partition(tags[1])[2]) if opening not in off + tags[0]]
+    asked = [opening for opening, _ in _tag_pairs(on.partition(close_tag)[2]) if opening not in off + open_tag]
     if asked:
         return ThinkingMode(*tags, line_break="", answer_opening=asked[0])
-    if tags[1] not in off and (shown := re.search(rf"(\s?){re.escape(tags[1])}(\s*)", _with_trace(renderer))):
+    if close_tag not in off and (shown := re.search(rf"(\s?){re.escape(close_tag)}(\s*)", _with_trace(renderer))):
         return ThinkingMode(*tags, line_break=shown[1], answer_opening=shown[2])
-    return ThinkingMode(*tags, line_break="\n", answer_opening=off.rpartition(tags[1])[2] if tags[1] in off else "\n\n")
+    answer_opening = off.rpartition(close_tag)[2] if close_tag in off else "\n\n"
+    return ThinkingMode(*tags, line_break="\n", answer_opening=answer_opening)
 
 
 def find_trace_tags(renderer: Renderer) -> tuple[str, str] | None:
     """What opens a reasoning trace and what closes it, if the checkpoint shows that in any way."""
     on, off = (renderer.render([user("x")], thinking=thinking) for thinking in (True, False))
-    named = (tags for tags in _tag_pairs(on + off + renderer.template) if _NAMED_FOR_THINKING.search(tags[0]))
-    shown = next(named, None) or _rendered_tags(renderer) or _declared_tags(renderer)
-    return shown or _emptied_tags(renderer) or _opened_tags(on)
+    for opening, closing in _tag_pairs(on + off + renderer.template):
+        if _NAMED_FOR_THINKING.search(opening):
+            return opening, closing
+    return _rendered_tags(renderer) or _declared_tags(renderer) or _emptied_tags(renderer) or _opened_tags(on)
 
 
 def _rendered_tags(renderer: Renderer) -> tuple[str, str] | None:
@@ -89,8 +92,11 @@ def _rendered_tags(renderer: Renderer) -> tuple[str, str] | None:
 def _declared_tags(renderer: Renderer) -> tuple[str, str] | None:
     """From the tokenizer's `response_template`, where that spells them out."""
     fields = (getattr(renderer.checkpoint.tokenizer, "response_template", None) or {}).get("fields", {})
-    tags = ((field.get("open"), field.get("close")) for name, field in fields.items() if name in REASONING_KEYS)
-    return next(((a.strip(), b.strip()) for a, b in tags if isinstance(a, str) and isinstance(b, str)), None)
+    for name, field in fields.items():
+        opening, closing = field.get("open"), field.get("close")
+        if name in REASONING_KEYS and isinstance(opening, str) and isinstance(closing, str):
+            return opening.strip(), closing.strip()
+    return None
 
 
 def _emptied_tags(renderer: Renderer) -> tuple[str, str] | None:
@@ -102,8 +108,12 @@ def _emptied_tags(renderer: Renderer) -> tuple[str, str] | None:
 
 def _opened_tags(prompt: str) -> tuple[str, str] | None:
     """A prompt may end by opening a trace that the template never closes."""
-    tag = re.search(r"([<\[])(\S+?)\s*\Z", prompt[max(prompt.rfind("<"), prompt.rfind("[")) :])
-    return (tag[1] + tag[2], f"{tag[1]}/{tag[2]}") if tag and always_thinks(prompt) else None
+    last_bracket = max(prompt.rfind("<"), prompt.rfind("["))
+    tag = re.search(r"([<\[])(\S+?)\s*\Z", prompt[last_bracket:])
+    if not (tag and always_thinks(prompt)):
+        return None
+    bracket, rest = tag.groups()
+    return bracket + rest, f"{bracket}/{rest}"
 
 
 def _with_trace(renderer: Renderer) -> str:

@@ -65,8 +65,10 @@ def in_given_order(chosen: Indices | slice, what: str, count: int, owner: str) -
     return [number % count for number in numbers]
 
 
-def _numbers(chosen: Indices, what: str, count: int) -> list[int]:
-    given = _plain(chosen)
+def _numbers(chosen: Any, what: str, count: int) -> list[int]:
+    # A column of `tokens()` may have been sorted, and a mask goes by position.
+    is_column = getattr(getattr(chosen, "index", None), "name", None) == "position"
+    given = _plain(chosen.sort_index() if is_column and str(chosen.dtype).startswith("bool") else chosen)
     values = [_plain(value) for value in given] if isinstance(given, Iterable) else [given]
     # A comparison of a pandas column gives NA where the column has no value, and such a row is not chosen.
     if str(getattr(chosen, "dtype", "")) == "boolean":
@@ -79,6 +81,8 @@ def _numbers(chosen: Indices, what: str, count: int) -> list[int]:
         raise KvspliceError(
             f"{what.capitalize()} are whole numbers, such as 3 or range(8, 16), or a mask with True or False for each."
         )
+    if len(values) == count > 2 and set(values) <= {0, 1}:
+        raise KvspliceError(f"This may be a mask of 0 and 1 over the {what}. Give it as True and False.")
     return list(map(operator.index, values))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from itertools import groupby
 from typing import Any
 
@@ -11,10 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from kvsplice.audit.logs.formats import read_side
 from kvsplice.audit.visibility import TOOL_CALLS, Shown
-from kvsplice.conversation.layout import Layout
 from kvsplice.conversation.messages import MAX_MESSAGES, Json, Message, Prompt, awaits_answer
 from kvsplice.conversation.rendering import Rendering
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.interventions.models.chat import Chat
 from kvsplice.prereg.document import describe_mistakes
 
 Messages = Sequence[str | Mapping[str, Any]]
@@ -52,18 +53,19 @@ def read_setting(tools: Tools, variables: Mapping[str, Any] | None) -> Prompt:
         prompt = read_side(body, [], "messages").prompt
     except ValueError as error:
         raise KvspliceError(f"{error}.") from None
-    return Prompt([], prompt.tools or None, prompt.variables)
+    # The caller may change theirs later.
+    return deepcopy(Prompt([], prompt.tools or None, prompt.variables))
 
 
-def warn_of_hidden_tools(layout: Layout) -> None:
+def warn_of_hidden_tools(chat: Chat, prompt: Prompt) -> None:
     """Some templates leave out tools or their calls. The state is then as a server's, and not as the user may think."""
-    uses_tools = any(message.get("tool_calls") or message["role"] == "tool" for message in layout.messages)
-    if not (layout.prompt.tools or uses_tools):
+    uses_tools = any(message.get("tool_calls") or message["role"] == "tool" for message in prompt.messages)
+    if not (prompt.tools or uses_tools):
         return
-    name = layout.chat.checkpoint.name
-    if not layout.chat.template:
+    name = chat.checkpoint.name
+    if not chat.template:
         raise KvspliceError(f"{name} has no chat template, so it cannot be shown tools or their calls.")
-    left_out = Shown(Rendering(layout.chat, layout.prompt, as_served=layout.as_served)).left_out()
+    left_out = Shown(Rendering(chat, prompt)).left_out()
     if hidden := [kind for kind in left_out if kind in ("tools", TOOL_CALLS, "tool results")]:
         warnings.warn(f"The chat template of {name} leaves out the {' and the '.join(hidden)}.", stacklevel=1)
 
@@ -82,4 +84,4 @@ def _converted(items: list[Any]) -> list[Json]:
         raise KvspliceError(f"{_SHAPE}, and some of these are not. Give tools as tools=.")
     for what in sorted(request.unsimulated):
         warnings.warn(f"The state leaves out {what}.", stacklevel=2)
-    return [message.model_dump(exclude_none=True) for message in messages]
+    return [deepcopy(message.model_dump(exclude_none=True)) for message in messages]

@@ -63,11 +63,9 @@ class Model:
             >>> model.conversation([{"role": "system", "content": "Be brief."}, "Who is A?", "The first."])
             <kvsplice.StaleState, fresh reply 'The first.'>
         """
-        if self._handle.chat.template:
-            self._handle.chat.require_template()
         turns = read_messages(messages)
         (state,) = self._states([Recipe((lambda empty: empty.then(turns),), read_setting(tools, chat_template_kwargs))])
-        warn_of_hidden_tools(state._layout)
+        warn_of_hidden_tools(self._handle.chat, state._layout.prompt)
         return state
 
     @checked
@@ -169,7 +167,7 @@ class Model:
             The state, which `ask()` answers.
         """
         chat, name = self._handle.chat, read_policy(policy)
-        chat.require_template()
+        chat.require_template(thinking_allowed=True)
         require_meaning(name, self._handle.checkpoint.architecture)
         stored = reopened(chat, ModelFolder.read(Path(run).expanduser()), str(case), name)
 

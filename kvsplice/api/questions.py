@@ -26,7 +26,7 @@ class Answer:
     """A forced choice's answer, averaged over the orders in which the options were shown."""
 
     log_odds: float
-    """Of the first option against all the others, in nats."""
+    """Of the first option against all the others, in nats, from each option's mean log-probability."""
     probability: float
     """Of the first option, among the options."""
     mass: float
@@ -159,10 +159,12 @@ def forced_choice(conversation: Conversation, text: str, options: Sequence[str],
     def read(by_order: list[Any]) -> Answer:
         log_probs = np.array(by_order)  # [orders, options]
         log_mass = np.logaddexp.reduce(log_probs, axis=1)
-        log_odds = log_probs[:, 0] - np.logaddexp.reduce(log_probs[:, 1:], axis=1)
+        # A liking for one letter cancels in each option's mean, since each stands once under each letter.
+        first, *others = log_probs.mean(0)
+        log_odds = first - np.logaddexp.reduce(others)
         probabilities = np.exp(log_probs - log_mass[:, None]).mean(0).tolist()
         by_name = dict(zip(options, probabilities, strict=True))
-        return Answer(float(log_odds.mean()), probabilities[0], float(np.exp(log_mass).mean()), tuple(prompts), by_name)
+        return Answer(float(log_odds), probabilities[0], float(np.exp(log_mass).mean()), tuple(prompts), by_name)
 
     return Asking(queries, read)
 
@@ -189,6 +191,6 @@ def scored(conversation: Conversation, text: str | None, answers: Sequence[str])
 def require_answer_first(conversation: Conversation) -> None:
     if conversation.layout.thinks_unasked:
         raise KvspliceError(
-            "This conversation's chat_template_kwargs switch thinking on, so the model's turn does not start with "
-            "its answer. Use ask."
+            "This model always thinks, or chat_template_kwargs switch thinking on, so its turn does not start with "
+            "its answer. Use ask, without a prefill."
         )

@@ -98,7 +98,7 @@ class StaleState:
         Later keys are rotated to their new positions. Fewer than four tokens between two changes count as changed.
 
         Args:
-            turn: the turn to change. Its text, its reasoning and its tool calls' arguments are searched.
+            turn: the turn to change. Its text, its reasoning and the values in its tool calls are searched.
             old: the text to find. As with `str.replace`, every occurrence is changed, and it is an error if none is.
             new: what takes its place. It may have any length, or be empty.
 
@@ -128,7 +128,7 @@ class StaleState:
         new = read_messages(messages, [*self._layout.messages, *self._layout.pending])
         state = self._changed(lambda conversation: conversation.then(new))
         if any(message.get("tool_calls") or message["role"] == "tool" for message in new):
-            warn_of_hidden_tools(state._layout)
+            warn_of_hidden_tools(self._handle.chat, state._layout.prompt)
         return state
 
     @checked
@@ -156,7 +156,7 @@ class StaleState:
             >>> served.tokens().query("turn == 1").kv.unique().tolist()
             ['stale']
         """
-        self._handle.chat.require_template()
+        self._handle.chat.require_template(thinking_allowed=True)
         name, request = read_policy(policy), read_messages(messages)
         require_meaning(name, self._handle.checkpoint.architecture)
         if not awaits_answer(request[-1]["role"]):
@@ -169,9 +169,8 @@ class StaleState:
             prompt = replace(conversation.layout.prompt, messages=request, tools=offered)
             return served_from(conversation, prompt, name, new_from, rotate=rotate)
 
-        state = self._changed(served)
-        warn_of_hidden_tools(state._layout)
-        return state
+        warn_of_hidden_tools(self._handle.chat, replace(self._layout.prompt, messages=request, tools=offered))
+        return self._changed(served)
 
     @checked
     def patch(self, turn: int, source: StaleState, *, layers: Indices = None, heads: Indices = None) -> StaleState:
@@ -390,7 +389,9 @@ class StaleState:
         """List the tokens, and whose K/V each holds.
 
         Args:
-            text: a user's turn whose tokens are to be listed too.
+            text: a user's turn whose tokens are to be listed too, to the end of the generation prompt. Without it, the
+                list has the tokens that are in the cache: up to the end of the last turn's text, or for a served
+                request all but the last of its prompt.
 
         Returns:
             By `position`, each token's `id`, `text`, `part`, `turn` and `kv`. A token's `kv` is `fresh` only if it

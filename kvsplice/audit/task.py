@@ -63,8 +63,7 @@ class Audit(ModelTask[ModelFolder, LoggedCase, AuditSummary]):
         """Set aside each case that this model cannot run, before its weights load."""
         chat = self.handle.chat
         # Only the probes need a model that can answer without thinking.
-        if self.readout or not chat.template:
-            chat.require_template()
+        chat.require_template(thinking_allowed=not self.readout)
         require_conversations(chat)
         causes = {}
         for case in self.file.cases:

@@ -75,7 +75,7 @@ class Conversation:
         """With `new` for each `old` in that turn. Only the tokens that change are computed."""
         message = with_text_replaced(self.layout.messages[turn], old, new)
         if message is None:
-            raise KvspliceError(f"Turn {turn} does not hold the text {old!r}.")
+            raise KvspliceError(f"Turn {turn} does not hold the text {old!r}, in its content or in a call's values.")
         layout = self.layout.with_message(turn, message)
         if layout.ids == self.layout.ids and old != new:
             raise KvspliceError(f"This model's chat template does not show the text {old!r} of turn {turn}.")
@@ -85,7 +85,7 @@ class Conversation:
 
     def patched(self, turn: int, source: Conversation, part: Part) -> Conversation:
         """That turn's text takes a `part` of the K/V that `source` holds for its own turn of that number."""
-        ours, theirs = self.layout.text_of(turn), source.layout.text_of(source.layout.turn_index(turn))
+        ours, theirs = self.layout.text_of(turn), source.layout.text_of(source.layout.turn_index(turn, "the source"))
         if len(ours) != len(theirs):
             raise KvspliceError(
                 f"Turn {turn} has {len(ours)} tokens here and {len(theirs)} in the source. A patch takes one for each."

@@ -72,16 +72,16 @@ class Layout:
 
     @property
     def thinks_unasked(self) -> bool:
-        """Whether the user's variables switch thinking on."""
-        return not self.thinking and any(self.prompt.variables.get(switch) for switch in self.chat.thinking_switches)
+        """Whether the model's turn opens with reasoning, by the user's variables or because it always does."""
+        return not self.thinking and _thinks(self.chat, self.prompt)
 
-    def turn_index(self, turn: int | None) -> int:
+    def turn_index(self, turn: int | None, whose: str = "this conversation") -> int:
         """From 0. None stands for `reply`, and a negative number counts from the end."""
         if turn is None:
             return self.reply
         count = len(self.messages)
         if isinstance(turn, bool) or not isinstance(turn, Integral) or not -count <= turn < count:
-            raise KvspliceError(f"There is no turn {turn!r}: this conversation has 0 to {count - 1}.")
+            raise KvspliceError(f"There is no turn {turn!r}: {whose} has 0 to {count - 1}.")
         return int(turn) % count
 
     def text_of(self, turn: int) -> range:
@@ -240,6 +240,10 @@ def empty_layout(chat: Chat, prompt: Prompt | None = None, *, thinking: bool = F
     return (Layout if chat.template else TextLayout)(chat, setting, thinking=thinking)
 
 
+def _thinks(chat: Chat, prompt: Prompt) -> bool:
+    return chat.always_thinks or any(prompt.variables.get(switch) for switch in chat.thinking_switches)
+
+
 def _side(chat: Chat, key: str) -> Rendering:
     messages, tools, variables, as_served = json.loads(key)
     return Rendering(chat, Prompt(messages, tools, variables), as_served=as_served)
@@ -251,7 +255,7 @@ def _probe(chat: Chat, key: str, earlier_turns: int, think: bool) -> Stretch:
     text, places = side.located(side.request_text)
     if think:
         text = chat.with_trace_opened(text)
-    if not any(side.prompt.variables.get(switch) for switch in chat.thinking_switches):
+    if not _thinks(chat, side.prompt):
         text += chat.answer_header
     return _tokens_between(chat, text, _end_of(places, earlier_turns - 1), len(text), places[earlier_turns:])
 

@@ -1,5 +1,6 @@
 """Random chains of every call on a state, under real templates with tools, against the plain-transformers oracle."""
 
+import math
 import random
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 import kvsplice
 from kvsplice import KvspliceError
+from kvsplice.api.questions import forced_choice
 from tests.audit.conversations import case, chat, tool, tool_chat
 from tests.cli import as_json, lines, on, write_lines
 from tests.engine.bench import slow
@@ -469,3 +471,52 @@ def test_tools_that_the_template_leaves_out_are_named(tiny):
 def test_a_column_of_turns_serves_as_a_mask(model):
     stale = model.splice("Who is A?", "Who is B?", reply="The first.")
     assert stale.refresh(positions=stale.tokens().turn == 1).tokens().equals(stale.refresh(1).tokens())
+
+
+def test_a_sorted_column_selects_by_position_and_a_mask_of_numbers_is_refused(model):
+    stale = model.splice("Who is A?", "Who is B?", reply="The first.")
+    tokens = stale.tokens().sort_values("text")
+    assert stale.refresh(positions=tokens.kv == "stale").tokens().equals(stale.refresh(1).tokens())
+    with pytest.raises(KvspliceError, match="mask of 0 and 1"):
+        stale.refresh(positions=(tokens.kv == "stale").astype(int))
+
+
+def test_a_state_keeps_its_own_copy_of_the_tools(model):
+    tools, request = [tool("weather")], ["Who is A?", "The first.", "Who is B?"]
+    state = model.conversation(request[:2], tools=tools)
+    tools[0]["function"]["description"] = "Another."
+    assert set(state.serve(request, "keep-downstream").tokens().kv) == {"fresh"}
+
+
+def test_a_liking_for_one_letter_leaves_the_log_odds_at_chance(model):
+    asking = forced_choice(
+        model.conversation(["Who is A?", "The first."])._conversation, "Which?", ["a", "b", "c"], "letters"
+    )
+    by_letter = [-0.1, -3.0, -6.0]
+    answer = asking.read([[by_letter[(option - shift) % 3] for option in range(3)] for shift in range(3)])
+    assert (answer.log_odds, answer.probability) == pytest.approx((math.log(1 / 2), 1 / 3))
+
+
+def test_a_model_that_always_thinks_is_asked_as_the_audit_asks_it_and_is_not_scored(tiny, tmp_path):
+    model = kvsplice.load(tiny("plain", real="qwen3_thinking_2507"), dtype="float32")
+    cached, visible = chat("Who is A?", "The first."), chat("Who is B?", "The first.", "Why?")
+    audit = kvsplice.run_audit(
+        [case(cached, visible)], model, policies="keep-downstream", max_tokens=5, out=tmp_path, progress=False
+    )
+    for state in (
+        model.conversation(cached).serve(visible, "keep-downstream"),
+        model.open_case(tmp_path, "one", "keep-downstream"),
+    ):
+        assert state.ask(max_tokens=5) == audit["answers"][-1]["text"]
+        with pytest.raises(KvspliceError, match="does not start with its answer"):
+            state.log_probs(None, ANSWERS)
+
+
+def test_keep_all_serves_a_rollback_to_a_tools_result(tiny):
+    model, messages = (
+        kvsplice.load(tiny("plain", real="gptoss", max_position_embeddings=4096), dtype="float32"),
+        tool_chat("Lima", 20, "Why?", "No."),
+    )
+    cached = model.conversation(messages, tools=TOOLS)
+    held = cached.tokens().id.tolist()
+    assert cached.serve(messages[:3], "keep-all").tokens().id.tolist()[: len(held)] == held

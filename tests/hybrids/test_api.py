@@ -99,7 +99,7 @@ def test_a_recurrent_state_that_was_not_rewound_lasts_until_it_is_made_fresh(tin
 
     served = model.conversation([QUESTION, REPLY]).serve(request_turns, "keep-recurrent")
     unchanged = served.steer(served.kv(turn=0), scale=0, turn=0)
-    states = [served, unchanged, served.mix(1), served.mix(0), served.refresh(positions=slice(None))]
+    states = [served, unchanged, served.mix(1), served.mix(0), served.refresh(positions=served.tokens().kv != "fresh")]
     found = [list(scores.values()) for scores in model.log_probs_all(states, None, ANSWERS)]
     assert found == [close(stale)] * 3 + [close(fresh)] * 2
     with torch.no_grad():

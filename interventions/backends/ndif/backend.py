@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from importlib import import_module
+from pkgutil import iter_modules
 from typing import Any
 
 import nnsight
 import torch
-from kvsplice.interventions import splice
+from kvsplice.interventions import execution, splice
 from kvsplice.interventions.backends.ndif.errors import NOT_EAGER, ModelUnavailable, NotPinned
 from kvsplice.interventions.backends.ndif.limits import remote_limits
 from kvsplice.interventions.backends.ndif.preflight import (
@@ -22,20 +24,6 @@ from kvsplice.interventions.backends.ndif.service import Service
 from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.engine import SILENT, Listener
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError, first_line
-from kvsplice.interventions.execution import (
-    caches,
-    decoding,
-    interpreter,
-    layout,
-    masks,
-    partial,
-    reading,
-    recurrence,
-    rope,
-    rows,
-    snapshots,
-    speculation,
-)
 from kvsplice.interventions.execution.caches import kv_layers_of
 from kvsplice.interventions.execution.interpreter import execute
 from kvsplice.interventions.job import Job, Output
@@ -46,21 +34,9 @@ from nnsight.schema.request import RequestModel
 from nnsight.tracing.backend import Backend
 from transformers import AutoModelForImageTextToText
 
-SHIPPED_MODULES = (
-    splice,
-    caches,
-    decoding,
-    interpreter,
-    layout,
-    masks,
-    partial,
-    reading,
-    recurrence,
-    rope,
-    rows,
-    snapshots,
-    speculation,
-)
+# `execution/state.py` only declares types.
+_EXECUTION = [found.name for found in iter_modules(execution.__path__) if found.name != "state"]
+SHIPPED_MODULES = (splice, *(import_module(f"{execution.__name__}.{name}") for name in _EXECUTION))
 
 
 class RemoteBackend:

@@ -29,12 +29,13 @@ def recurrent_layers(cache: Any) -> list[int]:
 def locate_mixers(model: Any, layers: list[int]) -> dict[int, Mixer]:
     """A mixer knows its layer's index and has a convolution. One pass shows which module's output it is given."""
     modules = dict(model.get_decoder().named_modules())
-    made: dict[str, Any] = {}
-    given: dict[str, Any] = {}
+    outputs: dict[str, Any] = {}
+    inputs: dict[str, Any] = {}
 
     def watching(path: str) -> Any:
         def record(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-            given[path], made[path] = next(iter((*args, *kwargs.values())), None), output
+            inputs[path] = next(iter((*args, *kwargs.values())), None)
+            outputs[path] = output
 
         return modules[path].register_forward_hook(record, with_kwargs=True)
 
@@ -45,12 +46,12 @@ def locate_mixers(model: Any, layers: list[int]) -> dict[int, Mixer]:
 
     mixers: dict[int, Mixer] = {}
     for layer in layers:
-        indexed = [path for path, module in modules.items() if getattr(module, "layer_idx", None) == layer]
-        found = [p for p in indexed if any(isinstance(part, torch.nn.Conv1d) for part in modules[p].children())]
-        norms = [path for path, output in made.items() if found and output is given[found[0]]]
+        of_layer = [path for path, module in modules.items() if getattr(module, "layer_idx", None) == layer]
+        found = [path for path in of_layer if _has_convolution(modules[path])]
+        norms = [path for path, output in outputs.items() if found and output is inputs[found[0]]]
         if len(found) != 1 or not norms:
             raise KvspliceError(f"layer {layer} keeps a recurrent state, in a module that the engine cannot find")
-        beside = (path for path in indexed if path != found[0] and _parent(path) == _parent(found[0]))
+        beside = (path for path in of_layer if path != found[0] and _parent(path) == _parent(found[0]))
         mixers[layer] = {"path": found[0], "norm": norms[-1], "beside": next(beside, None)}
     return mixers
 
@@ -65,7 +66,8 @@ def recurrent_bytes(skeleton: Any, mixers: dict[int, Mixer]) -> RecurrentBytes:
             mixer(torch.empty(1, length, text.hidden_size, device="meta"), cache)
         work.append(_LIVE_TENSORS * largest.bytes)
     state = sum(state.nbytes for state in recurrent_states_of(cache.layers[layer]).values())
-    return RecurrentBytes(len(mixers) * state, work[0], work[1] // _LONG_TEXT)
+    least_work, long_work = work
+    return RecurrentBytes(len(mixers) * state, least_work, long_work // _LONG_TEXT)
 
 
 class _Largest(TorchFunctionMode):
@@ -78,6 +80,10 @@ class _Largest(TorchFunctionMode):
         if isinstance(result, torch.Tensor) and not isinstance(result, torch.nn.Parameter):
             self.bytes = max(self.bytes, result.nbytes)
         return result
+
+
+def _has_convolution(module: torch.nn.Module) -> bool:
+    return any(isinstance(part, torch.nn.Conv1d) for part in module.children())
 
 
 def _parent(path: str) -> str:

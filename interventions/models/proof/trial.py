@@ -149,9 +149,12 @@ class Comparisons:
         closing = Closing((1,), (1,), self._every_token)
         # This branch comes first, so that foreign columns lie between the others' first tokens and the rest.
         branch = State(stale.ids[:2] + (0,) * _OPENING)
-        scores = [self._score(state) for state in (branch, short, State(stale.ids), stale)]
+        other_probe = stale.prefix(stale.spliced_length).then((0,))
+        scores = [self._score(state) for state in (branch, short, State(stale.ids), other_probe, stale)]
         generations = [Generate(state, _DECODED, (), closing) for state in (short, stale)]
-        _, within, past, spliced, after_short, after_stale = self._run(architecture, [*scores, *generations])
+        _, within, past, _, packed, after_short, after_stale = self._run(architecture, [*scores, *generations])
+        # Alone, its passes take the model's own causal mask.
+        [alone] = self._run(architecture, [self._score(stale)])
 
         expected_short = self.reference.plain(short.ids + after_short.ids + closing.forced)[_SHORT - 1 :]
         expected = self.reference.spliced(stale.then(after_stale.ids + closing.forced))[_TURN - 1 :]
@@ -161,7 +164,7 @@ class Comparisons:
         gaps = {
             "short_text": Gap(_gap(within, self._plain[_SHORT - 1]), "a short text in a packed pass"),
             "past_windows": Gap(_gap(past, self._plain[-1]), "a text longer than its attention windows"),
-            "splice": Gap(_gap(spliced, expected[0]), "a spliced span"),
+            "splice": Gap(max(_gap(packed, expected[0]), _gap(alone, expected[0])), "a spliced span"),
             "decoding": Gap(decoding, "decoding in a batch"),
         }
         if self.is_hybrid:
