@@ -74,7 +74,7 @@ def of_an_agent(model, run):
         replaced.refresh(positions=last),
         replaced.mix(0.5, positions=last),
         replaced.steer({1: torch.ones(2, 8)}, positions=[-3, -9]),
-        replaced.patch(3, start, layers=[1, 2], heads=0),
+        replaced.patch(3, model.conversation(tool_chat("Chad", 99)), layers=[1, 2], heads=0),
         served.then(["The first."]).serve([*cached[:1], "No.", "Why?"], "llama.cpp:4").then(["Yes."]),
     ]
     numbers = {
