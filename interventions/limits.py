@@ -146,7 +146,9 @@ def _decode_bytes(model: Architecture, dtype: str, step: Decode) -> int:
     length = max(row["prefix_length"] for row in rows) + max(row["max_steps"] for row in rows)
     total = len(rows) * _decoded_row_bytes(model, dtype, length)
     if drafted := min(len(step["spare"]), step["pass_tokens"]):
-        total += _pass_bytes(model, dtype, drafted, length, drafted) + _scan_bytes(model, 1, drafted)
+        # A pass that verifies drafts holds no more of the cache than decoding all the rows does.
+        verifying = _pass_bytes(model, dtype, drafted, length, drafted) - length * _token_kv_bytes(model, dtype)
+        total += verifying + _scan_bytes(model, 1, drafted)
     return total
 
 

@@ -259,8 +259,9 @@ class Plan:
 
     def _add_divergence(self, query: Divergence) -> Reader:
         index = len(self._divergences)
-        last = _with_logits(self._nodes(query.state)[-1])
+        # The reference is computed first, so that its slots are free again for the state's sources.
         reference_last = _with_logits(self._nodes(query.reference)[-1])
+        last = _with_logits(self._nodes(query.state)[-1])
         self._divergences.append((last, reference_last))
         self._readouts.distributions.update((last, reference_last))
         return lambda output: output["divergences"][index]

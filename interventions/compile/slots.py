@@ -10,6 +10,9 @@ from typing import Any
 
 from kvsplice.interventions.job import NO_SLOT, Step
 
+# From so many tokens, a second copy of them would decide how long a conversation fits in memory.
+_LONG_SPAN = 1024
+
 
 def assign_slots(steps: Sequence[Step]) -> int:
     """The size of the bank of K/V. A token that no later step reads gets `NO_SLOT`."""
@@ -52,6 +55,13 @@ def _renumber(steps: Sequence[Any], read_fields: tuple[str, ...], written_fields
     free: list[int] = []
     size = 0
     for index, step in enumerate(steps):
+        handed_on = set()
+        if "reads" in read_fields and step["op"] == "overwrite" and len(step["reads"]) >= _LONG_SPAN:
+            # A source that nothing reads again hands its own slot to the token that it overwrites.
+            for source, target in zip(step["reads"], step["writes"], strict=True):
+                if last_read[source] == index and source not in handed_on and target in last_read:
+                    slots[target] = slots[source]
+                    handed_on.add(source)
         for serial in serials_in(step, written_fields):
             if serial in last_read and serial not in slots:
                 slots[serial] = free.pop() if free else size
@@ -60,5 +70,5 @@ def _renumber(steps: Sequence[Any], read_fields: tuple[str, ...], written_fields
         assert read.keys() <= slots.keys(), "a step reads what no earlier step has written"
         for field in {*read_fields, *written_fields} & step.keys():
             step[field] = [slots.get(serial, NO_SLOT) for serial in step[field]]
-        free += [slots.pop(serial) for serial in read if last_read[serial] == index]
+        free += [slots.pop(serial) for serial in read if last_read[serial] == index and serial not in handed_on]
     return size

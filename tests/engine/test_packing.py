@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from kvsplice.interventions.compile.plan import Plan
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
 from kvsplice.interventions.queries import Generate
@@ -195,3 +196,14 @@ def test_random_states_match_the_oracle_under_any_limits(bench, family, options)
         assert [(scores, text.ids) for scores, text in zip(answers[::2], answers[1::2], strict=True)] == expected
 
     check()
+
+
+@pytest.mark.parametrize("targets", [1, 2])
+def test_a_long_span_takes_over_the_slots_of_a_source_that_is_done_with(bench, targets):
+    model = bench(max_position_embeddings=2048)
+    reply = tuple(10 + index * index % 47 for index in range(1100))
+    openings = [(6, 7), (8, 9, 6)][:targets]
+    queries = [model.score(with_stale_reply(opening, (5,), reply).then((4,))) for opening in openings]
+    assert Plan(model.architecture, queries).job(model.backend.limits)["slots"] < targets * len(reply) + 10
+    expected = [model.expected(model.oracle.cell(opening, (5,), reply, (4,))) for opening in openings]
+    assert model.engine().run(queries) == list(map(close, expected))
