@@ -47,8 +47,9 @@ def upgraded_header(file: str, header: Json, read_rows: ReadRows) -> Json:
 
 def _implied_requests(read_rows: ReadRows) -> list[Json]:
     """Where a manifest does not say what an audit was asked, each of its cases is held to every policy there."""
-    cases = [str(row["case"]) for row in read_rows("audit_cases.jsonl")]
-    policies = list(dict.fromkeys(row["policy"] for row in read_rows("audit.jsonl")))
+    # A damaged row is reported when its own file is read.
+    cases = [str(row.get("case")) for row in read_rows("audit_cases.jsonl")]
+    policies = list(dict.fromkeys(str(row.get("policy")) for row in read_rows("audit.jsonl")))
     return [{"cases": cases, "policies": policies}] if cases else []
 
 
