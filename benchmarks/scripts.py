@@ -26,7 +26,8 @@ from benchmarks.plain import Layers, Plain, layers_of, parting_margin
 from benchmarks.task import Gaps
 from kvsplice.audit.logs.case_file import DEFAULT_TURNS, cases_from
 from kvsplice.audit.logs.entries import LogEntry
-from kvsplice.conversation.policies import RECOMPUTE, serve
+from kvsplice.policies.names import RECOMPUTE
+from kvsplice.policies.serving import serve
 from kvsplice.store.manifest import SweepRecord
 from kvsplice.study.rows import Run
 from kvsplice.study.task import Experiment

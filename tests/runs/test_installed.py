@@ -26,9 +26,9 @@ def test_the_command_runs_outside_the_checkout(tiny, tmp_path, install):
     (packages,) = tmp_path.glob("environment/lib/*/site-packages")
     assert [path.name for path in packages.iterdir() if path.is_dir() and not path.suffix] == ["kvsplice"]
     for data in (
-        "kvsplice/transcripts/examples.jsonl",
-        "kvsplice/views/report/scripts/router.js",
-        "kvsplice/views/report/vendor/plot.min.js",
+        "kvsplice/audit/suite/scenarios.toml",
+        "kvsplice/report/scripts/router.js",
+        "kvsplice/report/vendor/plot.min.js",
         "kvsplice/beds/data/starter.toml",
     ):
         assert (packages / data).is_file()
