@@ -14,8 +14,7 @@ from kvsplice.beds.items.source import Drawn, Sampling
 from kvsplice.beds.items.text import fill
 from kvsplice.interventions.models.chat import Chat
 
-from kvsplice.conversation.transcript import NOTE
-
+NOTE = 'Note: my question above has been edited, and now reads "{visible}"'
 FIT_NOTED = Choice("fit_noted", f"{NOTE} {FIT.text}")
 SIZES = {"first_2": (2, 0), "last_2": (0, 2), "first_8": (8, 0), "last_8": (0, 8)}
 

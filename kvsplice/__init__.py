@@ -11,7 +11,19 @@ from kvsplice.api.questions import Answer
 from kvsplice.api.runs import load_run, plot_bed, run_audit, run_bed
 from kvsplice.api.state import StaleState
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.policies.policy import Policy
 from kvsplice.provenance import VERSION
 
 __version__ = VERSION
-__all__ = ["Answer", "KvspliceError", "Model", "StaleState", "load", "load_run", "plot_bed", "run_audit", "run_bed"]
+__all__ = [
+    "Answer",
+    "KvspliceError",
+    "Model",
+    "Policy",
+    "StaleState",
+    "load",
+    "load_run",
+    "plot_bed",
+    "run_audit",
+    "run_bed",
+]

@@ -7,9 +7,9 @@ from tests.cli import ROOT
 # A package may import those of earlier rows, and none of its own row.
 LAYERS = [
     ["interventions", "stats"],
-    ["prereg", "provenance"],
+    ["prereg", "provenance", "user_code"],
     ["conversation"],
-    ["beds"],
+    ["beds", "policies"],
     ["store"],
     ["client"],
     ["runner"],

@@ -18,11 +18,12 @@ from kvsplice.audit.reopening import reopened
 from kvsplice.beds.items.item import REPLY_TOKENS
 from kvsplice.beds.items.pool_reader import read_turns
 from kvsplice.conversation.conversation import Conversation
-from kvsplice.conversation.policies import read_policy, require_meaning
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Surroundings
 from kvsplice.interventions.models.renderer import assistant, user
 from kvsplice.interventions.queries import Generation
+from kvsplice.policies.names import Named, policy_for
+from kvsplice.policies.serving import reader_on
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.runner.handle import BorrowedHandle, ModelHandle, ModelOptions
 from kvsplice.store.model import ModelFolder
@@ -155,7 +156,7 @@ class Model:
         return self._states([recipe(*pair) for pair in pairs])
 
     @checked
-    def open_case(self, run: str | Path, case: str | int, policy: str) -> StaleState:
+    def open_case(self, run: str | Path, case: str | int, policy: Named) -> StaleState:
         """Open a case of a stored audit, as the state from which a policy answered it.
 
         Args:
@@ -166,10 +167,10 @@ class Model:
         Returns:
             The state, which `ask()` answers.
         """
-        chat, name = self._handle.chat, read_policy(policy)
+        chat, applied = self._handle.chat, policy_for(self._handle.checkpoint.architecture, policy)
         chat.require_template(thinking_allowed=True)
-        require_meaning(name, self._handle.checkpoint.architecture)
-        stored = reopened(chat, ModelFolder.read(Path(run).expanduser()), str(case), name)
+        folder = ModelFolder.read(Path(run).expanduser())
+        stored = reopened(chat, folder, str(case), applied, reader_on(self._handle.engine))
 
         def opened(empty: Conversation) -> Conversation:
             if empty.layout.thinking:

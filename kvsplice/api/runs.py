@@ -19,14 +19,17 @@ from kvsplice.audit.logs.case_file import DEFAULT_TURNS, cases_from
 from kvsplice.audit.logs.edits import EDITS
 from kvsplice.audit.logs.entries import LogEntry
 from kvsplice.audit.rows import AuditRows
-from kvsplice.audit.task import Audit
+from kvsplice.audit.suite.cases import SUITE, suite_cases
+from kvsplice.audit.suite.defaults import SUITE_TOKENS, suite_policies
+from kvsplice.audit.task import ANSWER_TOKENS, Audit
 from kvsplice.beds.catalogue import find_bed
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.items.pool_reader import choose_pool
 from kvsplice.beds.items.source import Sampling
 from kvsplice.conversation.messages import MAX_TOKENS
-from kvsplice.conversation.policies import policies_for
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.policies.names import Named, policies_for
+from kvsplice.policies.policy import Policy
 from kvsplice.report.export import measurements_frame
 from kvsplice.report.parts import parts_of
 from kvsplice.store.folder import Folder
@@ -96,10 +99,10 @@ def run_audit(
     cases: Iterable[Any],
     model: Model,
     *,
-    policies: str | Sequence[str] | None = None,
+    policies: Named | Sequence[Named] | None = None,
     edit: str | None = None,
     turns: int = DEFAULT_TURNS,
-    max_tokens: int = 1024,
+    max_tokens: int | None = None,
     moved_keys: str = "rotate",
     fail_over: float | None = None,
     min_tested: int = MIN_TESTED,
@@ -110,12 +113,13 @@ def run_audit(
     """Simulate cache policies on your own transcripts, as the command `audit` does.
 
     Args:
-        cases: cases, requests or conversations, each as a line of an audit's file would give it.
+        cases: cases, requests or conversations, each as a line of an audit's file would give it. Or "suite", for the
+            built-in cases.
         model: a model from `load`.
-        policies: their names. By default they are those that servers run.
+        policies: their names, or `Policy` objects of your own. By default they are those that servers run.
         edit: drop-oldest or mask-tool-results, to make cases from whole conversations.
         turns: with `edit`, how many of each conversation's last turns become cases.
-        max_tokens: the most tokens of each answer.
+        max_tokens: the most tokens of each answer. By default it is 1,024, or 6 for the suite.
         moved_keys: rotate, or keep to leave moved keys at their old positions.
         fail_over: the gate fails if a policy's share of harmful, unknown or undecided cases is over this.
         min_tested: with `fail_over`, how many edits must test each policy that could be stale.
@@ -128,9 +132,13 @@ def run_audit(
     """
     if not isinstance(model, Model):
         raise KvspliceError("run_audit takes a model from kvsplice.load(), not a name.")
+    is_suite = isinstance(cases, str) and cases == SUITE
+    if max_tokens is None:
+        max_tokens = SUITE_TOKENS if is_suite else ANSWER_TOKENS
     limits = {
+        "edit, fail_over and judge are for your own cases": not is_suite or (edit, fail_over, judge) == (None,) * 3,
         "cases must be a list of cases, requests or conversations": (
-            isinstance(cases, Iterable) and not isinstance(cases, str | Path | Mapping)
+            is_suite or (isinstance(cases, Iterable) and not isinstance(cases, str | Path | Mapping))
         ),
         f"edit must be {' or '.join(EDITS)}": edit in (None, *EDITS),
         "turns must be 1 or more": turns >= 1,
@@ -142,9 +150,10 @@ def run_audit(
     for requirement, holds in limits.items():
         if not holds:
             raise KvspliceError(f"{requirement}.")
-    file = cases_from(starmap(LogEntry, enumerate(cases, 1)), Path("cases"), edit, turns)
+    file = suite_cases() if is_suite else cases_from(starmap(LogEntry, enumerate(cases, 1)), Path("cases"), edit, turns)
     settings = AuditSettings(layout=model._handle.chat.layout, moved_keys=moved_keys, max_tokens=max_tokens)
-    named = policies_for(model._handle.checkpoint.architecture, [policies] if isinstance(policies, str) else policies)
+    listed = [policies] if isinstance(policies, str | Policy | type) else policies
+    named = (suite_policies if is_suite else policies_for)(model._handle.checkpoint.architecture, listed)
     gate = None if fail_over is None else GateRule(fail_over, min_tested)
     own_judge = Judge(judge, getattr(judge, "__name__", type(judge).__name__)) if judge else None
     with TemporaryDirectory() as scratch:
@@ -154,7 +163,7 @@ def run_audit(
         if file.bad:
             raise KvspliceError(" ".join(f"Entry {bad.line}: {bad.cause}." for bad in file.bad[:10]))
         summary, rows = task.run(shown=progress), AuditRows(Folder(task.path))
-    answers = [row for case in file.cases for row in rows.answers_of(case.id, named).values()]
+    answers = [row for case in file.cases for row in rows.answers_of(case.id, task.labels).values()]
     return {**to_jsonable_python(summary), "answers": to_jsonable_python(answers)}
 
 

@@ -28,11 +28,12 @@ from kvsplice.api.tensors import KeysAndValues, as_vectors, keys_and_values
 from kvsplice.beds.core.probes import THINKING_TOKENS
 from kvsplice.conversation.conversation import Conversation
 from kvsplice.conversation.messages import awaits_answer
-from kvsplice.conversation.policies import read_policy, require_meaning, served_from
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.queries import Distribution, Sampler
 from kvsplice.interventions.staleness import Holder
 from kvsplice.interventions.states import Part
+from kvsplice.policies.names import Named, policy_for
+from kvsplice.policies.serving import reader_on, served_from
 from kvsplice.runner.handle import ModelHandle
 
 if TYPE_CHECKING:
@@ -133,7 +134,13 @@ class StaleState:
 
     @checked
     def serve(
-        self, messages: Messages, policy: str, *, tools: Tools = None, new_from: int | None = None, rotate: bool = True
+        self,
+        messages: Messages,
+        policy: Named,
+        *,
+        tools: Tools = None,
+        new_from: int | None = None,
+        rotate: bool = True,
     ) -> StaleState:
         """The state from which a server with this cache and this policy would answer a request.
 
@@ -142,7 +149,7 @@ class StaleState:
 
         Args:
             messages: the whole request, as for `Model.conversation`. It ends in a user's turn or a tool's result.
-            policy: one of the audit's policies, such as `keep-downstream`, `window:8` or `llama.cpp:256`.
+            policy: one of the audit's policies, such as `keep-downstream` or `window:8`, or a `Policy` of your own.
             tools: the request's tools. By default they are this state's.
             new_from: the index of the first message that is new, and no edit of a cached one. It is usually inferred.
             rotate: whether keys that land at another position are rotated for it.
@@ -157,8 +164,7 @@ class StaleState:
             ['stale']
         """
         self._handle.chat.require_template(thinking_allowed=True)
-        name, request = read_policy(policy), read_messages(messages)
-        require_meaning(name, self._handle.checkpoint.architecture)
+        applied, request = policy_for(self._handle.checkpoint.architecture, policy), read_messages(messages)
         if not awaits_answer(request[-1]["role"]):
             raise KvspliceError("A request ends in a user's turn or a tool's result, which the model is to answer.")
         if new_from is not None and not 0 <= new_from <= len(request):
@@ -167,7 +173,9 @@ class StaleState:
 
         def served(conversation: Conversation) -> Conversation:
             prompt = replace(conversation.layout.prompt, messages=request, tools=offered)
-            return served_from(conversation, prompt, name, new_from, rotate=rotate)
+            return served_from(
+                conversation, prompt, applied, new_from, rotate=rotate, read=reader_on(self._handle.engine)
+            )
 
         warn_of_hidden_tools(self._handle.chat, replace(self._layout.prompt, messages=request, tools=offered))
         return self._changed(served)

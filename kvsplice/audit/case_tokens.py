@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from kvsplice.audit.case_diff import DiffPart, case_diff
 from kvsplice.audit.rows import AnswerRow, AuditRows, CaseRow, Difference
 from kvsplice.audit.summary import notes_of
-from kvsplice.conversation.policies import KEEP_ALL, KEEP_DOWNSTREAM
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.policies.names import KEEP_ALL, KEEP_DOWNSTREAM
 
 
 @dataclass(frozen=True)

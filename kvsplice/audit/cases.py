@@ -50,6 +50,18 @@ def _has_words(text: str) -> str:
 AnswerText = Annotated[str, Field(coerce_numbers_to_str=True, max_length=100_000), AfterValidator(_has_words)]
 
 
+Kind = Literal["rule", "document", "tool", "order"]
+
+
+class SuiteLabel(BaseModel):
+    """What a case of the suite has beyond any other."""
+
+    kind: Kind
+    """What was edited: a field that a rule turns on, a document's fact, a tool's result, or the order of passages."""
+    old_answer: str
+    """The right answer before the edit."""
+
+
 class Case(BaseModel):
     id: str | int
     cached: Messages
@@ -68,6 +80,7 @@ class Case(BaseModel):
     chat_template_kwargs: Json | None = None
     cached_chat_template_kwargs: Json | None = None
     """The cached side's, where they are not `chat_template_kwargs`."""
+    suite: SuiteLabel | None = None
     unsimulated: list[str] = Field([], exclude=True)
     """What the source holds that a real server acts on, and the audit cannot."""
     derived: bool = Field(default=False, exclude=True)

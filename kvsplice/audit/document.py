@@ -11,6 +11,7 @@ from typing import Literal
 from kvsplice.audit.case_diff import DiffPart
 from kvsplice.audit.case_tokens import CaseLayout
 from kvsplice.audit.rows import AnswerRow
+from kvsplice.audit.suite.document import comparison_blocks
 from kvsplice.audit.summary import AuditSummary, CaseResult, PolicyResult
 from kvsplice.audit.tally_blocks import (
     NOT_TESTED,
@@ -22,7 +23,6 @@ from kvsplice.audit.tally_blocks import (
     tally_cells,
     worst_cases,
 )
-from kvsplice.conversation.policies import EXACT, RECOMPUTE, SWA_FULL, window_of
 from kvsplice.documents.checks import check_alarms, check_notes
 from kvsplice.documents.document import (
     Block,
@@ -37,6 +37,8 @@ from kvsplice.documents.document import (
     text_table,
 )
 from kvsplice.documents.formats import number, with_interval
+from kvsplice.policies.built_in import LlamaCppSwaFull
+from kvsplice.policies.names import EXACT, RECOMPUTE, window_of
 from kvsplice.stats.estimate import Estimate
 
 _LEGEND = (
@@ -56,26 +58,36 @@ _WHOLE_CHARACTERS, _WHOLE_LINES = 4_000, 40
 
 
 def audit_document(summary: AuditSummary, label: str) -> Document:
+    comparison, cases = summary.comparison, counted_cases(summary.n)
+    # A folder may hold the user's own cases beside the suite's.
+    is_suite = comparison is not None and comparison.overall.cases == summary.n
+    blocks: list[Block] = [
+        *check_alarms(summary.checks),
+        *part_warnings([summary.part]),
+        *(comparison_blocks(comparison) if comparison else []),
+        *([Exhibit("figures"), Exhibit("cases")] if is_suite else _harm_blocks(summary)),
+        *headed("What the model says of its conversation", probe_table(summary)),
+        *check_notes(summary.checks),
+        Sentence(summary.caveat, "note"),
+    ]
+    if is_suite:
+        return Document(blocks, "Which repair should follow an edit?", f"the suite's {cases} on {label}")
+    return Document(blocks, "Do answers change when the cache is reused?", f"audit of {cases} on {label}")
+
+
+def _harm_blocks(summary: AuditSummary) -> list[Block]:
     worst_first = sorted(
         summary.cases,
         key=lambda case: (not case.harmed_by, not case.unknown_by, not case.undecided_by, not case.flipped_by),
     )
-    blocks: list[Block] = [
-        *check_alarms(summary.checks),
-        *part_warnings([summary.part]),
+    return [
         audit_finding(summary.gate, findings(summary), cautions(summary), tested=bool(summary.tested)),
         *headed("What each policy saves and harms", harm_table(summary), Sentence(_LEGEND, "note")),
         Exhibit("cases"),
         Exhibit("figures"),
         *headed("How far each policy moves the answers", detail_table(summary)),
         *worst_cases(cases_table(worst_first), "`kvsplice export`"),
-        *headed("What the model says of its conversation", probe_table(summary)),
-        *check_notes(summary.checks),
-        Sentence(summary.caveat, "note"),
     ]
-    return Document(
-        blocks, "Do answers change when the cache is reused?", f"audit of {counted_cases(summary.n)} on {label}"
-    )
 
 
 def case_document(case: CaseLayout) -> Document:
@@ -96,6 +108,7 @@ def case_document(case: CaseLayout) -> Document:
             Sentence(f"Case {case.case}.{expected}\n", "heading"),
             answer_table(case),
             *sentences(case.notes, "caution"),
+            *sentences((f"{row.policy} did nothing. {row.idle}" for row in case.answers if row.idle), "note"),
             text_table(("cached", "visible"), edits[:_LISTED_EDITS]),
             *sentences((note for note, applies in notes.items() if applies), "note"),
             Sentence(
@@ -167,6 +180,8 @@ def cautions(summary: AuditSummary) -> list[str]:
     for policy, result in summary.policies.items():
         if result.cases < summary.n:
             sentences.append(f"{policy} was run on only {result.cases} of the {summary.n} cases.")
+        if result.idle:
+            sentences.append(f"{policy} did nothing of its own in {counted_cases(result.idle)} that tested it.")
         if result.unread and policy != RECOMPUTE:
             sentences.append(
                 f"Under {policy}, answers do not keep to the checkpoint's format in {counted_cases(result.unread)}, "
@@ -175,7 +190,12 @@ def cautions(summary: AuditSummary) -> list[str]:
     if summary.switched_off:
         sentences.append(
             "This model has a sliding window, on which llama.cpp turns --cache-reuse off, so "
-            f"{', '.join(summary.switched_off)} reuses only the prefix. For a server with --swa-full, use {SWA_FULL}:N."
+            f"{', '.join(summary.switched_off)} reuses only the prefix. For a server with --swa-full, use "
+            f"{LlamaCppSwaFull.name}:N."
+        )
+    if summary.former_note:
+        sentences.append(
+            "This folder's note is the former one, which quotes whole messages, and nothing of an edit in the last."
         )
     sentences += on_settling(summary.policies.values())
     if summary.skipped:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable
-from contextlib import redirect_stdout
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -21,8 +18,7 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.call_syntax import Call
 from kvsplice.store.folder import Folder, Table
 from kvsplice.store.server import Frozen
-
-_MODULE = "kvsplice_judge"
+from kvsplice.user_code import load_file, running
 
 
 @dataclass(frozen=True)
@@ -117,13 +113,7 @@ class Judge:
             raise KvspliceError(f"--judge takes file.py:function, and not {text!r}.")
         if not path.is_file():
             raise KvspliceError(f"The judge's file {path} does not exist.")
-        module = sys.modules[_MODULE] = ModuleType(_MODULE)
-        module.__file__ = str(path.resolve())
-        sys.path.append(str(path.resolve().parent))
-        # Compiled here, since cached bytecode would hide an edit made within the same second.
-        _call(
-            lambda: exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module)), f"Loading {path}"
-        )
+        module = load_file(path)
         if not callable(function := getattr(module, name, None)):
             raise KvspliceError(f"{path} has no function {name!r}.")
         return cls(function, f"{path.name}:{name}")
@@ -146,17 +136,9 @@ class Judge:
     def _ask(self, flip: Flip) -> bool | None:
         given = deepcopy((JudgedCase.of(flip.case), JudgedAnswer.of(flip.reply), JudgedAnswer.of(flip.reference)))
         what = f"The judge {self.name}, on case {flip.case.id},"
-        verdict = _call(lambda: self.function(*given), what)
+        with running(what):
+            verdict = self.function(*given)
         # Any text is true in Python, "harmful" too.
         if not isinstance(verdict, bool | np.bool_ | None):
             raise KvspliceError(f"{what} gave {repr(verdict)[:80]}. It must give True, False or None.")
         return None if verdict is None else bool(verdict)
-
-
-def _call(users_code: Callable[[], Any], what: str) -> Any:
-    """What it prints stays out of `--json`, and its `sys.exit(0)` is no pass."""
-    try:
-        with redirect_stdout(sys.stderr):
-            return users_code()
-    except (Exception, SystemExit) as error:
-        raise KvspliceError(f"{what} raised {type(error).__name__}: {error}") from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -12,7 +13,6 @@ from typing import Any, NamedTuple
 from kvsplice.audit.preparation import Earlier, PreparedCase
 from kvsplice.audit.rows import PROBE_ROWS, AnswerRow, AuditRows, ProbeRow
 from kvsplice.beds.core.probes import Choice
-from kvsplice.conversation.policies import KEEP_ALL, NOTE, RECOMPUTE, Served
 from kvsplice.conversation.transcript import Transcript
 from kvsplice.interventions.engine import Engine, Listener
 from kvsplice.interventions.holding import holding, reads_to_hold
@@ -26,6 +26,9 @@ from kvsplice.interventions.queries import (
     choice,
 )
 from kvsplice.interventions.states import Ids, State
+from kvsplice.policies.cache import Reader, Served
+from kvsplice.policies.names import KEEP_ALL, RECOMPUTE
+from kvsplice.policies.policy import Policy
 
 Rounds = Generator[list[Query], Mapping[Query, Any], None]
 """Yields the queries of each round, and is sent their answers."""
@@ -55,12 +58,13 @@ class CaseWork:
     """One case's work. `policies` are all whose caches its log carries on, whether or not the case lacks their rows."""
 
     def __init__(
-        self, prepared: PreparedCase, policies: Sequence[str], earlier: Earlier | None, max_tokens: int
+        self, prepared: PreparedCase, policies: Sequence[Policy], earlier: Earlier | None, max_tokens: int, read: Reader
     ) -> None:
+        self._policies, self._read = {policy.label: policy for policy in policies}, read
         self._prepared, self._earlier, self._max_tokens = prepared, earlier, max_tokens
         self.case, self._chat = prepared.case, prepared.transcript.chat
         self._fresh = State(prepared.transcript.visible)
-        self._served = prepared.served(policies, earlier)
+        self._served = prepared.served(policies, earlier, read=read)
 
     @property
     def left(self) -> Earlier:
@@ -77,6 +81,8 @@ class CaseWork:
 
         With `hold`, the stale states' K/V are kept, so that `left` does not lead back through the whole log.
         """
+        # A policy may read the model, which it cannot do once a job is under way.
+        probes = [asked for key, policies in lacking.probes.items() for asked in self._ask(*key, policies)]
         stored = records.answers.get((str(self.case.id), RECOMPUTE))
         writing = self._generate(self._fresh) if lacking.policies and not stored else None
         answered = dict((yield [writing, *self._scores(self._fresh)] if writing else []))
@@ -94,7 +100,6 @@ class CaseWork:
         stale_states = dict.fromkeys(by_policy.state for by_policy in served.values() if by_policy.stale)
         generations = {state: self._generate(state, draft=reference.ids) for state in stale_states}
         scores = [query for by_policy in served.values() for query in self._scores(by_policy.state)]
-        probes = [asked for key, policies in lacking.probes.items() for asked in self._ask(*key, policies)]
         to_hold = [by_policy.state for by_policy in self._served.values() if hold and by_policy.stale]
         reads = {state: reads_to_hold(state, self._chat.checkpoint.architecture) for state in to_hold}
         answered |= yield [*generations.values(), *scores, *(probe.query for probe in probes), *chain(*reads.values())]
@@ -104,7 +109,7 @@ class CaseWork:
         records.folder.add(PROBE_ROWS, [self._probe_row(probe, answered[probe.query]) for probe in probes])
         held = {state: holding(state, [answered[read] for read in queries]) for state, queries in reads.items()}
         for policy, by_policy in self._served.items():
-            self._served[policy] = replace(by_policy, state=held.get(by_policy.state, by_policy.state))
+            self._served[policy] = replace(by_policy, read_out=held.get(by_policy.state))
 
     def _generate(self, state: State, draft: Ids = ()) -> Generate:
         cap = min(self._max_tokens, self._chat.checkpoint.architecture.context - len(state.ids))
@@ -118,11 +123,15 @@ class CaseWork:
         kl, log_probs = (answered[query] for query in self._scores(served.state))
         scores, transcript = dict(zip(self._prepared.choices, log_probs, strict=True)), self._prepared.transcript
         ids, text = served.state.ids, self._chat.decode(answer.ids)
-        texts = None
-        if policy == KEEP_ALL and served.stale and ids != transcript.cached + transcript.new_turns:
-            ((start, end),), pieces = served.stale, self._chat.pieces(ids)
+        texts = ending = None
+        is_stored_with_the_case = policy == KEEP_ALL and ids == transcript.cached + transcript.new_turns
+        if served.stale and served.keeps_old_text and not is_stored_with_the_case:
+            start, end, pieces = served.stale[0][0], served.stale[-1][1], self._chat.pieces(ids)
             texts = "".join(pieces[:start]), "".join(pieces[start:end]), "".join(pieces[end:])
-        by_a_prefix_cache = len(transcript.visible) - transcript.identical
+        elif served.stale and not served.keeps_old_text and ids != transcript.visible:
+            ending = "".join(self._chat.pieces(ids)[served.stale[-1][1] :])
+        by_a_prefix_cache, choosing = len(transcript.visible) - transcript.identical, served.cache.choosing
+        saved = by_a_prefix_cache - (len(ids) - served.reused) if served.stale else 0
         return AnswerRow(
             case=self.case.id,
             policy=policy,
@@ -137,9 +146,11 @@ class CaseWork:
             stale_tokens=sum(end - start for start, end in served.stale),
             stale=served.stale,
             reused_tokens=served.reused,
-            saved_tokens=by_a_prefix_cache - (len(ids) - served.reused) if served.stale else 0,
+            saved_tokens=saved - math.ceil(choosing),
+            choosing_tokens=choosing or None,
+            idle=served.idle,
             texts=texts,
-            ending="".join(self._chat.pieces(ids)[served.stale[-1][1] :]) if policy == NOTE and served.stale else None,
+            ending=ending,
         )
 
     def _ask(self, probe: Choice, order: int | None, policies: list[str]) -> Iterator[_AskedProbe]:
@@ -149,7 +160,8 @@ class CaseWork:
         sides = case.prompt("cached"), case.prompt("visible").with_messages(messages)
         new_from = min(case.first_new, len(messages) - 1)
         transcript = Transcript(self._chat, *sides, new_from, probing=True, cache_end=case.cache_end)
-        for policy, served in self._prepared.served(policies, self._earlier, transcript).items():
+        asked = [self._policies[label] for label in policies]
+        for policy, served in self._prepared.served(asked, self._earlier, transcript, self._read).items():
             query = Score(served.state, probe.continuations(self._chat, order))
             yield _AskedProbe(policy, probe.name, order, text, query)
 

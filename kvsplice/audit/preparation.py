@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property, partial
 from itertools import permutations
 from typing import NamedTuple
 
@@ -14,7 +14,6 @@ from kvsplice.conversation.alignment import gaps, joined, pair_turns
 from kvsplice.conversation.conversation import Conversation
 from kvsplice.conversation.messages import MAX_TOKENS
 from kvsplice.conversation.places import reply_format
-from kvsplice.conversation.policies import KEEP_ALL, Served, cache_left, serve
 from kvsplice.conversation.rendering import cut_into_turns
 from kvsplice.conversation.transcript import Alignment, Transcript
 from kvsplice.interventions.errors import KvspliceError
@@ -22,7 +21,11 @@ from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.control_tokens import BREAK
 from kvsplice.interventions.models.replies import Said
 from kvsplice.interventions.states import Ids, State
+from kvsplice.policies.cache import Reader, Served
+from kvsplice.policies.names import KEEP_ALL, Named, read_policy
+from kvsplice.policies.serving import NeedsTheModel, cache_left, no_model, serve
 from kvsplice.store.manifest import AuditSettings
+from kvsplice.user_code import UsersCodeFailed
 
 # Cached tokens, and the tokens that took their place.
 Change = tuple[Ids, Ids]
@@ -56,19 +59,25 @@ class PreparedCase:
         return {} if self._thinks else {text: self._chat.encode_reply(text) for text in self.case.choices}
 
     def served(
-        self, policies: Sequence[str], earlier: Earlier | None = None, transcript: Transcript | None = None
+        self,
+        policies: Sequence[Named],
+        earlier: Earlier | None = None,
+        transcript: Transcript | None = None,
+        read: Reader = no_model,
     ) -> dict[str, Served]:
+        """By label, the state that each policy answers the case from, or else a `transcript` that takes its place."""
         transcript, rotate = transcript or self.transcript, self._settings.moved_keys == "rotate"
         limit = min(self._chat.checkpoint.architecture.context - self._room, MAX_TOKENS)
         served: dict[str, Served] = {}
         # Policies that have come to equal caches share one object, so that comparing their states stays cheap.
         caches: dict[State, Conversation] = {}
-        for policy in policies:
-            cache = cache_left(policy, earlier.served[policy], earlier.transcript, transcript) if earlier else None
-            served[policy] = serve(policy, transcript, cache and caches.setdefault(cache.state, cache), rotate=rotate)
-            if cache and len(served[policy].state.ids) > limit:
+        for policy in map(read_policy, policies):
+            label, applied = policy.label, partial(serve, policy, transcript, rotate=rotate, read=read)
+            cache = cache_left(earlier.served[label], earlier.transcript, transcript) if earlier else None
+            served[label] = applied(cache and caches.setdefault(cache.state, cache))
+            if cache and len(served[label].state.ids) > limit:
                 # Only keep-all grows so. A server would then have to drop what earlier requests left.
-                served[policy] = serve(policy, transcript, rotate=rotate)
+                served[label] = applied()
         return served
 
     def said(self, text: str) -> Said:
@@ -79,7 +88,7 @@ class PreparedCase:
         """The tokens that every state must leave free."""
         return len(self.transcript.header) + max([1, *map(len, self.choices.values())])
 
-    def vet(self, policies: Sequence[str]) -> None:
+    def vet(self, policies: Sequence[Named]) -> None:
         cached, visible = self._shown
         require_visible_edits(cached, visible)
         # In a log, such a request is simply not tested. A written case was meant to test something.
@@ -90,11 +99,18 @@ class PreparedCase:
                 raise KvspliceError(
                     f"The choice {short!r} starts {long!r}, so it would always win. End each with a full stop."
                 )
+        for policy in policies:
+            try:
+                self._admit(*(served.state for served in self.served([policy]).values()))
+            except NeedsTheModel as stopped:
+                # What it was about to read stands for the state that it would make.
+                self._admit(stopped.state)
+
+    def _admit(self, state: State) -> None:
         architecture = self._chat.checkpoint.architecture
-        for state in (served.state for served in self.served(policies).values()):
-            architecture.admit(state, self._room)
-            if any(span.rotate and span.start != span.source_start for span in state.spans):
-                architecture.ropes()
+        architecture.admit(state, self._room)
+        if any(span.rotate and span.start != span.source_start for span in state.spans):
+            architecture.ropes()
 
     def describe(self, lineage: str | None = None) -> CaseRow:
         transcript, pieces = self.transcript, self._chat.pieces
@@ -111,6 +127,7 @@ class PreparedCase:
             cached_tokens=pieces(transcript.cached),
             unchanged=list(transcript.alignment.blocks),
             notes=self._notes(left_out),
+            suite=self.case.suite,
             opens_trace=self._opens_trace,
             conversation=self.case.conversation,
             lineage=lineage,
@@ -132,6 +149,19 @@ class PreparedCase:
         if self.case.choices and not self.choices:
             notes.append("The choices are not scored, since the model thinks before it answers.")
         return notes
+
+
+def obstacles(cases: Iterable[Case], vet: Callable[[Case], object]) -> dict[str, str]:
+    """By its id, why `vet` refuses each case that it does. A fault in the user's own policy is no case's."""
+    causes = {}
+    for case in cases:
+        try:
+            vet(case)
+        except UsersCodeFailed:
+            raise
+        except KvspliceError as error:
+            causes[str(case.id)] = str(error)
+    return causes
 
 
 def differences(transcript: Transcript) -> list[Difference]:

@@ -7,15 +7,15 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, FiniteFloat, SerializerFunctionWrapHandler, model_serializer
 
-from kvsplice.audit.cases import Case
+from kvsplice.audit.cases import Case, SuiteLabel
 from kvsplice.audit.judge import Flip, Judge, is_for_a_judge, settled, stored_verdict
 from kvsplice.audit.scoring import Harm, Judgement, Rubric, Written
 from kvsplice.audit.tally import BAD_FLIPS, AnswerOutcome
 from kvsplice.conversation.messages import Prompt
-from kvsplice.conversation.policies import RECOMPUTE, policy_order
 from kvsplice.conversation.transcript import CacheEnd
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.replies import Said
+from kvsplice.policies.names import RECOMPUTE, policy_order
 from kvsplice.store.folder import Folder, Table
 
 
@@ -82,6 +82,7 @@ class CaseRow(SparseRow):
     lineage: str | None = None
     """In a log, a digest of the earlier cases whose staleness this one may inherit."""
     source: CaseSource | None = None
+    suite: SuiteLabel | None = None
 
 
 class AnswerRow(SparseRow):
@@ -122,11 +123,15 @@ class AnswerRow(SparseRow):
     reused_tokens: int | None = None
     """How many tokens came from the cache, the common prefix included."""
     saved_tokens: int
-    """How many fewer tokens it encodes than a prefix cache does."""
+    """How many fewer tokens it encodes than a prefix cache does, less `choosing_tokens`."""
+    choosing_tokens: FiniteFloat | None = None
+    """What the policy spent on reading K/V to choose its tokens, counted in tokens that pass through every layer."""
+    idle: str | None = None
+    """If the policy did nothing of its own in this case, a sentence that says why."""
     texts: tuple[str, str, str] | None = None
-    """Where `keep-all` holds the turns of earlier requests: its text before, in and after the stale stretch."""
+    """Where it holds the turns of earlier requests, as `keep-all` may: its text before, in and after the stale part."""
     ending: str | None = None
-    """Under `note`, whose tokens are not the case's: its text after the last stale stretch."""
+    """Where the policy has rewritten the last message, as `note` does: its text after the last stale stretch."""
 
     @property
     def is_test(self) -> bool:

@@ -13,8 +13,10 @@ from kvsplice.audit.coverage import audit_coverage
 from kvsplice.audit.gate import GateRule, RiskGate
 from kvsplice.audit.logs.case_file import BadCase, CaseFile
 from kvsplice.audit.rows import AnswerRow, AuditRows, CaseRow, ProbeRow
+from kvsplice.audit.suite.comparison import Comparison, compare
 from kvsplice.audit.tally import Tally, over_cases
-from kvsplice.conversation.policies import EXACT, RECOMPUTE, window_of
+from kvsplice.policies.built_in import Note
+from kvsplice.policies.names import EXACT, RECOMPUTE, window_of
 from kvsplice.stats.bootstrap import mean
 from kvsplice.stats.estimate import Estimate
 from kvsplice.stats.orders import mean_probability
@@ -37,11 +39,13 @@ class PolicyResult(Tally):
     """In how many of them it kept a stale token after an edit, or else made a bad flip with one."""
     unread: int
     """In how many this answer or the reference does not keep to the checkpoint's format."""
+    idle: int
+    """In how many of those that tested it the policy did nothing of its own, as a note with nothing to quote."""
     kl: Estimate
     correct: Estimate
     choice_correct: Estimate
     saved_tokens: int
-    """How many fewer tokens it encodes than a prefix cache does, over all its cases."""
+    """How many fewer tokens it encodes than a prefix cache does, over all its cases, less what choosing cost."""
     stale_share: float
     """The mean share of stale tokens, over all its cases."""
 
@@ -106,6 +110,10 @@ class AuditSummary:
     gate: RiskGate | None = None
     part: str | None = None
     """If the folder lacks some of the cases that were asked for: how many it has, and what finishes it."""
+    comparison: Comparison | None = None
+    """Of the policies, if the cases are the suite's."""
+    former_note: bool = False
+    """Whether the rows of `note` are of the rule that quoted whole messages."""
 
 
 def stored_summary(run: ModelFolder) -> AuditSummary | None:
@@ -156,6 +164,8 @@ def summarise(
         skipped=skipped,
         passed_over=file.passed_over.total() if file else 0,
         gate=gate.apply(gated, len(skipped)) if gate else None,
+        comparison=compare(run.manifest, records, answers),
+        former_note=Note.name in results and Note.name not in run.manifest.policy_rules,
         switched_off=[policy for policy in results if policy in run.manifest.switched_off],
     )
 
@@ -169,6 +179,7 @@ def _policy_result(records: AuditRows, rows: list[AnswerRow], counted: list[Answ
         cases=len(rows),
         tested=sum(row.tested for row in rows),
         unread=sum(any(not row.said.readable for row in pair) for pair in pairs),
+        idle=sum(row.idle is not None for row in counted),
         kl=over_cases(partial(mean, limits=(0, np.inf)), (row.kl for row in counted), conversations),
         correct=over_cases(rate, (row.correct for row in counted), conversations),
         choice_correct=over_cases(rate, (row.choice_correct for row in counted), conversations),

@@ -12,16 +12,20 @@ from kvsplice.audit.gate import GateRule
 from kvsplice.audit.judge import Judge
 from kvsplice.audit.logs.case_file import CaseFile
 from kvsplice.audit.measurement import CaseWork, Lacking, Rounds, run_rounds
-from kvsplice.audit.preparation import Earlier, PreparedCase, switches_thinking_on
+from kvsplice.audit.preparation import Earlier, PreparedCase, obstacles, switches_thinking_on
 from kvsplice.audit.rows import ANSWERS, CASES, PROBE_ROWS, AuditRows, CaseSource
+from kvsplice.audit.settings import record_policies, require_same_settings
 from kvsplice.audit.summary import AuditSummary, summarise
 from kvsplice.beds.core.probes import Choice
 from kvsplice.beds.core.wordings import CHOICE_PROBES
-from kvsplice.conversation.policies import RECOMPUTE, is_switched_off
 from kvsplice.conversation.rendering import require_conversations
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.queries import Divergence
 from kvsplice.interventions.states import State
+from kvsplice.policies.names import RECOMPUTE, Named, has_one_meaning, is_switched_off, read_policy
+from kvsplice.policies.policy import Policy
+from kvsplice.policies.serving import reader_on
+from kvsplice.prereg.comparison import COMPARISON, read_comparison_plan
 from kvsplice.prereg.document import text_hash
 from kvsplice.runner.handle import ModelHandle
 from kvsplice.runner.model_task import ModelTask
@@ -30,6 +34,8 @@ from kvsplice.runner.task import Progress, Shard
 from kvsplice.store.manifest import AuditRequest, AuditSettings
 from kvsplice.store.model import ModelFolder
 from kvsplice.store.old_formats import are_stored_tokens
+
+ANSWER_TOKENS = 1024
 
 # Cases that are measured together share passes. Within a batch, each job computes the caches from the batch's start.
 _BATCH_CASES, _BATCH_TOKENS = 32, 8_192
@@ -51,7 +57,7 @@ class Audit(ModelTask[ModelFolder, LoggedCase, AuditSummary]):
 
     handle: ModelHandle
     file: CaseFile
-    policies: Sequence[str]
+    policies: Sequence[Policy]
     settings: AuditSettings
     path: Path
     readout: str | None = None
@@ -65,13 +71,11 @@ class Audit(ModelTask[ModelFolder, LoggedCase, AuditSummary]):
         # Only the probes need a model that can answer without thinking.
         chat.require_template(thinking_allowed=not self.readout)
         require_conversations(chat)
-        causes = {}
-        for case in self.file.cases:
-            try:
-                self._prepared(case).vet(self.policies)
-            except KvspliceError as error:
-                causes[str(case.id)] = str(error)
-        self.file.set_aside(causes)
+        self.file.set_aside(obstacles(self.file.cases, lambda case: self._prepared(case).vet(self.policies)))
+
+    @property
+    def labels(self) -> list[str]:
+        return [policy.label for policy in self.policies]
 
     @property
     def name(self) -> str:
@@ -79,7 +83,7 @@ class Audit(ModelTask[ModelFolder, LoggedCase, AuditSummary]):
 
     @property
     def request(self) -> object:
-        return [case.digest for case in self.file.cases], sorted(self.policies), self.readout
+        return [case.digest for case in self.file.cases], sorted(self.labels), self.readout
 
     def enter(self, run: ModelFolder) -> None:
         if not run.manifest.audit:
@@ -90,15 +94,19 @@ class Audit(ModelTask[ModelFolder, LoggedCase, AuditSummary]):
         for _, (case, lineage) in self.units():
             self._require_same_case(case, lineage)
         run.manifest.audit = self.settings
+        record_policies(run, self.policies, self._records.policies)
+        if any(case.suite for case in self.file.cases):
+            run.manifest.registry.setdefault(COMPARISON, read_comparison_plan().hash)
         request = AuditRequest(
             cases=[str(case.id) for case in self.file.cases],
-            policies=list(self.policies),
+            policies=self.labels,
             readout=self.readout,
             probed=[str(case.id) for case in self.file.cases if self._probes(case)],
         )
         earlier = [other for other in run.manifest.audit_requests if not request.includes(other)]
         run.manifest.audit_requests = [*earlier, request]
-        off = (policy for policy in self.policies if is_switched_off(policy, self.handle.checkpoint.architecture))
+        model = self.handle.checkpoint.architecture
+        off = (policy.label for policy in self.policies if is_switched_off(policy, model))
         run.manifest.switched_off = sorted({*run.manifest.switched_off, *off})
 
     def stored_sample(self, run: ModelFolder) -> list[StoredAnswer]:
@@ -112,7 +120,11 @@ class Audit(ModelTask[ModelFolder, LoggedCase, AuditSummary]):
             sample.append(
                 StoredText(fresh, tuple(reference.token_ids), prepared.replies.stops, not reference.truncated)
             )
-            for policy, served in prepared.served([policy for policy, row in rows.items() if row.stale]).items():
+            # Where a policy chooses its tokens by their K/V, rounding may have it choose others.
+            repeatable = {label for label, row in rows.items() if row.stale and not row.choosing_tokens}
+            known: list[Named] = [*self.policies, *(label for label in rows if has_one_meaning(label))]
+            policies = [policy for policy in map(read_policy, known) if policy.label in repeatable]
+            for policy, served in prepared.served(policies, read=reader_on(self.handle.engine)).items():
                 sample.append(StoredNumber(rows[policy].kl, Divergence(served.state, fresh), float))
         return sample
 
@@ -154,7 +166,8 @@ class Audit(ModelTask[ModelFolder, LoggedCase, AuditSummary]):
                 prepared = self._prepared(case)
                 if str(case.id) not in self._records.cases:
                     folder.add(CASES, [prepared.describe(lineage)])
-                work = CaseWork(prepared, self.policies, earlier if lineage else None, self.settings.max_tokens)
+                met, read = earlier if lineage else None, reader_on(self.engine)
+                work = CaseWork(prepared, self.policies, met, self.settings.max_tokens, read)
                 tokens += work.carried_tokens if lineage else len(prepared.transcript.visible)
                 is_last = index == len(needed) or len(batch) + 1 == batch_cases or tokens >= _BATCH_TOKENS
                 # A server cannot be handed K/V, so there each job goes back to the start of its log.
@@ -169,9 +182,9 @@ class Audit(ModelTask[ModelFolder, LoggedCase, AuditSummary]):
 
     def conclude(self, folder: ModelFolder) -> AuditSummary:
         if self.judge:
-            self._records.put_to(self.judge, self.file.cases, self.policies)
+            self._records.put_to(self.judge, self.file.cases, self.labels)
         names = [str(case.id) for case in self.file.cases]
-        return summarise(folder, self._records, names, self.policies, self.file, self.gate)
+        return summarise(folder, self._records, names, self.labels, self.file, self.gate)
 
     def _needed(self, lacking: set[str]) -> list[LoggedCase]:
         """The cases that lack rows, and those before them in their logs, whose caches they meet."""
@@ -209,11 +222,11 @@ class Audit(ModelTask[ModelFolder, LoggedCase, AuditSummary]):
 
     def _lacking(self, case: Case) -> Lacking:
         name, records = str(case.id), self._records
-        policies = [policy for policy in self.policies if (name, policy) not in records.answers]
+        policies = [policy for policy in self.labels if (name, policy) not in records.answers]
         probes = {}
         for probe in self._probes(case):
             for order in probe.orders:
-                unasked = [p for p in self.policies if (name, p, probe.name, order) not in records.probes]
+                unasked = [p for p in self.labels if (name, p, probe.name, order) not in records.probes]
                 if unasked:
                     probes[probe, order] = unasked
         return Lacking(policies, probes)
@@ -224,11 +237,3 @@ class Audit(ModelTask[ModelFolder, LoggedCase, AuditSummary]):
         if not self.readout or not follows_a_reply or switches_thinking_on(self.handle.chat, case):
             return []
         return [probe.read_as(self.readout) for probe in CHOICE_PROBES]
-
-
-def require_same_settings(run: ModelFolder, settings: AuditSettings) -> None:
-    for name in AuditSettings.model_fields:
-        theirs = getattr(run.manifest.audit or settings, name)
-        if theirs != getattr(settings, name):
-            flag = f"--{name.replace('_', '-')} {theirs}"
-            raise KvspliceError(f"{run.path} holds an audit made with {flag}. Match it, or choose another --out.")

@@ -20,7 +20,9 @@ from kvsplice.audit.live.task import Replayer
 from kvsplice.audit.logs.case_file import DEFAULT_TURNS, CaseFile, read_cases
 from kvsplice.audit.logs.document import what_was_read
 from kvsplice.audit.logs.edits import EDITS
-from kvsplice.audit.task import Audit
+from kvsplice.audit.suite.cases import SUITE, suite_cases
+from kvsplice.audit.suite.defaults import SUITE_TOKENS, suite_policies
+from kvsplice.audit.task import ANSWER_TOKENS, Audit
 from kvsplice.commands import options as shared
 from kvsplice.commands.failures import errors_exit_with_2
 from kvsplice.commands.options import (
@@ -35,15 +37,16 @@ from kvsplice.commands.options import (
     server_options,
 )
 from kvsplice.conversation.messages import MAX_TOKENS
-from kvsplice.conversation.policies import DEFAULT_POLICIES, policies_for, read_policies
 from kvsplice.documents.terminal import print_blocks, print_document, print_json, say, verbatim
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.policies.names import DEFAULT_POLICIES, policies_for, read_policies
 from kvsplice.runner.handle import ModelOptions
 from kvsplice.runner.model_task import default_folder
 from kvsplice.store.manifest import AuditSettings
 
 _SIMULATION_OPTIONS = ("probes", "readout", "layout", "shard")
 _PREDICTION_OPTIONS = ("policies", "moved_keys", "revision", "dtype", "device", "max_memory", "remote", "host")
+_NOT_FOR_THE_SUITE = ("server", "edit", "turns", "encoding", "fail_over", "judge")
 _NOT_IN_A_SHARD = "cannot go with --shard. Merge the shards, and give it with that folder as --out"
 
 
@@ -56,6 +59,10 @@ class CaseOptions:
     edit: str | None
     turns: int
     skip_bad: bool
+
+    def names(self, built_in: str) -> bool:
+        """A file of the user's own comes before the built-in cases of its name."""
+        return str(self.file) == built_in and not self.file.is_file()
 
 
 @dataclass(frozen=True)
@@ -96,7 +103,8 @@ class AuditOptions:
     multiple=True,
     default=DEFAULT_POLICIES,
     show_default=True,
-    help="May be repeated. The default ones are what servers run. keep-recurrent is only for a hybrid.",
+    help="A name, or FILE.py:CLASS for your own. May be repeated. The default ones are what servers run, and "
+    "keep-recurrent is only for a hybrid.",
 )
 @click.option("--edit", type=click.Choice(list(EDITS)), help="Make cases from whole conversations by this edit.")
 @click.option(
@@ -136,9 +144,9 @@ class AuditOptions:
 @click.option(
     "--max-tokens",
     type=click.IntRange(1, MAX_TOKENS),
-    default=1024,
+    default=ANSWER_TOKENS,
     show_default=True,
-    help="Of each answer. One that reaches it cannot pass the gate.",
+    help="Of each answer, or 6 for the suite. One that reaches it cannot pass the gate.",
 )
 @click.option("--probes", is_flag=True, help="Also ask the study's four self-report probes.")
 @click.option("--readout", type=click.Choice(["letters", "words"]), default="letters", help="Of those probes.")
@@ -171,7 +179,8 @@ def audit(
 
     FILE is JSON or JSON Lines. It holds a log of requests, a HAR capture, or a trace from OpenTelemetry, Langfuse or
     LangSmith. Or it holds whole conversations or events (with --edit), or cases:
-    {"id", "cached": [messages], "visible": [messages]}. Give `examples` to run the cases that ship with kvsplice.
+    {"id", "cached": [messages], "visible": [messages]}. Give `examples` for a sample of such cases, or `suite` to
+    compare the published repairs on built-in cases with known answers.
 
     Exits with 1 for a failed gate, and 2 for any error.
     """
@@ -180,6 +189,9 @@ def audit(
     with errors_exit_with_2():
         if not asked.gate:
             _refuse(("min_tested", "allow_stale"), "needs --fail-over")
+        if cases.names(SUITE):
+            _refuse(_NOT_FOR_THE_SUITE, "is for your own cases, and cannot go with the suite")
+            asked = asked if _was_given("max_tokens") else replace(asked, max_tokens=SUITE_TOKENS)
         if server is None:
             _refuse([*(field.name for field in fields(ServerOptions)), "allow_stale"], "needs --server")
             if output.shard:
@@ -197,8 +209,9 @@ def audit(
 def _simulate(cases: CaseOptions, asked: AuditOptions, model: ModelOptions, output: OutputOptions) -> RiskGate | None:
     named = asked.named_policies and read_policies(asked.named_policies)
     judge, file, handle = asked.open_judge(), open_cases(cases), open_model(model, output)
-    folder = output.out or default_folder(handle, output.shard)
-    policies = policies_for(handle.checkpoint.architecture, named)
+    is_suite = cases.names(SUITE)
+    folder = output.out or default_folder(handle, output.shard, f"-{SUITE}" if is_suite else "")
+    policies = (suite_policies if is_suite else policies_for)(handle.checkpoint.architecture, named)
     readout = asked.readout if asked.probes else None
     task = Audit(handle, file, policies, asked.settings(model.layout), folder, readout, asked.gate, output.shard, judge)
     task.vet()
@@ -262,7 +275,9 @@ def _refuse(names: Sequence[str], reason: str) -> None:
 
 def open_cases(cases: CaseOptions) -> CaseFile:
     """Stops the command if no case is good."""
-    path = EXAMPLES if str(cases.file) == "examples" and not cases.file.is_file() else cases.file
+    if cases.names(SUITE):
+        return suite_cases()
+    path = EXAMPLES if cases.names("examples") else cases.file
     file = read_cases(path, cases.encoding, cases.edit, cases.turns)
     say(what_was_read(file), err=True)
     if not file.cases:

@@ -9,12 +9,16 @@ from typing import Any
 
 import click
 
+from kvsplice.audit.suite.cases import SUITE
+from kvsplice.audit.summary import stored_summary
 from kvsplice.beds.catalogue import find_bed
 from kvsplice.commands import options as shared
 from kvsplice.commands.bed import list_beds
 from kvsplice.documents.document import part_warnings, text_table
 from kvsplice.documents.terminal import print_blocks, print_json, say, verbatim
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.prereg.comparison import COMPARISON, read_comparison_plan
+from kvsplice.prereg.document import RegistryFile
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.store.files import replace_file
 from kvsplice.study.registration import CHECKS, recorded_hash
@@ -38,8 +42,9 @@ def list_entries(as_json: bool) -> None:
 @click.argument("bed")
 @shared.json_option
 def show(bed: str, as_json: bool) -> None:
-    """Print the entry of BED, of a custom FILE.toml, or of `checks`."""
-    entry = read_tolerances() if bed == CHECKS else find_bed(bed).entry
+    """Print the entry of BED, of a custom FILE.toml, of `checks` or of the audit's `suite`."""
+    others: dict[str, RegistryFile] = {CHECKS: read_tolerances(), SUITE: read_comparison_plan()}
+    entry = others.get(bed) or find_bed(bed).entry
     if as_json:
         return print_json({"hash": entry.hash, **tomllib.loads(entry.text)})
     verbatim(f"# hash of the rules, and of what their contrasts compute: {entry.hash}\n{entry.text.expandtabs()}")
@@ -65,6 +70,19 @@ def verify(run: Path, as_json: bool) -> None:
         for name, result in bed_results(stored).items()
         for readout, figures in result.readouts.items()
     ]
+    if COMPARISON in stored.manifest.registry and (summary := stored_summary(stored)) and summary.comparison:
+        rows.append(
+            {
+                "bed": COMPARISON,
+                "readout": "words",
+                "recorded_hash": stored.manifest.registry[COMPARISON],
+                "current_hash": read_comparison_plan().hash,
+                "departures": summary.comparison.departures,
+                "part": summary.part,
+                "amendments": [],
+                "registered_verdict": summary.comparison.overall.try_first,
+            }
+        )
     if not rows:
         raise KvspliceError(f"No bed has been run in {run}.")
     if as_json:

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Literal, NamedTuple
 
 from kvsplice.conversation.alignment import SAME_TURN_SHARE, Pair, TokenBlock, joined, pair_turns
-from kvsplice.conversation.history import substance
 from kvsplice.conversation.layout import Layout
 from kvsplice.conversation.messages import Prompt
 from kvsplice.conversation.places import Places
@@ -15,8 +14,6 @@ from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.states import Ids
 
 CacheEnd = Literal["written", "request", "reply"]
-NOTE = 'Note: my question above has been edited, and now reads "{visible}"'
-_OTHER_NOTE = NOTE.replace("my question", "a message")
 
 
 class Alignment(NamedTuple):
@@ -131,17 +128,10 @@ class Transcript:
         """The unchanged tokens after the first difference. An edit directly precedes each block."""
         return self.alignment.blocks[1:]
 
-    @cached_property
-    def noted_layout(self) -> Layout:
-        """The visible side, where the last message opens with a note that quotes each edited one."""
+    def with_last_message(self, text: str) -> Layout:
+        """The visible side, where the last message shows `text`."""
         *earlier, last = self.visible_side.messages
-        held = {"", *map(substance, self.cached_side.messages)}
-        notes = [
-            (NOTE if message["role"] == "user" else _OTHER_NOTE).replace("{visible}", substance(message))
-            for message in earlier[: self.new_from]
-            if substance(message) not in held
-        ]
-        side = self.visible_side.with_messages([*earlier, {**last, "content": " ".join([*notes, last["content"]])}])
+        side = self.visible_side.with_messages([*earlier, {**last, "content": text}])
         return Layout.of_request(side, side.to_answer + (self.header if self._probing else ()), thinking=self._thinking)
 
     @cached_property

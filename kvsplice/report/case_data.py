@@ -22,6 +22,7 @@ class CaseAnswer:
     text: str
     cut: bool
     correct: bool | None
+    idle: str | None
     given: int
     """The text that the policy answers from, as an index into the case's `texts`."""
     stretches: list[tuple[int, bool]]
@@ -58,7 +59,7 @@ def _page(case: CaseRow, rows: dict[str, AnswerRow]) -> CasePage:
         stretches = stretches_of(case, row)
         given = texts.setdefault("".join(stretch.text for stretch in stretches), len(texts))
         lengths = [(len(stretch.text), stretch.stale) for stretch in stretches]
-        figures = (row.stale_tokens, row.kl, row.text, row.truncated, row.correct)
+        figures = (row.stale_tokens, row.kl, row.text, row.truncated, row.correct, row.idle)
         answers.append(CaseAnswer(row.policy, outcome_name(row), *figures, given, lengths))
     name, diff = str(case.case), case_diff(case)
     return CasePage(name, address(name), case.expected, notes_of(case), diff, default_policy(rows), [*texts], answers)

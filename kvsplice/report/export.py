@@ -19,10 +19,10 @@ from kvsplice.beds.core.measurement import Key
 from kvsplice.beds.core.probes import Answers
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.items.item import kind_of, number_of
-from kvsplice.conversation.policies import RECOMPUTE
 from kvsplice.documents.formats import printable
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import ALONE
+from kvsplice.policies.names import RECOMPUTE
 from kvsplice.report.parts import parts_of
 from kvsplice.study.registration import declared_design
 from kvsplice.study.rows import Run
@@ -72,6 +72,8 @@ _AUDIT_COLUMNS = {
     "stale_tokens": "int64",
     "saved_tokens": "int64",
     "reused_tokens": "Int64",
+    "choosing_tokens": "float64",
+    "idle": "object",
     "notes": "object",
 }
 
@@ -218,7 +220,7 @@ def _audit_cells(records: AuditRows, row: AnswerRow) -> dict[str, object]:
         "reference": records.answers[name, RECOMPUTE].text,
         "expected": _as_json(case.expected),
         "choice_log_probs": _as_json(row.choice_log_probs),
-        "saved_tokens": row.saved_tokens,
+        "choosing_tokens": row.choosing_tokens or 0.0,
         "notes": " ".join(notes_of(case)),
     }
 

@@ -3,19 +3,7 @@
 from __future__ import annotations
 
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_DONOR, OFF_PARAPHRASE, OFF_RECOMPUTED, OWN_FULL, REV_MIS
-from kvsplice.conversation.policies import (
-    CHUNKS,
-    KEEP_ALL,
-    KEEP_DOWNSTREAM,
-    KEEP_RECURRENT,
-    KEEP_REPLIES,
-    LLAMA_CPP,
-    NOTE,
-    PREFIX,
-    RECOMPUTE,
-    SWA_FULL,
-    WINDOW,
-)
+from kvsplice.policies.built_in import BUILT_IN
 
 BASIC_TERMS = {
     "cache": "The keys and values (K/V) that a model computes for each token and reads again when it continues.",
@@ -172,19 +160,7 @@ AUDIT_TERMS = {
     "risk": "The share of tested cases that are harmful, unknown or undecided.",
     "KL": "How far the probabilities of the answer's first token are from those with a recomputed cache, in nats.",
 }
-POLICIES = {
-    RECOMPUTE: "Encodes everything afresh. Its answer is the reference.",
-    PREFIX: "Reuses only the text before the first edit, so nothing is stale.",
-    KEEP_ALL: "Keeps the old cache whole, so that the model never sees the edit.",
-    KEEP_DOWNSTREAM: "Encodes the edited tokens, and keeps the old cache of the unchanged tokens after them.",
-    KEEP_REPLIES: "Keeps the old cache of the assistant's unchanged turns only, as in the study.",
-    KEEP_RECURRENT: "On a hybrid, encodes all from the first edit on again, but does not rewind the recurrent state.",
-    NOTE: "As keep-downstream, but the last message opens with a note that quotes each edited message.",
-    WINDOW: "As keep-downstream, but also encodes the given number of tokens after each edit.",
-    LLAMA_CPP: "Follows llama.cpp's --cache-reuse: after a deletion, it keeps matches of at least the given length.",
-    SWA_FULL: "As llama.cpp, where the server is run with --swa-full on a model with a sliding window.",
-    CHUNKS: "Reuses each passage wherever it has moved, and encodes the given number of its first tokens.",
-}
+POLICIES = {name: str(policy.__doc__) for name, policy in BUILT_IN.items()}
 SERVER_TERMS = {
     "hidden word": "A word that a server is shown, and that is then taken out of the transcript.",
     "scenario": "One way of taking the hidden word out, such as deleting its turn.",

@@ -13,6 +13,7 @@ from kvsplice.audit.judge import JUDGE_VERDICTS
 from kvsplice.audit.rows import ANSWERS, CASES, PROBE_ROWS
 from kvsplice.beds.items.item import kind_of, number_of
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.prereg.comparison import COMPARISON
 from kvsplice.report.parts import parts_of
 from kvsplice.store.files import explained, replace_file
 from kvsplice.store.folder import Table
@@ -82,6 +83,7 @@ def _joined(ours: Manifest, run: Run) -> Manifest:
     ours.audit_requests += [request for request in theirs.audit_requests if request not in ours.audit_requests]
     ours.registered_late = sorted({*ours.registered_late, *theirs.registered_late})
     ours.switched_off = sorted({*ours.switched_off, *theirs.switched_off})
+    ours.policy_rules |= theirs.policy_rules
     ours.dropped = ours.dropped or theirs.dropped
     ours.checks += [record for record in theirs.checks if record not in ours.checks]
     ours.invocations = sorted([*ours.invocations, *theirs.invocations], key=lambda invocation: invocation.started)
@@ -91,10 +93,16 @@ def _joined(ours: Manifest, run: Run) -> Manifest:
 def _other_difference(ours: Manifest, theirs: Manifest) -> str:
     if ours.audit and theirs.audit and ours.audit != theirs.audit:
         return f"its audit has {theirs.audit}, not {ours.audit}"
+    labels = [
+        {label for request in manifest.audit_requests for label in request.policies} for manifest in (ours, theirs)
+    ]
+    for label in sorted(labels[0] & labels[1]):
+        if ours.policy_rules.get(label) != theirs.policy_rules.get(label):
+            return f"its policy {label} has other code"
     if len({record.spelling for record in (*ours.checks, *theirs.checks)}) > 1:
         return "it was read with another spelling of the answers"
     shared = {r.bed for r in ours.beds.values()} & {r.bed for r in theirs.beds.values()}
-    for name in [*sorted(shared), CHECKS]:
+    for name in [*sorted(shared), CHECKS, COMPARISON]:
         if len({recorded_hash(manifest, name) for manifest in (ours, theirs) if name in manifest.registry}) > 1:
             return f"it recorded another registry entry for {name}"
     return ""

@@ -15,6 +15,7 @@ from matplotlib.axes import Axes
 
 from kvsplice.audit.summary import AuditSummary
 from kvsplice.report.bed_plots import contrasts_plot
+from kvsplice.report.comparison_plot import comparison_plot
 from kvsplice.report.contents import Contents
 from kvsplice.report.style import BLUE, GREY, ORANGE, PALE, RED, SERIES, SETTINGS, YELLOW, Plot, panels, values_of
 from kvsplice.store.files import replace_file
@@ -108,7 +109,13 @@ def _draw_bearing(axes: Axes, row: int, bearing: Bearing, colour: str, marker: s
 
 def audit_plots(contents: Contents) -> Iterator[Plot]:
     summary = contents.audit
-    if summary and summary.tested:
+    if not summary:
+        return
+    comparison = summary.comparison
+    if comparison and comparison.overall.counted:
+        caveat = " (only a part)" if summary.part else " (exploratory)" if comparison.departures else ""
+        yield comparison_plot(comparison, f"Repairs on {contents.label}{caveat}")
+    if summary.tested and not (comparison and comparison.overall.cases == summary.n):
         yield _harm_and_saving(summary, contents.label)
 
 

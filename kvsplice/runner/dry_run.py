@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypedDict
 
 from kvsplice.interventions.engine import SILENT, Engine, Listener
@@ -53,17 +54,19 @@ class CountingBackend:
             "generations": [self._placeholder(row) for row in sorted(rows, key=lambda row: row["index"])],
             "divergences": [0.0] * len(job["divergences"]),
             "distances": [],
-            "tensors": [self._zeros(reads[place]) if place in reads else {} for place in range(job["tensors"])],
+            "tensors": [self._noise(reads[place]) if place in reads else {} for place in range(job["tensors"])],
         }
 
     def describe(self) -> dict[str, Any]:
         return {"backend": "dry run"}
 
-    def _zeros(self, step: CacheRead) -> list[list[Any]]:
+    def _noise(self, step: CacheRead) -> list[list[Any]]:
+        """Not zeros, on which policies that choose tokens by their K/V would choose alike, and so share work."""
         import torch
 
+        drawn = partial(torch.rand, generator=torch.Generator().manual_seed(self.jobs))
         shapes = map(self.architecture.shapes_read, step["layers"])
-        return [[torch.zeros(heads, len(step["reads"]), width) for heads, width in layer] for layer in shapes]
+        return [[drawn(heads, len(step["reads"]), width) for heads, width in layer] for layer in shapes]
 
     def _placeholder(self, row: DecodeRow) -> Generation:
         # Rows differ from their first token on, so that no sharing is counted on.

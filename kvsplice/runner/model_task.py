@@ -151,6 +151,6 @@ class ModelTask(Task[OnModel, Unit, Outcome]):
         return all(record.passed for record in manifest.checks)
 
 
-def default_folder(handle: ModelHandle, shard: Shard | None) -> Path:
-    name = Path(handle.checkpoint.name).resolve().name.lower()
+def default_folder(handle: ModelHandle, shard: Shard | None, suffix: str = "") -> Path:
+    name = Path(handle.checkpoint.name).resolve().name.lower() + suffix
     return Path("runs", f"{name}-shard-{shard.number}-of-{shard.of}" if shard else name)

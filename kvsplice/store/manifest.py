@@ -165,6 +165,8 @@ class Manifest(Record):
     sweeps: dict[str, SweepRecord] = {}
     audit: AuditSettings | None = None
     audit_requests: list[AuditRequest] = []
+    policy_rules: dict[str, str] = {}
+    """By label, a hash of the code of each user's own policy, or the version of a built-in one that has had several."""
     switched_off: list[str] = []
     """The audit's policies that llama.cpp would not apply to this model."""
     proof: Proof | None = None

@@ -7,7 +7,7 @@ import pytest
 from kvsplice.audit.cases import Case
 from kvsplice.audit.logs.edits import drop_oldest, mask_tool_results
 from kvsplice.audit.preparation import PreparedCase
-from kvsplice.conversation.policies import policies_for
+from kvsplice.policies.names import policies_for
 from tests.audit import templates
 from tests.audit.conversations import case, chat
 from tests.audit.test_formats import SETTINGS

@@ -14,8 +14,8 @@ from kvsplice.interventions.models.replies import ReplyFormat, Said
 
 from kvsplice.audit.cases import Case
 from kvsplice.audit.preparation import Earlier, PreparedCase
-from kvsplice.conversation.policies import serve
 from kvsplice.conversation.rendering import require_conversations, shared
+from kvsplice.policies.serving import serve
 from tests import real_templates
 from tests.audit.conversations import read
 from tests.audit.templates import STRICT, real_chat

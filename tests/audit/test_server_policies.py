@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvsplice.conversation.policies import MIN_PASSAGE, llama_cpp_reuse, moved_passages
+from kvsplice.policies.passages import MIN_PASSAGE, llama_cpp_reuse, moved_passages
 from tests.audit.conversations import audit, case, chat
 from tests.audit.test_alignment import quick
 from tests.audit.test_policies import assert_row

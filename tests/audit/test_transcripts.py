@@ -8,7 +8,7 @@ from kvsplice.interventions.models.checkpoint import open_checkpoint
 from kvsplice.audit.cases import Case
 from kvsplice.audit.preparation import PreparedCase, differences
 from kvsplice.audit.rows import Difference
-from kvsplice.conversation.policies import serve
+from kvsplice.policies.serving import serve
 from kvsplice.store.manifest import AuditSettings
 from tests.audit import templates
 from tests.audit.conversations import case, chat, read, system

@@ -11,7 +11,7 @@ from transformers.models.smollm3.modeling_smollm3 import apply_rotary_pos_emb
 
 from kvsplice.audit.live.requests import PLACEHOLDER
 from kvsplice.audit.live.rows import REPLAYS, ReplayFolder
-from kvsplice.conversation.policies import llama_cpp_reuse
+from kvsplice.policies.passages import llama_cpp_reuse
 from tests.audit.conversations import case, chat
 from tests.cli import as_json, invoke, on, write_lines
 from tests.engine.bench import TOLERANCE, VISIBLE, gap

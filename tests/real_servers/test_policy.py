@@ -7,8 +7,9 @@ from kvsplice.interventions.queries import Score
 from kvsplice.audit.preparation import Earlier, PreparedCase
 from kvsplice.client.server import Server
 from kvsplice.conversation.messages import Prompt
-from kvsplice.conversation.policies import RECOMPUTE, serve
 from kvsplice.conversation.transcript import Transcript
+from kvsplice.policies.names import RECOMPUTE
+from kvsplice.policies.serving import serve
 from tests.audit.conversations import audit, chat, read
 from tests.audit.test_formats import SETTINGS
 from tests.engine.bench import TOLERANCE, VISIBLE, Bench, gap

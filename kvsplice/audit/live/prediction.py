@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,24 +21,18 @@ from kvsplice.audit.live.rows import (
     ServedAnswer,
 )
 from kvsplice.audit.logs.case_file import CaseFile
-from kvsplice.audit.preparation import PreparedCase
-from kvsplice.audit.task import require_same_settings
-from kvsplice.conversation.policies import (
-    LLAMA_CPP,
-    PREFIX,
-    RECOMPUTE,
-    SWA_FULL,
-    Served,
-    is_switched_off,
-    policies_for,
-    serve,
-)
+from kvsplice.audit.preparation import PreparedCase, obstacles
+from kvsplice.audit.settings import record_policies, require_same_settings
 from kvsplice.conversation.rendering import require_conversations
 from kvsplice.conversation.transcript import Transcript
-from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.queries import Query, Score
 from kvsplice.interventions.states import State
+from kvsplice.policies.built_in import LlamaCpp, LlamaCppSwaFull
+from kvsplice.policies.cache import Served
+from kvsplice.policies.names import PREFIX, RECOMPUTE, Named, policies_for
+from kvsplice.policies.policy import Policy
+from kvsplice.policies.serving import reader_on, serve
 from kvsplice.runner.handle import ModelHandle
 from kvsplice.runner.model_task import ModelTask
 from kvsplice.runner.recheck import StoredAnswer, StoredNumber, spread
@@ -68,7 +62,7 @@ class Predictor(ModelTask[ModelFolder, Case, None]):
 
     handle: ModelHandle
     file: CaseFile
-    named: Sequence[str] | None
+    named: Sequence[Named] | None
     settings: AuditSettings
     folder: Path
 
@@ -76,23 +70,23 @@ class Predictor(ModelTask[ModelFolder, Case, None]):
         self.path, architecture = self.folder / MODEL_FOLDER, self.handle.checkpoint.architecture
         # A sound cache is always a candidate. `recompute` is the same state, under a count that no warm answer has.
         named = [PREFIX, *self.named] if self.named else None
-        self.policies = [p for p in policies_for(architecture, named, SERVER_POLICIES) if p != RECOMPUTE]
+        self.policies = [p for p in policies_for(architecture, named, SERVER_POLICIES) if p.name != RECOMPUTE]
         if not self.named:
-            self.policies += [p.replace(LLAMA_CPP, SWA_FULL) for p in self.policies if is_switched_off(p, architecture)]
+            off = [p for p in self.policies if isinstance(p, LlamaCpp) and p.is_switched_off(architecture)]
+            self.policies += [LlamaCppSwaFull(tokens=policy.tokens) for policy in off]
 
     def vet(self) -> None:
         """Before any request: set aside each case that this model cannot run, and refuse another model's folder."""
-        chat, causes = self.handle.chat, {}
+        chat = self.handle.chat
         if not chat.template:
             chat.require_template()
         require_conversations(chat)
-        for case in self.file.cases:
-            try:
-                PreparedCase(chat, case, self.settings).vet(self.policies)
-                _transcript(chat, case, thinking=False)
-            except KvspliceError as error:
-                causes[str(case.id)] = str(error)
-        self.file.set_aside(causes)
+
+        def vet_case(case: Case) -> None:
+            PreparedCase(chat, case, self.settings).vet(self.policies)
+            _transcript(chat, case, thinking=False)
+
+        self.file.set_aside(obstacles(self.file.cases, vet_case))
         self.open(writable=False)
 
     @property
@@ -104,6 +98,7 @@ class Predictor(ModelTask[ModelFolder, Case, None]):
         run.manifest.audit = self.settings
         stored = ReplayFolder(self.folder)
         self._replays, self._predictions = stored[REPLAYS], stored.predictions(run)
+        record_policies(run, self.policies, {label for row in self._predictions.values() for label in row.policies})
 
     def stored_sample(self, run: ModelFolder) -> list[StoredAnswer]:
         chat, sample = self.handle.chat, list[StoredAnswer]()
@@ -123,10 +118,11 @@ class Predictor(ModelTask[ModelFolder, Case, None]):
         return bool(self._lacking(unit))
 
     def measure(self, folder: ModelFolder, units: list[Case], progress: Progress) -> None:
-        chat, rotate = self.handle.chat, self.settings.moved_keys == "rotate"
-        works = (
-            _Predicting(chat, case, self._replays[str(case.id)], self._lacking(case), rotate=rotate) for case in units
-        )
+        def work_on(case: Case) -> _Predicting:
+            applied = partial(serve, rotate=self.settings.moved_keys == "rotate", read=reader_on(self.engine))
+            return _Predicting(self.handle.chat, case, self._replays[str(case.id)], self._lacking(case), applied)
+
+        works = map(work_on, units)
         with progress("Predictions", len(units)) as bar:
             for job in self.engine.stream(((work, work.queries) for work in works), bar.listener):
                 folder.add(PREDICTIONS, [work.row(answers) for work, answers in job])
@@ -135,18 +131,25 @@ class Predictor(ModelTask[ModelFolder, Case, None]):
     def conclude(self, folder: ModelFolder) -> None:
         """The summary is of the server's whole folder."""
 
-    def _lacking(self, case: Case) -> list[str]:
+    def _lacking(self, case: Case) -> list[Policy]:
         """The policies that have yet to predict the case's replay, if that read its history."""
         replay, earlier = self._replays.get(str(case.id)), self._predictions.get(str(case.id))
         if not (replay and replay.read_the_history) or (earlier and earlier.obstacle):
             return []
-        return [policy for policy in self.policies if not earlier or policy not in earlier.policies]
+        return [policy for policy in self.policies if not earlier or policy.label not in earlier.policies]
 
 
 class _Predicting:
     """The queries that predict one replay, and the row that their answers make."""
 
-    def __init__(self, chat: Chat, case: Case, replay: Replay, policies: list[str], *, rotate: bool) -> None:
+    def __init__(
+        self,
+        chat: Chat,
+        case: Case,
+        replay: Replay,
+        policies: list[Policy],
+        applied: Callable[[Policy, Transcript], Served],
+    ) -> None:
         self._replay = replay
         self._warm, self._cold = _by_token_id(chat, replay.warm), _by_token_id(chat, replay.cold)
         transcript = _as_served(chat, case, replay)
@@ -154,7 +157,7 @@ class _Predicting:
         self._served: dict[str, Served] = {}
         self.queries: list[Query] = []
         if transcript and not self._obstacle:
-            self._served = {policy: serve(policy, transcript, rotate=rotate) for policy in policies}
+            self._served = {policy.label: applied(policy, transcript) for policy in policies}
             warm = (_score(served.state, self._warm) for served in self._served.values())
             # Policies that come to the same state share a query, so that their gaps are equal.
             self.queries = list(dict.fromkeys([_score(State(transcript.visible), self._cold), *warm]))

@@ -123,6 +123,7 @@ function policyCard(answer) {
     element("p", {}, drawOutcome(answer), correctness),
     labelled("Answer", answer.text, cutMark(answer.cut)),
     element("p", { class: "quiet" }, `Stale tokens: ${answer.stale_tokens}. KL: ${answer.kl.toFixed(3)} nats.`),
+    answer.idle && element("p", { class: "quiet" }, `This policy did nothing here. ${answer.idle}`),
   );
 }
 

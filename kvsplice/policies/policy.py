@@ -1,0 +1,56 @@
+"""What a policy is."""
+
+from __future__ import annotations
+
+import re
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from pydantic import BaseModel, ConfigDict
+
+from kvsplice.user_code import fingerprint
+
+if TYPE_CHECKING:
+    from kvsplice.interventions.models.architecture import Architecture
+    from kvsplice.policies.cache import Cache, Request, Served
+
+
+class Policy(BaseModel, ABC):
+    """A rule for which cached K/V a server keeps after an edit. Write your own as a subclass with a `serve`.
+
+    Its parameters are its annotated fields, which are numbers, texts or booleans. They are given by keyword, or after
+    colons as in `window:8`.
+
+    Attributes:
+        name: what results call it. By default it is the class's name, in lower case with hyphens.
+    """
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+    name: ClassVar[str]
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if "name" not in vars(cls):
+            cls.name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "-", cls.__name__).lower()
+
+    @abstractmethod
+    def serve(self, cache: Cache, request: Request) -> Served:
+        """The state from which the request is answered. It is not called for one that only adds to the cache."""
+
+    def obstacle(self, model: Architecture) -> str:
+        """Why it has no meaning on this model, if it has none."""
+        return ""
+
+    @property
+    def label(self) -> str:
+        """Its name and its parameters, under which its rows are stored."""
+        return ":".join([self.name, *(str(value) for field, value in self if field != "name")])
+
+    @property
+    def is_built_in(self) -> bool:
+        return type(self).__module__.startswith("kvsplice.")
+
+    @property
+    def rule(self) -> str:
+        """What a folder records of how its rows came about. A built-in policy's name says that already."""
+        return "" if self.is_built_in else fingerprint(type(self))

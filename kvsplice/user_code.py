@@ -1,0 +1,154 @@
+"""A user's own Python: loading it from a file, running it, and telling whether it has changed."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator, Mapping, Set
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from kvsplice.interventions.errors import KvspliceError
+
+_LIBRARY_FOLDERS = {Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "purelib", "platlib")}
+# What Python and pydantic keep on a class for themselves.
+_MACHINERY = re.compile(r"_abc_impl|__\w+__|model_config")
+
+
+class UsersCodeFailed(KvspliceError):
+    """The fault lies in the user's code, and so in no single case or item."""
+
+
+@contextmanager
+def running(what: str) -> Iterator[None]:
+    """Around a call of the user's code. What it prints stays out of `--json`, and its `sys.exit(0)` is no pass."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (Exception, SystemExit) as error:
+        own = [frame for frame, _ in traceback.walk_tb(error.__traceback__) if _is_users(frame.f_globals)]
+        where = f" ({Path(own[-1].f_code.co_filename).name}, in {own[-1].f_code.co_name})" if own else ""
+        raise UsersCodeFailed(f"{what} raised {type(error).__name__}: {error}{where}") from error
+
+
+def load_file(path: Path) -> ModuleType:
+    """Run a Python file, which may import those beside it."""
+    # Not its own name, which might be that of a library.
+    module = sys.modules[f"users_{path.stem}"] = ModuleType(f"users_{path.stem}")
+    module.__file__ = str(path.resolve())
+    sys.path.append(str(path.resolve().parent))
+    with running(f"Loading {path}"):
+        # Compiled here, since cached bytecode would hide an edit made within the same second.
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def fingerprint(code: object) -> str:
+    """A hash of what a function or a class computes: its instructions, and the user's code and values that they name.
+
+    It is taken from the code as loaded, since its file may have been edited since. A library's code counts by name.
+    """
+    digest = hashlib.sha256()
+    for part in _described(code, {}, frozenset()):
+        digest.update(part if isinstance(part, bytes) else part.encode(errors="backslashreplace"))
+        digest.update(b"\0")
+    return digest.hexdigest()[:16]
+
+
+def _described(value: Any, enclosing: dict[int, Any], names: Set[str]) -> Iterator[str | bytes]:
+    """`enclosing` holds the objects that `value` lies in, and `names` are those that the code around it looks up."""
+    if value is None or isinstance(value, str | bytes | int | float | complex):
+        yield repr(value)
+        return
+    if id(value) in enclosing:
+        yield "itself"
+        return
+    if isinstance(value, FunctionType):
+        names = _names_in(value.__code__)
+    yield type(value).__name__
+    for part in _parts(value, names):
+        yield from _described(part, {**enclosing, id(value): value}, names)
+
+
+def _parts(value: Any, names: Set[str]) -> list[Any]:
+    """What `value` consists of, as far as it decides a result."""
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, value.co_consts]
+    if isinstance(value, FunctionType | type | ModuleType):
+        return _parts_of_code(value, names)
+    if isinstance(value, MethodType):
+        return [value.__func__, value.__self__]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, Set):
+        return sorted(map(fingerprint, value))
+    if isinstance(value, list | tuple):
+        return list(value)
+    return _parts_of_object(value)
+
+
+def _parts_of_code(code: FunctionType | type | ModuleType, names: Set[str]) -> list[Any]:
+    if isinstance(code, ModuleType):
+        return [_named(vars(code), names)] if _is_users(vars(code)) else [code.__name__]
+    if isinstance(code, type):
+        if not _is_users_class(code):
+            return [code.__qualname__]
+        own = {name: part for name, part in vars(code).items() if _is_declared(name, part)}
+        return [own, code.__bases__]
+    if not _is_users(code.__globals__):
+        return [code.__qualname__, getattr(code, "__wrapped__", None)]
+    closed_over = inspect.getclosurevars(code).nonlocals
+    return [code.__code__, code.__defaults__, code.__kwdefaults__, closed_over, _named(code.__globals__, names)]
+
+
+def _parts_of_object(value: Any) -> list[Any]:
+    if hasattr(value, "__wrapped__"):
+        return [value.__wrapped__]
+    if isinstance(value, re.Pattern):
+        return [value.pattern, value.flags]
+    if type(value).__module__.startswith("pandas") and hasattr(value, "to_csv"):
+        return [value.to_csv()]
+    if hasattr(value, "tolist"):
+        return [hashlib.sha256(repr(value.tolist()).encode()).hexdigest()]
+    if _is_users_class(type(value)) or type(value).__module__ in ("types", "argparse"):
+        return [type(value), getattr(value, "__dict__", None)]
+    return [re.sub(r" at 0x\w+", "", repr(value))]
+
+
+def _named(namespace: Mapping[str, Any], names: Set[str]) -> dict[str, Any]:
+    return {name: namespace[name] for name in sorted(names) if name in namespace}
+
+
+def _names_in(code: CodeType) -> frozenset[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return frozenset(code.co_names).union(*inner)
+
+
+def _is_declared(name: str, part: Any) -> bool:
+    is_users_method = isinstance(part, FunctionType) and _is_users(part.__globals__)
+    return is_users_method or not _MACHINERY.fullmatch(name)
+
+
+def _is_users_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    return module is None or _is_users(vars(module))
+
+
+def _is_users(namespace: Mapping[str, Any]) -> bool:
+    """Whether a module, given by its globals, is neither kvsplice nor an installed library. A notebook has no file."""
+    package = str(namespace.get("__name__")).partition(".")[0]
+    if package == "kvsplice" or package in sys.stdlib_module_names:
+        return False
+    file = namespace.get("__file__")
+    return not file or not _LIBRARY_FOLDERS & {*Path(file).resolve().parents}
