@@ -38,7 +38,7 @@ from kvsplice.study.rows import Run
 from kvsplice.study.task import Experiment
 
 _TESTS = {
-    "The oracle, in float32": [f"engine/test_{name}.py" for name in ("cells", "moved", "partial", "guessing")],
+    "The oracle, in float32": [f"engine/test_{name}.py" for name in ("cells", "moved", "partial", "given_drafts")],
     "The oracle, in bf16": ["engine/test_bfloat16.py"],
     "One K/V head, in passes of 32n + 1 tokens": ["engine/test_one_kv_head.py"],
     "A hybrid": ["hybrids/test_engine.py"],
