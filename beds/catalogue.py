@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from kvsplice.beds import (
     arith,
@@ -27,9 +29,10 @@ from kvsplice.beds import (
 )
 from kvsplice.beds.core.bed import Bed, ProbedCell
 from kvsplice.beds.core.contrast_digests import contrast_digests
-from kvsplice.beds.custom import CustomEntry, with_differing_spans
+from kvsplice.beds.core.specs import PythonCellSpec
+from kvsplice.beds.custom import CustomEntry, with_differing_spans, with_python_cells
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.prereg.document import REGISTRY, EntryError
+from kvsplice.prereg.document import REGISTRY, EntryError, Migration, read_entry_text
 from kvsplice.prereg.entry import Entry
 
 _STUDYS = (fit, own, marker, edit, vr, think, arith)
@@ -61,6 +64,10 @@ class Registered:
         return isinstance(self.entry, CustomEntry)
 
     @property
+    def python_cells(self) -> dict[str, PythonCellSpec]:
+        return self.entry.python_cells if isinstance(self.entry, CustomEntry) else {}
+
+    @property
     def probes_without_words(self) -> list[str]:
         """The choices that a yes or no cannot answer."""
         return self.entry.without_words() if isinstance(self.entry, CustomEntry) else []
@@ -83,27 +90,66 @@ def withdrawal(bed: str) -> str:
     return f"The bed {bed} is withdrawn: {WITHDRAWN[bed]}. Its stored rows still open in export, show and load_run."
 
 
-def find_bed(name: str | Path, question_span: str = "question") -> Registered:
-    """A built-in bed by its name, or a custom one by its file, in which `span = "question"` means `question_span`."""
+@dataclass(frozen=True)
+class PlanText:
+    """A custom bed's TOML that is in no file."""
+
+    text: str
+
+    def __str__(self) -> str:
+        return "The plan"
+
+
+def find_bed(
+    name: str | Path | PlanText, question_span: str = "question", python_cells: Mapping[str, str] | None = None
+) -> Registered:
+    """A built-in bed by its name, or a custom one by its file, in which `span = "question"` means `question_span`.
+
+    `python_cells` are the hashes of the functions that make some of a custom bed's cells, by name.
+    """
+    if name in BEDS:
+        if python_cells:
+            raise KvspliceError(f"The bed {name} has its own cells. Give your cells with a plan of your own.")
+        return _built_in(str(name))
+
+    def migrate(table: dict[str, Any]) -> dict[str, Any]:
+        return with_python_cells(
+            with_differing_spans(table) if question_span == "differing" else table, python_cells or {}
+        )
+
+    return custom_bed(name, migrate)
+
+
+def custom_bed(plan: str | Path | PlanText, migrate: Migration) -> Registered:
+    """`migrate` completes the plan's table."""
+    if plan in WITHDRAWN:
+        raise KvspliceError(withdrawal(str(plan)))
     try:
-        if name in BEDS:
-            bed, entry = BEDS[str(name)], Entry.read(REGISTRY / f"{name}.toml")
-            entry.cover(partial(contrast_digests, bed))
-            primary = _primary(bed, entry)
-            return Registered(bed, entry, primary, primary)
-        if name in WITHDRAWN:
-            raise KvspliceError(withdrawal(str(name)))
-        name = Path(name).expanduser()
-        if name.suffix.lower() != ".toml" and not name.is_file():
-            hint = "".join(f" Did you mean {close}?" for close in get_close_matches(str(name), BEDS, 1))
-            raise KvspliceError(f"There is no bed {str(name)!r}.{hint} Use {', '.join(BEDS)}, or a .toml file.")
-        custom = CustomEntry.read(name, with_differing_spans if question_span == "differing" else dict)
+        if isinstance(plan, PlanText):
+            text = plan.text
+        else:
+            plan = Path(plan).expanduser()
+            if plan.suffix.lower() != ".toml" and not plan.is_file():
+                hint = "".join(f" Did you mean {close}?" for close in get_close_matches(str(plan), BEDS, 1))
+                raise KvspliceError(f"There is no bed {str(plan)!r}.{hint} Use {', '.join(BEDS)}, or a .toml file.")
+            text = read_entry_text(plan)
+        custom = CustomEntry.parse(text, str(plan), migrate)
     except EntryError as error:
         raise KvspliceError(str(error)) from None
     if custom.bed in _RESERVED or custom.bed.endswith("-terse"):
-        raise KvspliceError(f"{name}: bed: the name {custom.bed!r} is taken. Choose another.")
+        raise KvspliceError(f"{plan}: bed: the name {custom.bed!r} is taken. Choose another.")
     bed, primary, decisive = custom.declare()
     return Registered(bed, custom, primary, decisive)
+
+
+def _built_in(name: str) -> Registered:
+    try:
+        bed, entry = BEDS[name], Entry.read(REGISTRY / f"{name}.toml")
+    except EntryError as error:
+        raise KvspliceError(str(error)) from None
+    entry.cover(partial(contrast_digests, bed))
+    primary = _primary(bed, entry)
+    return Registered(bed, entry, primary, primary)
 
 
 def _primary(bed: Bed, entry: Entry) -> list[ProbedCell]:

@@ -6,9 +6,10 @@ from pathlib import Path as _Path
 if not (_Path(__file__).parent / "interventions").is_dir():
     __path__.append(str(_Path(__file__).parents[1]))
 
+from kvsplice.api.effect_maps import plot_effect_map
 from kvsplice.api.model import Model, load
 from kvsplice.api.questions import Answer
-from kvsplice.api.runs import load_run, plot_bed, run_audit, run_bed
+from kvsplice.api.runs import analyse, load_maps, load_run, plot_bed, run_audit, run_bed, write_report
 from kvsplice.api.state import StaleState
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.policies.policy import Policy
@@ -21,9 +22,13 @@ __all__ = [
     "Model",
     "Policy",
     "StaleState",
+    "analyse",
     "load",
+    "load_maps",
     "load_run",
     "plot_bed",
+    "plot_effect_map",
     "run_audit",
     "run_bed",
+    "write_report",
 ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import hashlib
 import inspect
 import re
@@ -71,7 +72,7 @@ def _described(value: Any, enclosing: dict[int, Any], names: Set[str]) -> Iterat
         yield "itself"
         return
     if isinstance(value, FunctionType):
-        names = _names_in(value.__code__)
+        names = {instruction.argval for instruction in _lookups(value.__code__)}
     yield type(value).__name__
     for part in _parts(value, names):
         yield from _described(part, {**enclosing, id(value): value}, names)
@@ -109,7 +110,8 @@ def _parts_of_code(code: FunctionType | type | ModuleType, names: Set[str]) -> l
     if not _is_users(code.__globals__):
         return [code.__qualname__, getattr(code, "__wrapped__", None)]
     closed_over = inspect.getclosurevars(code).nonlocals
-    return [code.__code__, code.__defaults__, code.__kwdefaults__, closed_over, _named(code.__globals__, names)]
+    used = {instruction.argval for instruction in _lookups(code.__code__) if instruction.opname == "LOAD_GLOBAL"}
+    return [code.__code__, code.__defaults__, code.__kwdefaults__, closed_over, _named(code.__globals__, used)]
 
 
 def _parts_of_object(value: Any) -> list[Any]:
@@ -121,6 +123,9 @@ def _parts_of_object(value: Any) -> list[Any]:
         return [value.to_csv()]
     if hasattr(value, "tolist"):
         return [hashlib.sha256(repr(value.tolist()).encode()).hexdigest()]
+    # A language model's weights are too many, and the folder's identity has those of the one that it runs.
+    if hasattr(value, "state_dict") and not hasattr(value, "config"):
+        return [type(value), repr(value), value.state_dict()]
     if _is_users_class(type(value)) or type(value).__module__ in ("types", "argparse"):
         return [type(value), getattr(value, "__dict__", None)]
     return [re.sub(r" at 0x\w+", "", repr(value))]
@@ -130,9 +135,12 @@ def _named(namespace: Mapping[str, Any], names: Set[str]) -> dict[str, Any]:
     return {name: namespace[name] for name in sorted(names) if name in namespace}
 
 
-def _names_in(code: CodeType) -> frozenset[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return frozenset(code.co_names).union(*inner)
+def _lookups(code: CodeType) -> Iterator[dis.Instruction]:
+    """Its instructions that name a global or an attribute, and those of the functions inside it."""
+    yield from (instruction for instruction in dis.get_instructions(code) if instruction.opcode in dis.hasname)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _lookups(constant)
 
 
 def _is_declared(name: str, part: Any) -> bool:

@@ -13,7 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
 
 REGISTRY = Path(__file__).parent
 MAX_ENTRY_BYTES = 100_000
+_TOO_LARGE = f"it is larger than the limit of {MAX_ENTRY_BYTES:,} bytes"
 
+Migration = Callable[[dict[str, Any]], dict[str, Any]]
 Prose = Annotated[str, Field(exclude=True)]
 """Words for the reader, which decide nothing and so are in no hash."""
 
@@ -33,23 +35,22 @@ class RegistryFile(Section):
     _text: str = PrivateAttr("")
 
     @classmethod
-    def read(cls, path: Path, migrate: Callable[[dict[str, Any]], dict[str, Any]] = dict) -> Self:
-        """`migrate` turns the table of a stored file into today's terms."""
+    def read(cls, path: Path, migrate: Migration = dict) -> Self:
+        return cls.parse(read_entry_text(path), str(path), migrate)
+
+    @classmethod
+    def parse(cls, text: str, origin: str, migrate: Migration = dict) -> Self:
+        """`origin` is what a message calls the text. `migrate` turns its table into today's terms."""
         try:
-            if path.stat().st_size > MAX_ENTRY_BYTES:
-                raise EntryError(f"it is larger than the limit of {MAX_ENTRY_BYTES:,} bytes")
-            text = path.read_text(encoding="utf-8-sig")
+            if len(text.encode()) > MAX_ENTRY_BYTES:
+                raise EntryError(_TOO_LARGE)
             document = cls.from_table(migrate(tomllib.loads(text)))
-        except OSError as error:
-            raise EntryError(f"Cannot read {path}: {error.strerror}.") from None
-        except UnicodeDecodeError:
-            raise EntryError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
         except tomllib.TOMLDecodeError as error:
-            raise EntryError(f"{path} is not valid TOML: {error}.") from None
+            raise EntryError(f"{origin} is not valid TOML: {error}.") from None
         except ValidationError as error:
-            raise EntryError(f"{path}: {describe_mistakes(error)}.") from None
+            raise EntryError(f"{origin}: {describe_mistakes(error)}.") from None
         except EntryError as error:
-            raise EntryError(f"{path}: {error}.") from None
+            raise EntryError(f"{origin}: {error}.") from None
         document._text = text
         return document
 
@@ -65,6 +66,17 @@ class RegistryFile(Section):
     def hash(self) -> str:
         """Of its rules. A key at its default is left out, so that a later release can add keys."""
         return digest(self.model_dump(mode="json", exclude_defaults=True))
+
+
+def read_entry_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_ENTRY_BYTES:
+            raise EntryError(f"{path}: {_TOO_LARGE}.")
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise EntryError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise EntryError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def digest(value: object) -> str:

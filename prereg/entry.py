@@ -111,7 +111,7 @@ class Amendment(Section):
         changes = dict(self.model_extra or {})
         if fixed := sorted(changes.keys() & {"bed", "format_version", "amendments"}):
             raise ValueError(f"{fixed[0]}: this cannot be amended")
-        for key in changes.keys() & {"settings", "cells", "probes", "contrasts"}:
+        for key in changes.keys() & {"settings", "cells", "python_cells", "probes", "contrasts"}:
             earlier = table.get(key, {})
             if isinstance(changes[key], dict):
                 if key != "settings" and (taken := sorted(changes[key].keys() & earlier.keys())):

@@ -13,8 +13,10 @@ from kvsplice.beds.core.classify import Given, PoolIndex, class_of, read_answer
 from kvsplice.beds.core.columns import Column
 from kvsplice.beds.core.conclusions import stated_answer
 from kvsplice.beds.core.measurement import Key, Measurement, Quantity
-from kvsplice.beds.core.probes import THINKING, Choice, FreeText, Probe
+from kvsplice.beds.core.mentions import mentions
+from kvsplice.beds.core.probes import THINKING, Choice, FreeText, Probe, placeholders
 from kvsplice.beds.items.item import Item
+from kvsplice.beds.items.text import PLACEHOLDER, fill
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.stats import bootstrap, rates, ratios
 from kvsplice.stats.bootstrap import Values
@@ -23,6 +25,8 @@ from kvsplice.stats.fallback import Flips, flips
 from kvsplice.stats.orders import mean_probability
 
 Measure = Literal["log_odds", "probability", "answers"]
+MENTIONS = "mentions "
+"""Opens the measure of a free text that is whether it has the text that follows."""
 UNITS = {"log_odds": "nats", "probability": "probability", "answers": "rate"}
 
 
@@ -67,7 +71,7 @@ class Analysis:
         self._pool = pool or PoolIndex(())
         self._by_item: dict[tuple[Probe, Cell], list[list[Measurement]]] = {}
         self._fields: dict[tuple[Quantity, Probe, Cell], Values] = {}
-        self._given: dict[tuple[Probe, Cell], dict[str, Given]] = {}
+        self._given: dict[tuple[Probe, Cell], dict[str, list[Given]]] = {}
         self._stated: dict[tuple[Probe, Cell], Values] = {}
 
     def restricted_to(self, items: Sequence[Item]) -> Analysis:
@@ -131,8 +135,10 @@ class Analysis:
         return mean_of_known((self.signs(probe, cell, "answers") + 1) / 2)
 
     def column(self, measure: str, probe: Probe, cell: Cell) -> Column:
-        """`measure` is a `Measure` of a scored probe, or a class of a free text's answers."""
-        if isinstance(probe, FreeText):
+        """`measure` is a `Measure` of a scored probe, or a class of a free text's answers, or what those mention."""
+        if measure.startswith(MENTIONS):
+            values = self.mentioning(measure.removeprefix(MENTIONS), probe, cell)
+        elif isinstance(probe, FreeText):
             values = self.gives(measure, probe, cell)
         else:
             read = {"log_odds": self.log_odds, "probability": self.probability, "answers": self.answers}[measure]
@@ -156,19 +162,37 @@ class Analysis:
         )
         return flips(*tables)
 
-    def given(self, probe: FreeText, cell: Cell) -> list[Given | None]:
+    def given(self, probe: FreeText, cell: Cell) -> list[list[Given]]:
+        """Per item, what each of its answers gives. A sampled probe has several."""
         known = self._given.setdefault((probe, cell), {})
         for item, rows in zip(self.items, self.rows(probe, cell), strict=True):
             if rows and item.item not in known:
-                known[item.item] = read_answer(rows[0], item, self._pool, rewording=probe.rewording)
-        return [known.get(item.item) for item in self.items]
+                known[item.item] = [read_answer(row, item, self._pool, rewording=probe.rewording) for row in rows]
+        return [known.get(item.item, []) for item in self.items]
 
-    def classes(self, probe: FreeText, cell: Cell) -> list[str | None]:
-        return [given and class_of(given, cell, rewording=probe.rewording) for given in self.given(probe, cell)]
+    def classes(self, probe: FreeText, cell: Cell) -> list[list[str]]:
+        """Per item, the class of each answer. There is none where the cell does not say which question it shows."""
+        return [
+            [class_of(given, cell, rewording=probe.rewording) for given in answers if cell.visible]
+            for answers in self.given(probe, cell)
+        ]
 
     def gives(self, name: str, probe: FreeText, cell: Cell) -> Values:
-        """1 where the free-text answer is of the class `name`."""
-        return np.array([np.nan if found is None else found == name for found in self.classes(probe, cell)], float)
+        """The share of an item's free-text answers that are of the class `name`."""
+        return np.array(
+            [found.count(name) / len(found) if found else np.nan for found in self.classes(probe, cell)], float
+        )
+
+    def mentioning(self, template: str, probe: Probe, cell: Cell) -> Values:
+        """The share of an item's free-text answers that mention `template`, unless it lacks one of its placeholders."""
+        shares = []
+        for item, rows in zip(self.items, self.rows(probe, cell), strict=True):
+            known = placeholders(item, cell)
+            applies = rows and all(known[name] for name in PLACEHOLDER.findall(template))
+            shares.append(
+                np.mean([mentions(row.text or "", fill(template, known)) for row in rows]) if applies else np.nan
+            )
+        return np.array(shares, float)
 
     def compare(
         self,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import chain
 from typing import Annotated, TypeVar
 
 import numpy as np
@@ -85,16 +86,17 @@ def base_rates(analysis: Analysis, probed: ProbedCell) -> CellFigures:
         figures.stated = mean(analysis.answers(probe, cell), analysis.triads, (0, 1))
     if sample.truncated is not None or isinstance(probe, FreeText):
         figures.truncated = float(np.nanmean(analysis.field("truncated", probe, cell)))
-    if isinstance(probe, FreeText):
-        classes = analysis.classes(probe, cell)
-        counts = Counter(name for name in classes if name)
+    if isinstance(probe, FreeText) and cell.visible:
+        classes = list(chain(*analysis.classes(probe, cell)))
+        counts = Counter(classes)
         coarse = Counter(map(study_class, counts.elements()))
-        figures.visible = rate(analysis.gives("visible", probe, cell), analysis.triads)
+        visible = analysis.gives("visible", probe, cell)
+        figures.visible = rate(visible, analysis.triads) if probe.seeds == 1 else mean(visible, analysis.triads, (0, 1))
         figures.classes = {name: counts[name] for name in CLASSES}
         figures.study_classes = {name: coarse[name] for name in STUDY_CLASSES}
         if probe.rewording:
-            pairs = zip(classes, analysis.given(probe, cell), strict=True)
-            reworded = Counter(name for name, given in pairs if given and given.reworded)
+            pairs = zip(classes, chain(*analysis.given(probe, cell)), strict=True)
+            reworded = Counter(name for name, given in pairs if given.reworded)
             figures.fuzzy = {name: reworded[name] for name in QUESTION_CLASSES}
     return figures
 

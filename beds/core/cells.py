@@ -38,6 +38,18 @@ class Cell:
         kept = self.stale_part(TokenBlock(source.text_of(REPLY).start, reply.start, len(reply)))
         return Conversation.of(source).keeping(visible, 0, kept).state.then(turn)
 
+    def probed(self, tokens: ChatTokens, prompt: str) -> State:
+        """The state from which the model answers the user's turn `prompt`."""
+        return self.state(tokens, tokens.probe_turn(prompt))
+
+    def made_for(self, item: Item) -> Cell:
+        """Ready to be probed on that item. Only a cell in Python has anything to do for that."""
+        return self
+
+    def stand_in(self) -> Cell:
+        """A cell that is put the same probes, and that runs none of the user's code."""
+        return self
+
     def stale_part(self, reply: TokenBlock) -> list[TokenBlock]:
         """The reply's tokens that keep the K/V of the source."""
         return [reply]

@@ -36,7 +36,7 @@ class Measurement:
     cell: str
     probe: str
     order: int | None = None
-    """0 where a choice's first option is A, and 1 where it is B."""
+    """0 where a choice's first option is A, and 1 where it is B. For a sampled text, it is the seed's number."""
     prompt: str
     """The text of the probe turn."""
     log_odds: float | None = None

@@ -16,7 +16,7 @@ from kvsplice.beds.items.item import Item, tokens_of
 from kvsplice.beds.items.text import PLACEHOLDER, fill
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat, Turn
-from kvsplice.interventions.queries import Closing, Generate, Generation, Query, Score, choice
+from kvsplice.interventions.queries import Closing, Generate, Generation, Query, Sampler, Score, choice
 from kvsplice.interventions.states import Ids, State
 
 THINKING_TOKENS = 256
@@ -222,10 +222,13 @@ class Greedy(Probe):
     def draft(self, chat: Chat, item: Item, cell: Cell) -> Ids:
         return ()
 
+    def sampler(self, item: Item, cell: Cell, order: int | None) -> Sampler | None:
+        return None
+
     def pose(self, chat: Chat, item: Item, cell: Cell, order: int | None) -> Posed:
         prompt, stops = self.filled(chat, item, cell), tokens_of(item, chat).stops
         state, draft = _state(chat, item, cell, prompt), self.draft(chat, item, cell)
-        query = Generate(state, self.cap(chat, item), stops, draft=draft)
+        query = Generate(state, self.cap(chat, item), stops, sampler=self.sampler(item, cell, order), draft=draft)
         return Posed(prompt, query, lambda answer: text_fields(chat, answer))
 
 
@@ -234,10 +237,22 @@ class FreeText(Greedy):
     """A greedy answer that is classed by the question that it copies, or with `rewording` by the one that it means.
 
     With `room_for`, the cap grows where a copy of the item's longest question, or of its reply, would not fit.
+    With a `temperature` it is sampled instead, once for each of `seeds`, whose number stands in a row's `order`.
     """
 
     rewording: bool = field(default=False, compare=False)
     room_for: Literal["question", "reply"] | None = field(default="question", compare=False)
+    temperature: float = 0.0
+    seeds: int = 1
+
+    @property
+    def orders(self) -> tuple[int | None, ...]:
+        return tuple(range(self.seeds)) if self.temperature else (None,)
+
+    def sampler(self, item: Item, cell: Cell, order: int | None) -> Sampler | None:
+        """Every answer has noise of its own, which does not change with the code of a cell."""
+        noise = (item.item, item.question, cell.name.partition("@")[0], self.text, order)
+        return Sampler(self.temperature, repr(noise)) if self.temperature else None
 
     def cap(self, chat: Chat, item: Item) -> int:
         if self.room_for is None:
@@ -249,7 +264,7 @@ class FreeText(Greedy):
 
     def draft(self, chat: Chat, item: Item, cell: Cell) -> Ids:
         """A copy of what the transcript shows, if that is long."""
-        if self.room_for is None:
+        if self.room_for is None or self.temperature:
             return ()
         shown = item.reply_ids if self.room_for == "reply" else chat.encode_text(item.wording(cell.visible))
         return shown if len(shown) >= _SHORTEST_DRAFT else ()
@@ -276,8 +291,7 @@ def _overlap(first: str, second: str) -> bool:
 
 
 def _state(chat: Chat, item: Item, cell: Cell, prompt: str, *, thinking: bool = False) -> State:
-    tokens = tokens_of(cell.as_shown(item), chat, thinking)
-    return cell.state(tokens, tokens.probe_turn(prompt))
+    return cell.probed(tokens_of(cell.as_shown(item), chat, thinking), prompt)
 
 
 @lru_cache(256)

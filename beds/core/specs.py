@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from kvsplice.beds.core.cells import Cell, RefreshedCell, StaleQuestionCell
 from kvsplice.beds.core.probes import Answers, Choice, FreeText, Probe
+from kvsplice.beds.core.python_cells import PythonCell
 from kvsplice.beds.core.stored_names import with_stored_name
 from kvsplice.beds.core.wordings import WHICH_Q
 from kvsplice.prereg.document import Section
@@ -57,6 +58,17 @@ class CellSpec(Section):
         return with_stored_name(StaleQuestionCell(*roles, whole=self.span == "question"))
 
 
+class PythonCellSpec(Section):
+    """A cell that is given as a function, with a hash of its `code`. The roles only describe what it makes."""
+
+    code: str
+    visible: Role | Literal[""] = ""
+    cache: Role | Literal[""] = ""
+
+    def declare(self, name: str) -> Cell:
+        return with_stored_name(PythonCell(name, self.visible, self.cache, self.code))
+
+
 class ProbeSpec(Section):
     """A probe of a custom bed.
 
@@ -69,10 +81,12 @@ class ProbeSpec(Section):
     words: Wording | None = None
     max_tokens: int | None = Field(None, ge=1, le=1_024)
     rewording: bool | None = None
+    temperature: float = Field(0.0, ge=0, le=100)
+    seeds: int = Field(1, ge=1, le=100)
 
     @property
     def misplaced_keys(self) -> list[str]:
-        of_text = {"max_tokens", "rewording"}
+        of_text = {"max_tokens", "rewording", "temperature", "seeds"}
         unused = {"choice": of_text, "answers": {"words", *of_text}, "text": {"options", "words"}}
         return sorted(unused[self.kind] & self.model_fields_set)
 
@@ -88,7 +102,13 @@ class ProbeSpec(Section):
             "choice": Choice(name, self.text, (first, second), self.words),
             "answers": Answers(name, self.text, (first, second)),
             "text": FreeText(
-                name, self.text, self.max_tokens or 32, rewording, None if self.max_tokens else "question"
+                name,
+                self.text,
+                self.max_tokens or 32,
+                rewording,
+                None if self.max_tokens else "question",
+                self.temperature,
+                self.seeds,
             ),
         }
         return with_stored_name(probes[self.kind])
@@ -98,6 +118,7 @@ class ContrastSpec(Section):
     """A contrast of a custom bed.
 
     It is `measure` of `probe` in `cell`, less that in the cell `minus`. Several probes are averaged in each item.
+    For a text probe, `mentions` may take the place of `measure`: it is then the rate of answers that have that text.
 
     With `difference`, it is instead one contrast less another. Either may be divided by the contrast `over`.
     """
@@ -106,5 +127,6 @@ class ContrastSpec(Section):
     cell: str | None = None
     minus: str | None = None
     measure: str | None = None
+    mentions: Wording | None = None
     difference: list[str] = Field([], min_length=2, max_length=2)
     over: str | None = None

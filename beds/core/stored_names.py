@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from kvsplice.beds.core.cells import SIX_CELLS, Cell, RefreshedCell, StaleQuestionCell
 from kvsplice.beds.core.probes import Answers, Choice, FreeText, Probe
+from kvsplice.beds.core.python_cells import PythonCell
 from kvsplice.beds.core.wordings import CHOICE_PROBES, VR, WHICH_Q
 
 Declared = TypeVar("Declared", Cell, Probe)
@@ -40,6 +41,8 @@ def _digest(declared: Cell | Probe) -> str:
 
 def _definition(declared: Cell | Probe) -> tuple[object, ...]:
     """Spelled out, because stored names must outlive any change to these classes."""
+    if isinstance(declared, PythonCell):
+        return ("python", declared.code)
     if isinstance(declared, RefreshedCell):
         return (declared.visible, declared.source, "refreshed", declared.first, declared.last)
     if isinstance(declared, StaleQuestionCell):
@@ -51,4 +54,4 @@ def _definition(declared: Cell | Probe) -> tuple[object, ...]:
     if isinstance(declared, Answers):
         return ("answers", declared.text, declared.options)
     assert isinstance(declared, FreeText)
-    return ("text", declared.text, declared.max_tokens)
+    return ("text", declared.text, declared.max_tokens, *([declared.temperature] if declared.temperature else []))

@@ -68,6 +68,8 @@ class Item:
             "edited": self.edited_question,
             "donor": self.donor_question,
             "paraphrase": self.paraphrase,
+            # A cell in Python need not have roles.
+            "": "",
         }[role]
 
     def answer_to(self, role: str) -> str:

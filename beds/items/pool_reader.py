@@ -24,6 +24,7 @@ _ANSWERS = ("answer", "edited_answer", "donor_answer")
 _NEEDS = {"donor_question": "edited_question", "edited_answer": "edited_question", "donor_answer": "donor_question"}
 _FORBIDDEN = re.compile("[\x00-\x08\x0b-\x1f\ud800-\udfff\ufdd0-\ufdef]")
 _SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|(NULL|DIV/0|VALUE|REF|NUM|SPILL|CALC)!)")
+ONLY_EXPORTED = "these columns are only exported"
 
 
 @cache
@@ -47,6 +48,7 @@ def choose_pool(
 def read_pool(path: Path, encoding: str = "utf-8", question_column: str | None = None) -> Pool:
     remarks: list[str] = []
     kept: dict[Question, Question] = {}
+    differing_duplicate = ""
     unused: dict[str, None] = {}
     count = 0
     for count, (place, row) in enumerate(read_rows(path, encoding, remarks, question_column), 1):
@@ -56,16 +58,16 @@ def read_pool(path: Path, encoding: str = "utf-8", question_column: str | None =
             question = _question(row)
         except ValueError as error:
             raise KvspliceError(f"{path}, {place}: {error}.") from None
-        kept.setdefault(_what_is_asked(question), question)
+        if kept.setdefault(_what_is_asked(question), question).others != question.others:
+            differing_duplicate = differing_duplicate or f"{path}, {place}"
         unused.update((name, None) for name in row if column_name(name) not in COLUMNS and name.strip())
     if not kept:
         raise KvspliceError(f"{path} holds no questions.")
     if unused:
         named = ", ".join(repr(name[:40]) for name in list(unused)[:COLUMNS_NAMED])
-        remarks.append(
-            f"these columns are only exported: {named}{(' and more' if len(unused) > COLUMNS_NAMED else '')}"
-        )
-    return Pool(tuple(kept.values()), count - len(kept), tuple(f"In {path}, {remark}." for remark in remarks))
+        remarks.append(f"{ONLY_EXPORTED}: {named}{(' and more' if len(unused) > COLUMNS_NAMED else '')}")
+    remarked = tuple(f"In {path}, {remark}." for remark in remarks)
+    return Pool(tuple(kept.values()), count - len(kept), remarked, differing_duplicate=differing_duplicate)
 
 
 def read_turns(value: object, name: str) -> tuple[Turn, ...]:

@@ -16,12 +16,14 @@ from kvsplice.interventions.backends import devices
 from kvsplice.interventions.backends.cpu_kernels import describe_products, products_for, uses_onednn
 from kvsplice.interventions.backends.delta_rule import defining_delta_rule, faster_delta_rule
 from kvsplice.interventions.backends.devices import SHARDED, free_bytes, spare_bytes
+from kvsplice.interventions.backends.gradients import log_odds_gradients
 from kvsplice.interventions.backends.hooks import EVERY_MODULE, user_hooks, without_user_hooks
 from kvsplice.interventions.backends.last_layer import last_mlp, only_where_read
 from kvsplice.interventions.backends.optional_kernels import describe_kernels, optional_kernels, without_kernels
 from kvsplice.interventions.backends.packed_weights import pack_weights, packed_bytes
 from kvsplice.interventions.backends.root import traced_as_a_whole
 from kvsplice.interventions.backends.weights import load_weights
+from kvsplice.interventions.effect_maps import Question
 from kvsplice.interventions.engine import SILENT, Listener
 from kvsplice.interventions.errors import JobTooLarge, KvspliceError
 from kvsplice.interventions.execution import interpreter
@@ -130,6 +132,18 @@ class LocalBackend:
                 stack.enter_context(without_kernels(self._kernels))
             stack.enter_context(faster_delta_rule(self._delta_rules))
             yield
+
+    def gradients(
+        self, cache: list[list[torch.Tensor]], question: Question, cache_name: str
+    ) -> list[list[torch.Tensor]]:
+        """With torch's own kernels, since ours have no backward pass."""
+        with (
+            self._ready_model(whole_tree=False),
+            attending_by(self.module, "eager"),
+            full_precision(),
+            without_kernels(self._kernels),
+        ):
+            return log_odds_gradients(self.module, cache, question, cache_name)
 
     def unobserved(self) -> AbstractContextManager[None]:
         """Around passes that are the engine's own business, and that no hook of the user's may see."""

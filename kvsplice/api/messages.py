@@ -44,6 +44,12 @@ def read_messages(given: Messages, earlier: Sequence[Json] = ()) -> list[Json]:
     return messages[len(earlier) :]
 
 
+def last_text(given: Messages) -> object:
+    """The last message's text, as the very object that was given."""
+    *_, last = given
+    return last if isinstance(last, str) else last.get("content")
+
+
 def read_setting(tools: Tools, variables: Mapping[str, Any] | None) -> Prompt:
     """A prompt with no messages yet. `variables` are the chat template's."""
     if not isinstance(variables or {}, Mapping):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from kvsplice.api.arguments import Indices, checked
-from kvsplice.api.messages import Messages, Tools, read_messages, read_setting, warn_of_hidden_tools
-from kvsplice.api.questions import Answer, WrittenAnswer, answer_all, forced_choice, scored
+from kvsplice.api.messages import Messages, Tools, last_text, read_messages, read_setting, warn_of_hidden_tools
+from kvsplice.api.questions import Answer, WrittenAnswer, WrittenReply, answer_all, followed_by, forced_choice, scored
 from kvsplice.api.recipes import Recipe
 from kvsplice.api.state import Draw, StaleState, ask_each, make_states, require_own
 from kvsplice.api.tensors import KeysAndValues
@@ -64,8 +64,10 @@ class Model:
             >>> model.conversation([{"role": "system", "content": "Be brief."}, "Who is A?", "The first."])
             <kvsplice.StaleState, fresh reply 'The first.'>
         """
-        turns = read_messages(messages)
-        (state,) = self._states([Recipe((lambda empty: empty.then(turns),), read_setting(tools, chat_template_kwargs))])
+        turns, last = read_messages(messages), last_text(messages)
+        (state,) = self._states(
+            [Recipe((lambda empty: followed_by(empty, turns, last),), read_setting(tools, chat_template_kwargs))]
+        )
         warn_of_hidden_tools(self._handle.chat, state._layout.prompt)
         return state
 
@@ -143,12 +145,11 @@ class Model:
         def recipe(question: str, visible: str, reply: str | None = None) -> Recipe:
             asked = [*around.messages_before, user(question)]
 
+            if reply is None:
+                reply = WrittenReply.of(chat, replies[question].ids, cut=replies[question].truncated)
+
             def spliced(empty: Conversation) -> Conversation:
-                if reply is None:
-                    ids, cut = replies[question].ids, replies[question].truncated
-                    answered = empty.then([*asked, assistant(chat.decode(ids))], ids, cut=cut)
-                else:
-                    answered = empty.then([*asked, assistant(reply)])
+                answered = followed_by(empty, [*asked, assistant(str(reply))], reply)
                 return answered.edited(len(asked) - 1, visible).before(around.messages_after)
 
             return Recipe((spliced,))

@@ -12,9 +12,11 @@ import numpy as np
 
 from kvsplice.beds.core.probes import ANSWER_TOKENS, choice_prompt
 from kvsplice.conversation.conversation import Conversation
+from kvsplice.conversation.messages import Json
 from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
+from kvsplice.interventions.models.renderer import assistant
 from kvsplice.interventions.queries import Generate, Generation, Query, Sampler, Score
 from kvsplice.interventions.states import Ids, State
 
@@ -51,6 +53,27 @@ class WrittenAnswer(str):
         text = cls(chat.decode(prefill + answer.ids).removeprefix(chat.decode(prefill)))
         text.trace, text.cut, text.trace_cut = chat.decode(trace.ids), answer.truncated, trace.truncated
         return text
+
+
+class WrittenReply(str):
+    """A reply's text that remembers its tokens, since a model may spell a text otherwise than its tokenizer does."""
+
+    chat: Chat
+    ids: Ids
+    cut: bool
+
+    @classmethod
+    def of(cls, chat: Chat, ids: Ids, *, cut: bool) -> WrittenReply:
+        text = cls(chat.decode(ids))
+        text.chat, text.ids, text.cut = chat, ids, cut
+        return text
+
+
+def followed_by(conversation: Conversation, messages: Sequence[Json], last: object) -> Conversation:
+    """With more turns. If the `last` was given as a reply that this model wrote, it keeps its tokens."""
+    if isinstance(last, WrittenReply) and last.chat is conversation.layout.chat and messages[-1]["role"] == "assistant":
+        return conversation.then([*messages[:-1], assistant(str(last))], last.ids, cut=last.cut)
+    return conversation.then(messages)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from pydantic_core import to_jsonable_python
 
 from kvsplice.api.arguments import checked
+from kvsplice.api.cells import CellFunction, cell_codes, state_maker
 from kvsplice.api.model import Model
+from kvsplice.api.plans import Plan, read_plan
 from kvsplice.audit.gate import MIN_TESTED, GateRule
 from kvsplice.audit.judge import Judge
 from kvsplice.audit.logs.case_file import DEFAULT_TURNS, cases_from
@@ -24,16 +26,18 @@ from kvsplice.audit.suite.defaults import SUITE_TOKENS, suite_policies
 from kvsplice.audit.task import ANSWER_TOKENS, Audit
 from kvsplice.beds.catalogue import find_bed
 from kvsplice.beds.core.stored_names import given_name
-from kvsplice.beds.items.pool_reader import choose_pool
+from kvsplice.beds.items.pool_reader import ONLY_EXPORTED, choose_pool
 from kvsplice.beds.items.source import Sampling
 from kvsplice.conversation.messages import MAX_TOKENS
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.policies.names import Named, policies_for
 from kvsplice.policies.policy import Policy
-from kvsplice.report.export import measurements_frame
+from kvsplice.report.export import maps_frame, measurements_frame
 from kvsplice.report.parts import parts_of
+from kvsplice.runner.task import Shard
 from kvsplice.store.folder import Folder
 from kvsplice.store.manifest import AuditSettings
+from kvsplice.study.own_frames import frame_result
 from kvsplice.study.rows import Run
 from kvsplice.study.task import Experiment
 from kvsplice.study.verdicts import stored_bed_result
@@ -45,9 +49,10 @@ if TYPE_CHECKING:
 
 @checked
 def run_bed(
-    bed: str | Path,
+    bed: Plan,
     model: Model,
     *,
+    cells: Mapping[str, CellFunction] | None = None,
     items: int | None = None,
     readout: str | None = None,
     replies: str = "natural",
@@ -58,13 +63,15 @@ def run_bed(
     question_column: str | int | None = None,
     system: str | None = None,
     out: str | Path | None = None,
+    shard: str | None = None,
     progress: bool = True,
 ) -> dict[str, Any]:
     """Run or resume a bed, as the command `bed` does.
 
     Args:
-        bed: a built-in bed's name, or the path of your own TOML file.
+        bed: a built-in bed's name, or your own plan: a TOML file's path, or a dictionary with its keys.
         model: a model from `load`.
+        cells: for your own plan, by a cell's name, a `function(model, item)` that gives its state on each item.
         items: how many items. By default it is the bed's registered number.
         readout: letters, words or both. By default it is the bed's registered one.
         replies: natural, or terse for replies of a few words.
@@ -75,10 +82,12 @@ def run_bed(
         question_column: its column of questions, by name, or by number if it has no header.
         system: a system prompt, for the items that have none of their own.
         out: the run folder. By default it is named for the model, under `runs/`.
+        shard: such as "0/3", to measure only that part, in a folder of its own that `merge` joins to the others.
         progress: whether progress is shown.
 
     Returns:
-        What `bed --json` prints: the `verdict`, and each readout's contrasts with their intervals.
+        What `bed --json` prints: the `verdict`, and each readout's contrasts with their intervals. A shard
+        has no result, and gives its `shard` and its `folder`.
     """
     if not isinstance(model, Model):
         raise KvspliceError("run_bed takes a model from kvsplice.load(), not a name.")
@@ -87,11 +96,56 @@ def run_bed(
     column = None if question_column is None else str(question_column)
     questions = choose_pool(Path(pool).expanduser() if pool else None, encoding, system, column)
     for remark in questions.remarks:
-        warnings.warn(remark, stacklevel=3)
+        if not (cells and ONLY_EXPORTED in remark):
+            warnings.warn(remark, stacklevel=3)
     sampling = Sampling(questions, items, seed, item_set, replies)
-    experiment = Experiment(model._handle, sampling, Path(out).expanduser() if out else None)
-    experiment.add_bed(find_bed(bed), readout)
+    functions = {} if cells is None else cells
+    registered = find_bed(read_plan(bed), python_cells=cell_codes(functions, questions))
+    makers = {
+        name: state_maker(name, functions[name], model, questions, cell.visible)
+        for name, cell in registered.python_cells.items()
+    }
+    part = None if shard is None else Shard.read(shard)
+    experiment = Experiment(model._handle, sampling, Path(out).expanduser() if out else None, part)
+    experiment.add_bed(registered, readout, makers)
+    if part:
+        if experiment.run_shard(shown=progress).failed:
+            raise KvspliceError("A splice check fails on this model as it now is, so nothing was measured.")
+        return {"shard": str(part), "folder": str(experiment.path)}
     return experiment.run(shown=progress).beds[0].model_dump(mode="json")
+
+
+@checked
+def analyse(frame: pd.DataFrame, plan: Plan, *, readout: str | None = None) -> dict[str, Any]:
+    """Compute a plan's contrasts, intervals and verdict from measurements of your own.
+
+    Args:
+        frame: a row for each `item`, `cell` and `probe`, with its `log_odds` or its `text`. Optional columns are
+            `order` (a choice's order, or a sample's number), `mass`, and `cluster` for items that are not independent.
+        plan: a TOML file's path, or a dictionary with its keys. It need not declare its cells and probes.
+        readout: letters or words, where the frame has both. By default it is the plan's.
+
+    Returns:
+        The `verdict`, its `meaning` and the `contrasts`. All that `run_bed` gives for a readout is there, and also
+        under `readouts`. It counts as exploratory, since no run recorded the plan before the data.
+
+    Example:
+        >>> import pandas as pd
+        >>> rows = [(item, cell, "fit", item % 3 + shift) for item in range(30) for cell, shift in (("a", 2), ("b", 0))]
+        >>> frame = pd.DataFrame(rows, columns=["item", "cell", "probe", "log_odds"])
+        >>> plan = {"bed": "mine", "hypothesis": "A is above B.", "primary_contrast": "D"}
+        >>> plan["contrasts"] = {"D": {"probe": "fit", "cell": "a", "minus": "b"}}
+        >>> plan["rules"] = [{"verdict": "ABOVE", "when": "lo(D) > 0", "meaning": "It is."}]
+        >>> result = analyse(frame, plan)
+        >>> result["verdict"], result["contrasts"]["D"]["value"]
+        ('ABOVE', 2.0)
+    """
+    if readout not in (None, "letters", "words"):
+        raise KvspliceError(f"Unknown readout {readout!r}: use letters or words.")
+    registered, read_as, result = frame_result(frame, read_plan(plan), readout)
+    figures = result.model_dump(mode="json")
+    named = {"bed": registered.entry.bed, "primary_readout": read_as, "entry_hash": registered.entry.hash}
+    return {**named, **figures, "readouts": {read_as: figures}}
 
 
 @checked
@@ -222,6 +276,43 @@ def load_run(run: str | Path) -> pd.DataFrame:
             f"A name has several meanings in this run, so these keep a suffix: {', '.join(apart)}.", stacklevel=3
         )
     return frame
+
+
+@checked
+def load_maps(run: str | Path) -> pd.DataFrame:
+    """Read the effect maps that `sweep --map` has stored.
+
+    Args:
+        run: the run folder.
+
+    Returns:
+        A row for each item, map and part, with the columns that `export --maps` writes.
+    """
+    return maps_frame(Run.read(Path(run).expanduser()))
+
+
+@checked
+def write_report(
+    runs: str | Path | Sequence[str | Path], out: str | Path = "report.html", *, figures: bool = False
+) -> Path:
+    """Write one self-contained HTML page, as the command `report` does.
+
+    Args:
+        runs: a run folder, or several to compare.
+        out: an .html file, or a folder.
+        figures: whether every figure is also written as PNG and PDF, in a folder beside the page.
+
+    Returns:
+        The page's path.
+    """
+    from kvsplice.report import page
+
+    folders = [Path(run).expanduser() for run in ([runs] if isinstance(runs, str | Path) else runs)]
+    if not folders:
+        raise KvspliceError("A report needs at least one run folder.")
+    path = page.page_path(Path(out).expanduser())
+    page.write_report(folders, path, figure_files=figures)
+    return path
 
 
 def _require_among(what: str, names: Iterable[str], known: Collection[str]) -> None:

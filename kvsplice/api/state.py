@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvsplice.api.arguments import Indices, checked, in_given_order, indices
+from kvsplice.api.effect_maps import map_frame, map_request
 from kvsplice.api.frames import attention_frame, next_token_frame, token_frame
-from kvsplice.api.messages import Messages, Tools, read_messages, read_setting, warn_of_hidden_tools
+from kvsplice.api.messages import Messages, Tools, last_text, read_messages, read_setting, warn_of_hidden_tools
 from kvsplice.api.questions import (
     Answer,
     Asking,
@@ -18,6 +19,7 @@ from kvsplice.api.questions import (
     Writing,
     WrittenAnswer,
     answer_all,
+    followed_by,
     forced_choice,
     prefill_ids,
     scored,
@@ -127,7 +129,8 @@ class StaleState:
             The new state.
         """
         new = read_messages(messages, [*self._layout.messages, *self._layout.pending])
-        state = self._changed(lambda conversation: conversation.then(new))
+        last = last_text(messages)
+        state = self._changed(lambda conversation: followed_by(conversation, new, last))
         if any(message.get("tool_calls") or message["role"] == "tool" for message in new):
             warn_of_hidden_tools(self._handle.chat, state._layout.prompt)
         return state
@@ -445,6 +448,42 @@ class StaleState:
         turns = indices(turn, "turns", len(self._layout.messages))
         frame = attention_frame(self._handle.engine, self._conversation, text, turns)
         return frame if by_token else frame.groupby(["layer", "head"]).mean()
+
+    @checked
+    def effect_map(
+        self,
+        text: str | None,
+        answers: Sequence[str],
+        *,
+        by: str | Sequence[str] = ("layer", "position"),
+        method: str = "exact",
+        layers: Indices = None,
+        positions: Indices | slice = None,
+    ) -> pd.DataFrame:
+        """Measure how far each part of this cache moves an answer, when it alone is put into the fresh one.
+
+        Args:
+            text: the user's turn, or None if the conversation already ends in a turn to answer.
+            answers: two texts with which the model's turn might start. The log-odds are of the first.
+            by: what tells the parts apart: any of "layer", "head" (of K/V), "position" and "kv" (keys or values).
+            method: "exact" splices each part. "gradient" estimates them all from one backward pass, on a local model.
+            layers: the layers to map. By default, all.
+            positions: the tokens to map. By default, all that are not fresh.
+
+        Returns:
+            A row for each part, with a column for each of `by`, and its `effect` in nats. An estimate is held against
+            16 exact splices: `attrs["exact"]` has their effects by row, and `attrs["relative_error"]` the outcome.
+
+        Example:
+            >>> stale = model.splice("Who is A?", "Who is B?", reply="The first.")
+            >>> list(stale.effect_map("Who?", ["A", "B"], by=["layer", "kv"]))
+            ['layer', 'kv', 'effect']
+        """
+        stale = self._as_of(self._handle.model_stamp())
+        chosen = None if positions is None else self._selection(None, positions)(stale)
+        fresh, axes = self.recomputed()._conversation.state, [by] if isinstance(by, str) else list(by)
+        request = map_request(stale, fresh, text, answers, axes, self._part(layers, None).layers, chosen)
+        return map_frame(self._handle, request, method)
 
     @checked
     def model_inputs(self, text: str | None = None) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from dataclasses import dataclass, fields, replace
 from pathlib import Path
 
 import click
-from click.core import ParameterSource
 
 from kvsplice.audit.cases import EXAMPLES
 from kvsplice.audit.document import audit_document
@@ -82,7 +81,7 @@ class AuditOptions:
     @property
     def named_policies(self) -> tuple[str, ...] | None:
         """None unless the user named some."""
-        return self.policies if _was_given("policies") else None
+        return self.policies if shared.was_given("policies") else None
 
     @property
     def gate(self) -> GateRule | None:
@@ -191,7 +190,7 @@ def audit(
             _refuse(("min_tested", "allow_stale"), "needs --fail-over")
         if cases.names(SUITE):
             _refuse(_NOT_FOR_THE_SUITE, "is for your own cases, and cannot go with the suite")
-            asked = asked if _was_given("max_tokens") else replace(asked, max_tokens=SUITE_TOKENS)
+            asked = asked if shared.was_given("max_tokens") else replace(asked, max_tokens=SUITE_TOKENS)
         if server is None:
             _refuse([*(field.name for field in fields(ServerOptions)), "allow_stale"], "needs --server")
             if output.shard:
@@ -262,14 +261,10 @@ def _replay(
     return result.gate
 
 
-def _was_given(name: str) -> bool:
-    return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
-
-
 def _refuse(names: Sequence[str], reason: str) -> None:
     """An option that would go unused is a mistake, which silence would hide."""
     for option in click.get_current_context().command.params:
-        if option.name in names and _was_given(option.name):
+        if option.name in names and shared.was_given(option.name):
             raise click.UsageError(f"{option.opts[0]} {reason}.")
 
 

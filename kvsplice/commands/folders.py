@@ -14,7 +14,7 @@ from kvsplice.commands import options as shared
 from kvsplice.documents.document import Block, Sentence, as_latex, as_markdown, part_warnings
 from kvsplice.documents.terminal import print_blocks, print_document, print_json, verbatim
 from kvsplice.interventions.errors import KvspliceError
-from kvsplice.report.export import as_csv, as_workbook, audit_frame, measurements_frame, print_csv
+from kvsplice.report.export import as_csv, as_workbook, audit_frame, maps_frame, measurements_frame, print_csv
 from kvsplice.report.merge import merge_runs
 from kvsplice.report.parts import parts_of
 from kvsplice.store.files import replace_file
@@ -91,9 +91,9 @@ def report(runs: tuple[Path, ...], out: Path, figures: bool) -> None:
     RUN is a folder of beds, sweeps or an audit, or a server's folder. Several runs are compared model by model.
     Needs no model and no network.
     """
-    from kvsplice.report.page import write_report  # matplotlib is slow to import
+    from kvsplice.report.page import page_path, write_report  # matplotlib is slow to import
 
-    page = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
+    page = page_path(out)
     files = write_report(list(runs), page, figure_files=figures)
     verbatim(f"Wrote {page}, and its figures in {files}." if files else f"Wrote {page}.")
 
@@ -106,7 +106,8 @@ def report(runs: tuple[Path, ...], out: Path, figures: bool) -> None:
     help="A .csv, .tsv or .xlsx file. Default: CSV on standard output.",
 )
 @click.option("--audit", is_flag=True, help="The audit's answers, from a folder that also holds beds.")
-def export(run: Path, out: Path | None, audit: bool) -> None:
+@click.option("--maps", is_flag=True, help="The effect maps of its sweeps, with a row per item and part.")
+def export(run: Path, out: Path | None, audit: bool, maps: bool) -> None:
     """Write RUN as a table: a row per item, cell, probe and order, or per audit case and policy."""
     suffix = out.suffix.lower() if out else ""
     if suffix in _NOT_TABLES:
@@ -114,7 +115,10 @@ def export(run: Path, out: Path | None, audit: bool) -> None:
     stored = Run.read(run)
     if audit and not stored.manifest.audit:
         raise KvspliceError(f"{run} holds no audit.")
-    frame = audit_frame(stored) if audit or (stored.manifest.audit and not stored.rows) else measurements_frame(stored)
+    if audit and maps:
+        raise click.UsageError("--audit and --maps make two tables. Give one of them.")
+    of_audit = audit or (stored.manifest.audit and not stored.rows)
+    frame = (maps_frame if maps else audit_frame if of_audit else measurements_frame)(stored)
     print_blocks(*part_warnings(part.warning for part in parts_of(stored)), err=True)
     if out is None or str(out) == "-":
         print_csv(frame)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+from click.core import ParameterSource
 
 from kvsplice.beds.items.item import INSTRUCTIONS
 from kvsplice.beds.items.pool_reader import choose_pool
@@ -22,6 +22,7 @@ from kvsplice.client.server import Server
 from kvsplice.commands.failures import ending_with
 from kvsplice.documents.checks import check_alarms, model_cost
 from kvsplice.documents.terminal import print_blocks, print_json, say
+from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.limits import DTYPE_BYTES
 from kvsplice.interventions.models.chat import LAYOUTS
 from kvsplice.runner.handle import ModelHandle, ModelOptions
@@ -58,12 +59,15 @@ class ShardType(click.ParamType[Shard]):
     name = "I/N"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Shard:
-        match = re.fullmatch(r"\s*([0-9]{1,4})\s*/\s*([0-9]{1,4})\s*", str(value))
-        if not match or int(match[1]) >= int(match[2]):
-            self.fail(
-                f"{value!r} is not a shard like 0/3. Of N shards, the first is 0 and the last is N − 1.", param, ctx
-            )
-        return Shard(int(match[1]), int(match[2]))
+        try:
+            return Shard.read(str(value))
+        except KvspliceError as error:
+            self.fail(str(error), param, ctx)
+
+
+def was_given(name: str) -> bool:
+    """Whether the user gave the option, as against its default."""
+    return click.get_current_context().get_parameter_source(name) is not ParameterSource.DEFAULT
 
 
 def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:

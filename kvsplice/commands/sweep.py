@@ -17,8 +17,9 @@ from kvsplice.commands import options as shared
 from kvsplice.commands.options import OutputOptions, SamplingOptions, grouped, model_options, open_model
 from kvsplice.documents.checks import model_cost
 from kvsplice.documents.terminal import print_blocks, print_document, print_json, say
+from kvsplice.interventions.effect_maps import AXES, METHODS, require_known
 from kvsplice.runner.handle import ModelOptions
-from kvsplice.store.manifest import SweepRecord
+from kvsplice.store.manifest import MapRecord, SweepRecord
 from kvsplice.study.documents.sweeps import sweep_document
 from kvsplice.study.task import Experiment
 
@@ -35,6 +36,8 @@ class PartOptions:
     steps: int
     layers: list[int]
     heads: list[int]
+    map_by: list[str]
+    method: str
 
 
 def _numbers(context: click.Context, parameter: click.Parameter, text: str | None) -> list[int]:
@@ -60,6 +63,14 @@ def _numbers(context: click.Context, parameter: click.Parameter, text: str | Non
 @click.option("--steps", type=click.IntRange(1, 100), default=DOSE_STEPS, show_default=True, help="Of a dose sweep.")
 @click.option("--layers", callback=_numbers, help="Keep every part within these layers, as 8-15.")
 @click.option("--heads", callback=_numbers, help="Keep every part within these K/V heads, as 0,3.")
+@click.option(
+    "--map",
+    "map_by",
+    callback=lambda context, parameter, text: text.replace(" ", "").split(",") if text is not None else [],
+    metavar="AXES",
+    help=f"Store an effect map by any of {', '.join(AXES)}, as layer,position. --over then has no default.",
+)
+@click.option("--method", type=click.Choice(METHODS), default=METHODS[0], show_default=True, help="Of the map.")
 @click.option("--items", type=int, help=f"Default: {_ITEMS}.")
 @shared.sampling_options
 @model_options
@@ -79,12 +90,21 @@ def sweep(
     Repeat --over for several kinds of part. Sweeps are exploratory, and resume like beds.
     """
     as_json, sampling = output.as_json, draw.read()
+    if parts.map_by:
+        require_known(parts.map_by, parts.method)
+        if parts.heads:
+            raise click.UsageError("--heads cannot go with --map. Map by head instead.")
+    elif shared.was_given("method"):
+        raise click.UsageError("--method needs --map.")
+    families = () if parts.map_by and not shared.was_given("over") else parts.over
+    layers = tuple(sorted(set(parts.layers))) or None
+    maps = [MapRecord(by=parts.map_by, method=parts.method, layers=layers, items=_ITEMS)] if parts.map_by else []
     probe, definition = _find_probe(probe, bed_file, readout)
     experiment = Experiment(open_model(model, output), sampling, output.out, output.shard)
     architecture = experiment.handle.checkpoint.architecture
     shape = (architecture.layers, architecture.kv_heads)
     sites = choose_sites(
-        parts.over,
+        families,
         shape,
         parts.layers,
         parts.heads,
@@ -95,7 +115,13 @@ def sweep(
     )
     experiment.add_sweep(
         SweepRecord(
-            probe=probe, definition=definition, readout=readout, replies=sampling.replies, items=_ITEMS, sites=sites
+            probe=probe,
+            definition=definition,
+            readout=readout,
+            replies=sampling.replies,
+            items=_ITEMS,
+            sites=sites,
+            maps=maps,
         )
     )
     if shared.ends_early(experiment, output):

@@ -95,9 +95,7 @@ def policy_order(label: str) -> tuple[int, str, int, str]:
 
 def _each(named: Iterable[Named]) -> Iterator[Named]:
     for given in named:
-        # A path may have a comma in it.
-        is_list = isinstance(given, str) and not Path(given.partition(".py:")[0] + ".py").is_file()
-        yield from str(given).split(",") if is_list else [given]
+        yield from given.split(",") if isinstance(given, str) else [given]
 
 
 def _built_in(text: str) -> Policy:

@@ -37,6 +37,7 @@ from kvsplice.stats.estimate import Estimate
 from kvsplice.study.documents import plain
 from kvsplice.study.documents.verdicts import findings_first
 from kvsplice.study.results import BedResult, ReadoutResult
+from kvsplice.study.rows import Run
 from kvsplice.study.verdicts import analysis_for
 
 _ROLES = {
@@ -143,18 +144,20 @@ def _per_item(contents: Contents, registered: Registered, result: BedResult, pro
     for column, (readout, figures) in enumerate(readouts.items()):
         analysis = analysis_for(contents.run, registered, result.replies, readout, figures.items_asked)
         for row, probe in enumerate(probes):
-            _strips(grid[row][column], analysis, registered, probe, figures)
+            _strips(grid[row][column], analysis, registered, probe, figures, contents.run)
     caption = "A dot is an item. Black marks are means with 95% item intervals. Orange cells have a stale cache."
     return Plot(address("bed", result.name), result.name, caption, figure)
 
 
-def _strips(axes: Axes, analysis: Analysis, registered: Registered, probe: Probe, figures: ReadoutResult) -> None:
+def _strips(
+    axes: Axes, analysis: Analysis, registered: Registered, probe: Probe, figures: ReadoutResult, run: Run
+) -> None:
     name = probe.read_as(analysis.readout).name
     cells = [probed.cell for probed in registered.bed.design if probed.probe == probe]
     finding = title_with_verdict(axes, f"{given_name(probe.name)}, {analysis.readout} readout", figures)
     jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(analysis.items))
     for index, cell in enumerate(cells):
-        colour = GREY if not finding else ORANGE if plain.is_stale(cell) else BLUE
+        colour = GREY if not finding else ORANGE if plain.is_stale(cell, run) else BLUE
         dots = (analysis.log_odds(probe, cell), index + jitter)
         axes.plot(*dots, "o", markersize=2.8, markeredgewidth=0, color=colour, alpha=0.5)
     value, error = values_of([figures.cells[name][cell.name].log_odds or Estimate(0) for cell in cells])
@@ -182,9 +185,7 @@ def _answers(contents: Contents, registered: Registered, result: BedResult) -> I
         else:
             axes.set_title(f"{given_name(probe)} (no rule)")
     figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
-    yield Plot(
-        address("bed", result.name), f"{result.name}-answers", "Which question each greedy answer gives.", figure
-    )
+    yield Plot(address("bed", result.name), f"{result.name}-answers", "Which question each answer gives.", figure)
 
 
 def _rates(contents: Contents, result: BedResult) -> Plot:

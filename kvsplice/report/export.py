@@ -8,7 +8,7 @@ import json
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from pydantic_core import to_jsonable_python
@@ -24,6 +24,7 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import ALONE
 from kvsplice.policies.names import RECOMPUTE
 from kvsplice.report.parts import parts_of
+from kvsplice.study.maps import MAPS, MapRow
 from kvsplice.study.registration import declared_design
 from kvsplice.study.rows import Run
 
@@ -75,6 +76,19 @@ _AUDIT_COLUMNS = {
     "choosing_tokens": "float64",
     "idle": "object",
     "notes": "object",
+}
+_MAP_COLUMNS = {
+    "item": "object",
+    "triad": "int64",
+    "probe": "object",
+    "map": "object",
+    "layer": "Int64",
+    "head": "Int64",
+    "position": "Int64",
+    "kv": "object",
+    "token": "object",
+    "effect": "float64",
+    "exact": "float64",
 }
 
 
@@ -196,6 +210,32 @@ def _inert(value: object) -> object:
     if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
         return f"'{value}"
     return value
+
+
+def maps_frame(run: Run) -> pd.DataFrame:
+    """One row per item, map and part. An axis that a map does not have is empty."""
+    import pandas as pd
+
+    probes = _given_names({row.probe for row in run[MAPS].values()})
+
+    def cells(row: MapRow) -> Iterator[dict[str, object]]:
+        for index, (values, effect) in enumerate(row.by_place()):
+            place = dict(zip(row.axes, values, strict=True))
+            token = row.tokens[place["position"]] if "position" in place else None
+            of_part = {**place, "token": token, "effect": effect, "exact": row.exact.get(index)}
+            yield {
+                "item": row.item,
+                "triad": run.items[row.item].triad,
+                "probe": probes[row.probe],
+                "map": row.map,
+                **of_part,
+            }
+
+    if not run[MAPS]:
+        raise KvspliceError(f"{run.path} holds no effect map. Make one with `sweep --map`.")
+    rows = sorted(run[MAPS].values(), key=lambda row: (row.probe, row.map, kind_of(row.item), number_of(row.item)))
+    frame = pd.DataFrame([part for row in rows for part in cells(row)], columns=list(_MAP_COLUMNS))
+    return _with_origin(frame.astype(_MAP_COLUMNS), run)
 
 
 def audit_frame(run: Run) -> pd.DataFrame:

@@ -14,6 +14,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from kvsplice.report.bed_plots import bed_plots, cell_diagram, item_plots
 from kvsplice.report.contents import Contents
+from kvsplice.report.map_plots import map_plots
 from kvsplice.report.style import SETTINGS, Plot
 from kvsplice.report.summary_plots import audit_plots, claims_plot
 from kvsplice.report.sweep_plots import sweep_plots
@@ -42,7 +43,7 @@ def draw_figures(runs: Sequence[Contents], folder: Path | None) -> list[DrawnFig
         drawn = _draw([cell_diagram(), *([claims_plot(beds)] if has_claims(beds) else [])], folder, "", "")
         for index, run in enumerate(runs, 1):
             prefix = "" if len(runs) == 1 else f"{index}-{re.sub(r'[^A-Za-z0-9.]+', '-', run.label).strip('-')}-"
-            plots = (plot for draw in (bed_plots, sweep_plots, audit_plots) for plot in draw(run))
+            plots = (plot for draw in (bed_plots, sweep_plots, map_plots, audit_plots) for plot in draw(run))
             drawn += _draw(plots, folder, run.label, prefix)
             if folder:
                 _draw(item_plots(run), folder, run.label, prefix)

@@ -13,6 +13,7 @@ from kvsplice.beds.core.bed import ProbedCell
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED, Cell
 from kvsplice.beds.core.measurement import Measurement
 from kvsplice.beds.core.probes import Answers, Choice, Distant, Probe
+from kvsplice.beds.core.python_cells import PythonCell
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.items.item import Item
 from kvsplice.beds.items.questions import QUESTIONS
@@ -23,10 +24,12 @@ from kvsplice.report.markup import address
 from kvsplice.report.outcomes import outcomes, scoring_note
 from kvsplice.stats.bootstrap import Values
 from kvsplice.stats.estimate import Estimate
+from kvsplice.study.cell_states import stored_state
 from kvsplice.study.documents import plain
-from kvsplice.study.documents.conversation import ShownTurn, cache_source, conversation
+from kvsplice.study.documents.conversation import ShownTurn, cache_source, conversation, stored_conversation
 from kvsplice.study.documents.verdicts import tone_of
 from kvsplice.study.results import ReadoutResult
+from kvsplice.study.rows import Run
 from kvsplice.study.verdicts import analysis_for
 
 TextId = int
@@ -77,7 +80,7 @@ class SheetCell:
     name: str
     description: str
     visible: str
-    """The role of the question that it shows."""
+    """The role of the question that it shows, or else its name."""
     stale: bool
     log_odds: Estimate | None
 
@@ -120,7 +123,7 @@ class ItemData:
 
 
 def item_data(contents: Contents) -> ItemData:
-    run, builder = contents.run, _Builder()
+    run, builder = contents.run, _Builder(contents.run)
     for name, bed in contents.beds.items():
         registered = contents.registered[name]
         for readout, result in bed.readouts.items():
@@ -143,8 +146,8 @@ def item_data(contents: Contents) -> ItemData:
 
 
 class _Builder:
-    def __init__(self) -> None:
-        self.data = ItemData()
+    def __init__(self, run: Run) -> None:
+        self._run, self.data = run, ItemData()
         self._text_ids: dict[str, TextId] = {}
 
     def sheet(
@@ -160,8 +163,8 @@ class _Builder:
             read = probe.read_as(analysis.readout)
             self._add_answers(analysis, read, cell)
             log_odds = result.cells[read.name][cell.name].log_odds if result else None
-            words = (given_name(cell.name), plain.describe_cell(cell), cell.visible)
-            cells[probe].append(SheetCell(cell.name, *words, plain.is_stale(cell), log_odds))
+            words = (given_name(cell.name), plain.describe_cell(cell), cell.visible or given_name(cell.name))
+            cells[probe].append(SheetCell(cell.name, *words, plain.is_stale(cell, self._run), log_odds))
         deciding = {probe for _, probe in primary}
         return Sheet(
             verdict=result.verdict if result else "exploratory",
@@ -196,8 +199,12 @@ class _Builder:
         return SheetTurn(self._text(row.prompt), *figures, text, bool(row.truncated), self._text(note))
 
     def _context(self, item: Item, cell: Cell) -> Context:
-        lines = [tuple(map(self._text, line)) for line in conversation(item, cell)]
-        return Context(lines, self._text(item.wording(cell.visible)), self._text(cache_source(item, cell)))
+        if isinstance(cell, PythonCell):
+            state = stored_state(self._run, item.item, cell.name)
+            turns, question, source = stored_conversation(state), state.last_text("user"), ""
+        else:
+            turns, question, source = conversation(item, cell), item.wording(cell.visible), cache_source(item, cell)
+        return Context([tuple(map(self._text, turn)) for turn in turns], self._text(question), self._text(source))
 
     def _text(self, text: str) -> TextId:
         if text not in self._text_ids:

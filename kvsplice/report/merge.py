@@ -19,12 +19,14 @@ from kvsplice.store.files import explained, replace_file
 from kvsplice.store.folder import Table
 from kvsplice.store.manifest import Manifest
 from kvsplice.store.model import IDENTITY, ITEM_FILES, MANIFEST, identity_differences, with_identity
+from kvsplice.study.cell_states import CELL_STATES
+from kvsplice.study.maps import MAPS
 from kvsplice.study.registration import CHECKS, recorded_hash
 from kvsplice.study.rows import MEASUREMENTS, Run
 from kvsplice.study.sweeps import sweep_results
 from kvsplice.study.verdicts import bed_results
 
-_TABLES: tuple[Table[Any], ...] = (MEASUREMENTS, ANSWERS, PROBE_ROWS, JUDGE_VERDICTS)
+_TABLES: tuple[Table[Any], ...] = (MEASUREMENTS, ANSWERS, PROBE_ROWS, JUDGE_VERDICTS, CELL_STATES, MAPS)
 
 
 def merge_runs(paths: Sequence[Path], out: Path) -> Run:
@@ -93,6 +95,9 @@ def _joined(ours: Manifest, run: Run) -> Manifest:
 def _other_difference(ours: Manifest, theirs: Manifest) -> str:
     if ours.audit and theirs.audit and ours.audit != theirs.audit:
         return f"its audit has {theirs.audit}, not {ours.audit}"
+    for name in sorted(ours.beds.keys() & theirs.beds.keys()):
+        if ours.beds[name].python_cells != theirs.beds[name].python_cells:
+            return f"the cells of its bed {name} have other code"
     labels = [
         {label for request in manifest.audit_requests for label in request.policies} for manifest in (ours, theirs)
     ]

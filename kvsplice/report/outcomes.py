@@ -19,7 +19,9 @@ _SUMS = (sums.true_sum, sums.with_donors_operand, sums.donors_sum)
 def outcomes(analysis: Analysis, probe: Probe, cell: Cell) -> list[str]:
     """By item. It is empty where there is no answer, or nothing to class."""
     if isinstance(probe, FreeText):
-        return [ANSWER_CLASSES[name] if name else "" for name in analysis.classes(probe, cell)]
+        return [
+            " or ".join(ANSWER_CLASSES[name] for name in sorted({*names})) for names in analysis.classes(probe, cell)
+        ]
     if isinstance(probe, Greedy):
         given = (sums.reports(analysis, value, cell, probe) for value in _SUMS)
         return [_sum_given(*map(bool, matches)) for matches in zip(*given, strict=True)]

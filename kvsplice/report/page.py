@@ -33,6 +33,11 @@ from kvsplice.study.table_one import table_lines
 _PACKAGE = Path(__file__).parent
 
 
+def page_path(out: Path) -> Path:
+    """`out` is the page, or else its folder."""
+    return out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
+
+
 def write_report(folders: list[Path], page: Path, *, figure_files: bool = False) -> Path | None:
     """Returns the folder of the figures' files, or None if none is written."""
     servers = server_documents(folders)

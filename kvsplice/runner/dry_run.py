@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypedDict
 
+from kvsplice.interventions.effect_maps import Question
 from kvsplice.interventions.engine import SILENT, Engine, Listener
 from kvsplice.interventions.job import CacheRead, DecodeRow, Generation, Job, Output
 from kvsplice.interventions.limits import GIB, Limits, job_bytes
@@ -56,6 +57,11 @@ class CountingBackend:
             "distances": [],
             "tensors": [self._noise(reads[place]) if place in reads else {} for place in range(job["tensors"])],
         }
+
+    def gradients(self, cache: list[list[Any]], question: Question, cache_name: str) -> list[list[Any]]:
+        """The backward pass is counted as one more forward pass, since it skips the weights' gradients."""
+        self.encoded += 2 * sum(len(question.probe + start) for start in {ids[:-1] for ids in question.answers})
+        return cache
 
     def describe(self) -> dict[str, Any]:
         return {"backend": "dry run"}

@@ -60,6 +60,10 @@ class ModelTask(Task[OnModel, Unit, Outcome]):
     def stored_sample(self, run: OnModel) -> list[StoredAnswer]:
         """Some of the folder's answers that this task can have measured again."""
 
+    def is_unproved(self, run: OnModel) -> bool:
+        """Whether the folder has rows that this task's own code made, and that no identity vouches for."""
+        return False
+
     def store_inputs(self, run: OnModel) -> None:
         """Keep what analysis needs beside the measurements."""
 
@@ -73,9 +77,9 @@ class ModelTask(Task[OnModel, Unit, Outcome]):
 
         return estimate_cost(self.handle, rehearse)
 
-    def run_shard(self) -> CheckSummary:
+    def run_shard(self, *, shown: bool = True) -> CheckSummary:
         """Measure, and draw no conclusion: that would be a look at a part of the data."""
-        with self._filled(shown=True) as run:
+        with self._filled(shown) as run:
             checks = check_summary(run)
             run.manifest.shard_request = None if checks.failed else digest(to_jsonable_python(self.request))
             run.save_manifest()
@@ -97,7 +101,7 @@ class ModelTask(Task[OnModel, Unit, Outcome]):
     @contextmanager
     def session(self, folder: OnModel, needed: bool, shown: bool) -> Iterator[bool]:
         manifest = folder.manifest
-        is_unproved = manifest.revision != self._revision or self.handle.is_hooked
+        is_unproved = manifest.revision != self._revision or self.handle.is_hooked or self.is_unproved(folder)
         if is_unproved and folder.holds_answers:
             self._require_same_answers(folder, shown)
         manifest.revision = self._revision
@@ -127,7 +131,8 @@ class ModelTask(Task[OnModel, Unit, Outcome]):
         if not gap <= tolerance:
             raise KvspliceError(
                 f"{run.path} holds another model's rows: measured again, they differ by up to {gap:.2g} nats, where "
-                f"rounding allows {tolerance:.2g}. A weight, a setting or a hook has changed. Choose another --out."
+                f"rounding allows {tolerance:.2g}. A weight, a setting, a hook or what a cell reads has changed. "
+                "Choose another --out."
             )
 
     def _check_and_log(self, run: OnModel, shown: bool) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -9,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
+from kvsplice.interventions.errors import KvspliceError
 from kvsplice.runner.progress import ProgressStep, step
 from kvsplice.store.files import locked
 from kvsplice.store.folder import Folder
@@ -25,6 +27,13 @@ class Shard(NamedTuple):
 
     number: int
     of: int
+
+    @classmethod
+    def read(cls, text: str) -> Shard:
+        match = re.fullmatch(r"\s*([0-9]{1,4})\s*/\s*([0-9]{1,4})\s*", text)
+        if not match or int(match[1]) >= int(match[2]):
+            raise KvspliceError(f"{text!r} is not a shard like 0/3. Of N shards, the first is 0 and the last is N − 1.")
+        return cls(int(match[1]), int(match[2]))
 
     def __str__(self) -> str:
         return f"{self.number}/{self.of}"

@@ -33,10 +33,26 @@ class BedRecord(Record):
     """Of the copy of a custom bed's file that the folder keeps."""
     question_span: Literal["question", "differing"] = "question"
     """What `span = "question"` means in that copy."""
+    python_cells: dict[str, str] = {}
+    """By name, a hash of the function of each cell that was given in Python."""
 
     @property
     def is_withdrawn(self) -> bool:
         return not self.custom and self.bed in WITHDRAWN
+
+
+class MapRecord(Record):
+    """An effect map that a sweep was asked for."""
+
+    by: list[str]
+    method: str
+    layers: tuple[int, ...] | None = None
+    items: int
+
+    @property
+    def name(self) -> str:
+        within = "" if self.layers is None else f", in {Site('', self.layers).name}"
+        return f"{' and '.join(self.by)} ({self.method}{within})"
 
 
 class SweepRecord(Record):
@@ -49,6 +65,7 @@ class SweepRecord(Record):
     """Of a custom bed's probe."""
     fewer_items: dict[str, int] = {}
     """By name, the sites that were asked for on fewer than `items`."""
+    maps: list[MapRecord] = []
 
     def items_asked(self, site: str) -> int:
         return self.fewer_items.get(site, self.items)
@@ -61,7 +78,9 @@ class SweepRecord(Record):
         items = max(self.items, later.items)
         sites = list(dict.fromkeys([*self.sites, *later.sites]))
         fewer = {name: count for name, count in asked.items() if count < items}
-        return later.model_copy(update={"items": items, "sites": sites, "fewer_items": fewer})
+        maps = {record.name: record for record in sorted([*self.maps, *later.maps], key=lambda record: record.items)}
+        in_order = [maps[name] for name in sorted(maps)]
+        return later.model_copy(update={"items": items, "sites": sites, "fewer_items": fewer, "maps": in_order})
 
     @property
     def read_probe(self) -> Probe:

@@ -10,6 +10,7 @@ from pydantic import PlainSerializer
 
 from kvsplice.beds.core.cells import Cell
 from kvsplice.beds.core.measurement import Measurement
+from kvsplice.beds.core.python_cells import PythonCell
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.items.item import Item, item_id, kind_of
 from kvsplice.interventions.errors import KvspliceError
@@ -17,6 +18,7 @@ from kvsplice.interventions.models.chat import Chat
 from kvsplice.interventions.models.checkpoint import open_checkpoint
 from kvsplice.interventions.queries import Generate, Score
 from kvsplice.interventions.states import State
+from kvsplice.study.cell_states import FRESH, stored_state
 from kvsplice.study.registration import declared_design
 from kvsplice.study.results import Result
 from kvsplice.study.rows import Run
@@ -36,7 +38,7 @@ class ItemLayout(Result):
     item: str
     cell: str
     probe: str
-    """The probe whose turn ends `tokens`."""
+    """The probe whose turn ends `tokens`. A state that was made in Python is given without one."""
     visible: str
     reply: str
     source: str
@@ -58,6 +60,14 @@ def lay_out_item(run: Run, item: str, cell: str | None, probe: str | None, model
     layout = partial(ItemLayout, item=subject.item, answers=rows)
     if shown is None:
         return layout(cell=rows[0].cell, probe=rows[0].probe, reply=subject.reply, visible="", source="", tokens=[])
+    if isinstance(shown.cell, PythonCell):
+        state = stored_state(run, subject.item, shown.cell.name)
+        places = enumerate(zip(state.ids, state.texts, state.kv, strict=True))
+        tokens = [Token(position, token, text, kv != FRESH, kv) for position, (token, text, kv) in places]
+        visible, reply = state.last_text("user"), state.last_text("assistant")
+        return layout(
+            cell=state.cell, probe="", reply=reply, visible=visible, source="a function in Python", tokens=tokens
+        )
     chat = _chat(run, model)
     query = shown.probe.pose(chat, subject, shown.cell, shown.probe.orders[0]).query
     assert isinstance(query, Score | Generate)

@@ -69,7 +69,8 @@ def _is_measured(registered: Registered, readout: str, measured: set[tuple[str, 
 
 
 def registered_bed(run: Run, record: BedRecord) -> Registered:
-    return find_bed(run.path / bed_file(record.bed) if record.custom else record.bed, record.question_span)
+    plan = run.path / bed_file(record.bed) if record.custom else record.bed
+    return find_bed(plan, record.question_span, record.python_cells)
 
 
 def declared_design(run: Run) -> list[ProbedCell]:

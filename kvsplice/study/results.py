@@ -166,13 +166,39 @@ class ChosenPart(Result):
 
     name: str
     chosen_on: Estimate
-    """The share on the even triads."""
+    """Its figure on the even triads."""
     held_out: Estimate
-    """The share on the odd triads."""
+    """Its figure on the odd triads."""
 
 
 class Band(ChosenPart):
     confirmed: bool
+
+
+@dataclass(frozen=True)
+class MappedPart:
+    place: dict[str, int | str]
+    """Its value on each axis of the map. A position counts from the reply's start."""
+    effect: Estimate
+    """How far it moves the log-odds when it alone is stale, in nats."""
+
+
+class MapResult(Result):
+    """An effect map's mean over items."""
+
+    name: str
+    by: list[str]
+    method: str
+    n: int
+    parts: list[MappedPart]
+    sum_of_parts: Estimate
+    """It differs from the full effect as far as the parts do not act independently."""
+    strongest: list[ChosenPart]
+    """With their effects in nats."""
+    checked_parts: int
+    relative_error: float | None
+    """For the gradient method, how far those parts' estimates are from their exact effects, relative to their size."""
+    warnings: list[str]
 
 
 class SweepResult(Result):
@@ -195,3 +221,4 @@ class SweepResult(Result):
     """By direction, the narrowest band of layers with most of the effect."""
     strongest_readers: dict[str, list[ChosenPart]] = {}
     """By direction, the three query heads with the largest shares, in a sweep of readers."""
+    maps: list[MapResult] = []

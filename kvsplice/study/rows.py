@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import cached_property
@@ -67,17 +66,7 @@ class Run(ModelFolder):
 
     def own_columns(self) -> dict[str, dict[str, Any]]:
         """By item, its row's topic and the columns that the user added to the pool."""
-        by_questions = defaultdict(list)
-        for row in self._pool.questions:
-            by_questions[row.question, row.edited_question, row.donor_question, row.around].append(row)
-        columns = {}
-        for name, item in self.items.items():
-            given = by_questions.get((item.question, item.edited_question, item.donor_question, item.around))
-            # A row that the pool does not pair gets its partners from a triad.
-            rows = given or by_questions.get((item.question, "", "", item.around), [])
-            for row in sorted(rows, key=lambda row: (row.reply.strip() != item.reply.strip(), bool(row.reply)))[:1]:
-                columns[name] = ({"topic": row.topic} if row.topic else {}) | row.others
-        return columns
+        return {name: self._pool.columns_of(item) for name, item in self.items.items()}
 
     @cached_property
     def pool_index(self) -> PoolIndex:

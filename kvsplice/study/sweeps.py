@@ -15,6 +15,7 @@ from kvsplice.stats.ratios import share
 from kvsplice.store.checks import check_summary
 from kvsplice.store.manifest import SweepRecord
 from kvsplice.study.coverage import sweep_coverage
+from kvsplice.study.maps import map_result
 from kvsplice.study.results import Band, ChosenPart, SiteShares, SweepResult
 from kvsplice.study.rows import Run
 
@@ -63,6 +64,7 @@ def sweep_result(run: Run, name: str, record: SweepRecord) -> SweepResult:
             for site in record.sites
         ],
         smallest_band={way: _smallest_band(analysis, gaps, full) for way, gaps in effects.items()},
+        maps=[map_result(run, record, mapped) for mapped in record.maps],
         strongest_readers={way: _strongest_readers(analysis, gaps, full) for way, gaps in effects.items()},
     )
 

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvsplice.beds.catalogue import Registered
 from kvsplice.beds.core.bed import Bed, ProbedCell
+from kvsplice.beds.core.cells import Cell
 from kvsplice.beds.core.measurement import Key, Measurement
-from kvsplice.beds.core.probes import PHASES, Posed
+from kvsplice.beds.core.probes import PHASES, FreeText, Posed, Probe
+from kvsplice.beds.core.python_cells import PythonCell, StateMaker
+from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.items.item import REPLY_TOKENS, Item, number_of
 from kvsplice.beds.items.pool_reader import built_in_pool
 from kvsplice.beds.items.questions import QUESTIONS
@@ -27,7 +31,9 @@ from kvsplice.runner.handle import ModelHandle
 from kvsplice.runner.model_task import ModelTask, default_folder
 from kvsplice.runner.recheck import StoredAnswer, StoredNumber, StoredText, spread
 from kvsplice.runner.task import Progress, Shard
-from kvsplice.store.manifest import BedRecord, SweepRecord, bed_file, result_name
+from kvsplice.store.manifest import BedRecord, MapRecord, SweepRecord, bed_file, result_name
+from kvsplice.study.cell_states import CELL_STATES, CellState
+from kvsplice.study.maps import MAPS, is_mappable, map_request, measured_map
 from kvsplice.study.registration import declared_design, record_entries
 from kvsplice.study.results import BedResult, SweepResult
 from kvsplice.study.rows import MEASUREMENTS, Run
@@ -35,6 +41,12 @@ from kvsplice.study.sweeps import sweep_result
 from kvsplice.study.verdicts import bed_result, stored_bed_result
 
 _SAMPLED_SCORES, _SAMPLED_TEXTS = 24, 6
+_HELD_ITEMS = 8
+
+
+class ProbedMap(NamedTuple):
+    probe: Probe
+    record: MapRecord
 
 
 class Work(NamedTuple):
@@ -42,13 +54,15 @@ class Work(NamedTuple):
 
     items: Sequence[Item]
     design: Sequence[ProbedCell]
+    maps: Sequence[ProbedMap] = ()
 
 
 class ItemWork(NamedTuple):
     """One such item, with all that is to be put to it."""
 
     item: Item
-    design: list[ProbedCell]
+    design: Sequence[ProbedCell]
+    maps: Sequence[ProbedMap] = ()
 
 
 @dataclass(frozen=True)
@@ -75,7 +89,10 @@ class Experiment(ModelTask[Run, ItemWork, Results]):
         self._uses_pool = False
         self._dropped: dict[str, int] = {}
 
-    def add_bed(self, registered: Registered, readout: str | None = None) -> None:
+    def add_bed(
+        self, registered: Registered, readout: str | None = None, makers: Mapping[str, StateMaker] | None = None
+    ) -> None:
+        """`makers` give the states of the bed's cells in Python, by name."""
         bed = registered.bed
         if any(bed.name == other.bed.name for other, _ in self._beds):
             raise KvspliceError(f"Two beds are named {bed.name!r}. Give each file its own `bed` name.")
@@ -83,28 +100,37 @@ class Experiment(ModelTask[Run, ItemWork, Results]):
             raise KvspliceError(reason)
         items, readouts = self._draw(bed.source, registered.entry.settings.items), registered.readouts(readout)
         for name in readouts:
-            self._add(Work(items, bed.design_for(name)))
+            self._add(
+                Work(items, [ProbedCell(_bound(cell, makers or {}), probe) for cell, probe in bed.design_for(name)])
+            )
         self._beds.append((registered, dict.fromkeys(readouts, len(items))))
 
     def add_sweep(self, record: SweepRecord) -> None:
         """`record.items` is the count to take if the sampling names none."""
         items = self._draw(QUESTIONS, record.items)
-        self._add(Work(items, record.design))
+        maps = [mapped.model_copy(update={"items": len(items)}) for mapped in record.maps]
+        for mapped, item in product(maps, [item for item in items if is_mappable(item, record.read_probe)]):
+            request = map_request(self.handle.chat, self._with_any_reply(item), record.read_probe, mapped)
+            request.vet(self.handle.checkpoint.architecture, mapped.method, is_remote=self.handle.options.remote)
+        self._add(Work(items, record.design, [ProbedMap(record.read_probe, mapped) for mapped in maps]))
         name = result_name(record.read_probe.name, record.replies)
-        self._sweeps[name] = record.model_copy(update={"items": len(items)})
+        self._sweeps[name] = record.model_copy(update={"items": len(items), "maps": maps})
 
     def units(self) -> Iterable[tuple[int, ItemWork]]:
         units: dict[str, ItemWork] = {}
-        for items, design in self.works:
+        for items, design, maps in self.works:
             for item in items:
-                units.setdefault(item.item, ItemWork(item, [])).design.extend(design)
+                earlier = units.get(item.item, ItemWork(item, ()))
+                units[item.item] = ItemWork(earlier.item, [*earlier.design, *design], [*earlier.maps, *maps])
         return ((number_of(name), unit) for name, unit in units.items())
 
     def lacks(self, folder: Run, unit: ItemWork) -> bool:
-        return unit.item.item not in folder.items or bool(_missing(folder, unit))
+        return unit.item.item not in folder.items or bool(_missing(folder, unit) or _missing_maps(folder, unit))
 
     def measure(self, folder: Run, units: list[ItemWork], progress: Progress) -> None:
-        measure_items(folder, self.engine, self.handle.chat, units, progress)
+        # On the user's own model each state holds its K/V, which no job's budget counts.
+        most_items = _HELD_ITEMS if self.handle.may_change and self._python_design else None
+        measure_items(folder, self.engine, self.handle.chat, units, progress, most_items)
 
     def conclude(self, folder: Run) -> Results:
         results, manifest = Results([], []), folder.manifest
@@ -151,6 +177,7 @@ class Experiment(ModelTask[Run, ItemWork, Results]):
             for sharing_the_copy in (r for r in manifest.beds.values() if r.custom and r.bed == record.bed):
                 sharing_the_copy.copy_hash = text_hash(registered.entry.text)
                 sharing_the_copy.question_span = "question"
+                sharing_the_copy.python_cells = {name: cell.code for name, cell in registered.python_cells.items()}
         for name, sweep in self._sweeps.items():
             manifest.sweeps[name] = manifest.sweeps.get(name, sweep).merged(sweep)
         if self._uses_pool:
@@ -167,13 +194,16 @@ class Experiment(ModelTask[Run, ItemWork, Results]):
         for item in spread(list(answered.values()), _SAMPLED_TEXTS):
             asked = reply_query(chat, item.question + item.instruction, item.around)
             sample.append(StoredText(asked.state, item.reply_ids, asked.stops, ended=not item.truncated))
-        design = {(probed.cell.name, probed.probe.name): probed for probed in declared_design(run)}
-        rows = [row for row in run.rows.values() if (row.cell, row.probe) in design and row.item in run.items]
-        scores, texts = [row for row in rows if row.text is None], [row for row in rows if row.token_ids is not None]
-        for row in (*spread(scores, _SAMPLED_SCORES), *spread(texts, _SAMPLED_TEXTS)):
-            cell, probe = design[row.cell, row.probe]
-            sample.append(_as_stored_answer(row, probe.pose(chat, run.items[row.item], cell, row.order)))
-        return sample
+        declared = [probed for probed in declared_design(run) if not isinstance(probed.cell, PythonCell)]
+        return sample + _sampled_rows(run, chat, declared) + _sampled_rows(run, chat, self._python_design)
+
+    def is_unproved(self, run: Run) -> bool:
+        """A function may also depend on what its hash cannot cover, such as a file that it reads."""
+        return bool(_repeatable_rows(run, self._python_design))
+
+    @property
+    def _python_design(self) -> list[ProbedCell]:
+        return [probed for work in self.works for probed in work.design if isinstance(probed.cell, PythonCell)]
 
     def store_inputs(self, run: Run) -> None:
         if self._uses_pool:
@@ -190,23 +220,32 @@ class Experiment(ModelTask[Run, ItemWork, Results]):
 
     def _add(self, work: Work) -> None:
         """Planning one item of each sort finds a missing answer token, or keys that cannot move, at once."""
-        chat, items, design = self.handle.chat, work.items, work.design
+        chat, items = self.handle.chat, work.items
         samples = {(item.unequal_lengths, bool(item.around.system)): item for item in reversed(items)}
-        for sample in samples.values():
-            item = sample if sample.reply_ids else replace(sample, reply="x", reply_ids=chat.encode_reply("x"))
+        for item in map(self._with_any_reply, samples.values()):
             posed = (
-                probe.pose(chat, item, cell, key.order) for cell, probe in design for key in probe.keys(item, cell)
+                probe.pose(chat, item, cell.stand_in(), key.order)
+                for cell, probe in work.design
+                for key in probe.keys(item, cell)
             )
             Plan(self.handle.checkpoint.architecture, (entry.query for entry in posed)).job(Limits("float32", GIB))
         self.works.append(work)
+
+    def _with_any_reply(self, item: Item) -> Item:
+        return item if item.reply_ids else replace(item, reply="x", reply_ids=self.handle.chat.encode_reply("x"))
 
     def _name(self, registered: Registered) -> str:
         return result_name(registered.bed.name, self.sampling.replies)
 
 
-def measure_items(run: Run, engine: Engine, chat: Chat, units: Sequence[ItemWork], progress: Progress) -> None:
-    """Have the model write the replies that are missing, then put each probe to each cell, and store the rows."""
-    new = {item.item: item for item, _ in units if item.item not in run.items}
+def measure_items(
+    run: Run, engine: Engine, chat: Chat, units: Sequence[ItemWork], progress: Progress, most_items: int | None = None
+) -> None:
+    """Have the model write the replies that are missing, then put each probe to each cell, and store the rows.
+
+    At most `most_items` items' states are made at a time.
+    """
+    new = {item.item: item for item, *_ in units if item.item not in run.items}
     run.add_items(item for item in new.values() if item.reply_ids)
     unanswered = [item for item in new.values() if not item.reply_ids]
 
@@ -218,7 +257,12 @@ def measure_items(run: Run, engine: Engine, chat: Chat, units: Sequence[ItemWork
         engine.deliver(asked, store_replies, bar.listener)
 
     def pose(missing: dict[Key, ProbedCell]) -> dict[tuple[Key, Posed], Query]:
-        posed = {key: probe.pose(chat, run.items[key.item], cell, key.order) for key, (cell, probe) in missing.items()}
+        item = run.items[next(iter(missing)).item]
+        made = {cell: cell.made_for(item) for cell in dict.fromkeys(cell for cell, _ in missing.values())}
+        for cell in made.values():
+            if isinstance(cell, PythonCell) and cell.made and (item.item, cell.name) not in run[CELL_STATES]:
+                run.add(CELL_STATES, [CellState.of(item.item, cell.name, cell.made)])
+        posed = {key: probe.pose(chat, item, made[cell], key.order) for key, (cell, probe) in missing.items()}
         return {(key, entry): entry.query for key, entry in posed.items()}
 
     def store_rows(answers: dict[tuple[Key, Posed], Any]) -> None:
@@ -231,7 +275,14 @@ def measure_items(run: Run, engine: Engine, chat: Chat, units: Sequence[ItemWork
     for phase in PHASES:
         by_item = [missing for unit in units if (missing := _missing(run, unit, phase))]
         with progress(phase, len(by_item)) as bar:
-            engine.deliver(map(pose, by_item), store_rows, bar.listener)
+            size = most_items or len(units) or 1
+            for start in range(0, len(by_item), size):
+                engine.deliver(map(pose, by_item[start : start + size]), store_rows, bar.listener)
+
+    unmapped = [(run.items[unit.item.item], *mapped) for unit in units for mapped in _missing_maps(run, unit)]
+    with progress("maps", len(unmapped)) as bar:
+        for item, probe, record in unmapped:
+            run.add(MAPS, [measured_map(engine, chat, item, probe, record, bar.listener)])
 
 
 def reply_query(chat: Chat, question: str, around: Surroundings = ALONE, max_tokens: int = REPLY_TOKENS) -> Generate:
@@ -242,6 +293,28 @@ def obstacle(bed: Bed, sampling: Sampling) -> str | None:
     """Why `bed` cannot run on these items, if it cannot."""
     reason = bed.source.obstacle(sampling)
     return reason and f"`bed {bed.name}` {reason}."
+
+
+def _bound(cell: Cell, makers: Mapping[str, StateMaker]) -> Cell:
+    return replace(cell, make=makers[given_name(cell.name)]) if isinstance(cell, PythonCell) else cell
+
+
+def _repeatable_rows(run: Run, design: Sequence[ProbedCell]) -> list[tuple[Measurement, ProbedCell]]:
+    """The design's stored rows, but for sampled ones."""
+    greedy = (probed for probed in design if not (isinstance(probed.probe, FreeText) and probed.probe.temperature))
+    by_names = {(probed.cell.name, probed.probe.name): probed for probed in greedy}
+    rows = (row for row in run.rows.values() if row.item in run.items)
+    return [(row, by_names[row.cell, row.probe]) for row in rows if (row.cell, row.probe) in by_names]
+
+
+def _sampled_rows(run: Run, chat: Chat, design: Sequence[ProbedCell]) -> list[StoredAnswer]:
+    rows, sample = _repeatable_rows(run, design), []
+    scores = [(row, probed) for row, probed in rows if row.text is None]
+    texts = [(row, probed) for row, probed in rows if row.token_ids is not None]
+    for row, (cell, probe) in (*spread(scores, _SAMPLED_SCORES), *spread(texts, _SAMPLED_TEXTS)):
+        item = run.items[row.item]
+        sample.append(_as_stored_answer(row, probe.pose(chat, item, cell.made_for(item), row.order)))
+    return sample
 
 
 def _as_stored_answer(row: Measurement, posed: Posed) -> StoredAnswer:
@@ -258,9 +331,15 @@ def _missing(run: Run, unit: ItemWork, phase: str | None = None) -> dict[Key, Pr
     return {key: probed for probed in in_phase for key in probed.keys(run.items[unit.item.item]) if key not in run.rows}
 
 
+def _missing_maps(run: Run, unit: ItemWork) -> list[ProbedMap]:
+    item = run.items[unit.item.item]
+    mappable = (mapped for mapped in unit.maps if is_mappable(item, mapped.probe))
+    return [mapped for mapped in mappable if (item.item, mapped.probe.name, mapped.record.name) not in run[MAPS]]
+
+
 def _adopt_items(run: Run, chat: Chat, works: Sequence[Work]) -> None:
     """Join drawn items to their stored replies, and refuse a folder that holds other items or wordings."""
-    for items, design in works:
+    for items, design, _ in works:
         for drawn in (item for item in items if item.item in run.items):
             stored = run.items[drawn.item]
             joined = replace(drawn, reply=stored.reply, reply_ids=stored.reply_ids, truncated=stored.truncated)
@@ -270,7 +349,7 @@ def _adopt_items(run: Run, chat: Chat, works: Sequence[Work]) -> None:
             run.items[drawn.item] = joined
         for cell, probe in design:
             key = next((key for key in probe.keys(items[0], cell) if key in run.rows and key.item in run.items), None)
-            if key and probe.pose(chat, run.items[key.item], cell, key.order).prompt != run.rows[key].prompt:
+            if key and probe.pose(chat, run.items[key.item], cell.stand_in(), key.order).prompt != run.rows[key].prompt:
                 raise KvspliceError(f"{run.path} holds {probe.name} in another wording. Choose another --out.")
 
 

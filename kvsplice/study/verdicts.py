@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -34,6 +35,18 @@ _PROMPTED = "Prompted reasoning: the model was asked to think step by step, outs
 
 _OPTIONAL_COLUMNS = ("donor_question", "paraphrase", "answer", "edited_answer", "donor_answer")
 _ANY_READING: AnswerFields = {"log_odds": 1, "mass": 1, "text": "", "truncated": False}
+
+
+@dataclass(frozen=True)
+class Standing:
+    """What a result owes to how its rows came about, and not to the rows themselves."""
+
+    spliced: bool
+    """Whether the splice checks passed."""
+    recorded: Entry | None
+    """The version of the plan that was recorded before they were measured."""
+    coverage: Coverage
+    departures: list[str]
 
 
 def bed_results(run: Run) -> dict[str, BedResult]:
@@ -88,12 +101,24 @@ def analysis_for(run: Run, registered: Registered, replies: str, readout: str, c
 
 
 def _readout(run: Run, registered: Registered, replies: str, readout: str, count: int, spliced: bool) -> ReadoutResult:
-    bed, entry = registered.bed, registered.entry
-    analysis, design = analysis_for(run, registered, replies, readout, count), bed.design_for(readout)
+    analysis, entry = analysis_for(run, registered, replies, readout, count), registered.entry
+    name = f"{result_name(entry.bed, replies)} in {readout}"
+    coverage = Coverage(name, len(analysis.items), count, run.manifest.shard)
+    standing = Standing(spliced, recorded_plan(run, entry), coverage, departures(run, registered, replies, coverage))
+    return readout_result(analysis, registered, standing)
+
+
+def readout_result(
+    analysis: Analysis, registered: Registered, standing: Standing, *, has_mass: bool = True
+) -> ReadoutResult:
+    """Without `has_mass`, the rows' masses are stand-ins, which are neither shown nor gated."""
+    bed, entry, readout = registered.bed, registered.entry, analysis.readout
+    design, spliced, coverage = bed.design_for(readout), standing.spliced, standing.coverage
     bed.analyse(analysis)
     cells: dict[str, dict[str, CellFigures]] = defaultdict(dict)
     for probed in design:
-        cells[probed.probe.name][probed.cell.name] = base_rates(analysis, probed)
+        figures = cells[probed.probe.name][probed.cell.name] = base_rates(analysis, probed)
+        figures.mass = figures.mass if has_mass else None
     n, estimates = len(analysis.items), {name: contrast.estimate for name, contrast in analysis.contrasts.items()}
 
     def judged(plan: Entry, bounds: Callable[[Estimate], Estimate]) -> Ruling:
@@ -105,7 +130,7 @@ def _readout(run: Run, registered: Registered, replies: str, readout: str, count
         return judge(plan, Evidence(contrasts, n, spliced, min((m for m in masses if m is not None), default=None)))
 
     judgement, stated = judged(entry, Estimate.widest), stated_plan(entry, estimates)
-    primary, recorded = (stated or entry).primary_contrast, recorded_plan(run, entry)
+    primary, recorded = (stated or entry).primary_contrast, standing.recorded
     as_registered = judged(recorded, Estimate.widest if recorded.by_cluster else replace).verdict if recorded else None
     withheld = {name for gate in judgement.gates if not gate.passed for name in gate.withholds}
     withheld.update(stated.withholds if stated else ())
@@ -115,8 +140,7 @@ def _readout(run: Run, registered: Registered, replies: str, readout: str, count
         meaning = f"The primary contrast needs the pool column {needs[primary]}, so there is no verdict."
     routes = (row.route for cell, probe in design for rows in analysis.rows(probe, cell) for row in rows)
     reasoning = next(filter(None, routes), None)
-    coverage = Coverage(f"{result_name(entry.bed, replies)} in {readout}", n, count, run.manifest.shard)
-    reasons, cut = departures(run, registered, replies, coverage), cut_texts(analysis, bed, primary)
+    reasons, cut = list(standing.departures), cut_texts(analysis, bed, primary)
     if as_registered not in (None, judgement.verdict):
         reasons.append("an amendment that came after the data changed the verdict")
     notes = [*_readout_notes(registered, readout), *analysis.notes, *([_PROMPTED] if reasoning == "prompted" else [])]
@@ -131,7 +155,7 @@ def _readout(run: Run, registered: Registered, replies: str, readout: str, count
         gates=judgement.gates,
         rules=judgement.rules,
         n=n,
-        items_asked=count,
+        items_asked=coverage.asked,
         part=coverage.warning,
         exploratory=bool(reasons),
         departures=reasons,
@@ -214,9 +238,7 @@ def cut_texts(analysis: Analysis, bed: Bed, primary: str) -> list[CutTexts]:
 def item_notes(analysis: Analysis, bed: Bed, needs: Mapping[str, str]) -> list[str]:
     items = analysis.items
     answers = [analysis.given(probe, cell) for cell, probe in bed.design if isinstance(probe, FreeText)]
-    undecided = sum(
-        any(given and given.what == UNDECIDED for given in of_item) for of_item in zip(*answers, strict=True)
-    )
+    undecided = sum(any(given.what == UNDECIDED for given in chain(*of_item)) for of_item in zip(*answers, strict=True))
     counts = {
         "replies were cut at the token cap, and are kept": sum(item.truncated for item in items),
         "replies are empty, so nothing of theirs is stale": sum(not item.reply_ids for item in items),

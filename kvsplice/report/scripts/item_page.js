@@ -35,11 +35,11 @@ function cards(cells, content) {
 
 function verdictOf(probe, answer) {
   const summary = [answer.outcome, answerFigure(probe, answer)].filter(Boolean).join(", ");
-  return element("p", {}, element("strong", {}, summary), answer.turns.length > 1 && " over both orders");
+  return element("p", {}, element("strong", {}, summary), probe.option && answer.turns.length > 1 && " over both orders");
 }
 
 function given(cell, probe, context) {
-  const source = cell.stale && `. The stale cache comes from a pass over “${context.source}”`;
+  const source = cell.stale && context.source && `. The stale cache comes from a pass over “${context.source}”`;
   const line = ([label, lead, stale, rest, extent]) =>
     labelled([label, extent && `, ${extent}`], lead, stale && element("mark", { class: extent && "partly" }, stale), rest);
   return [
@@ -49,12 +49,13 @@ function given(cell, probe, context) {
 }
 
 function turns(probe, answer) {
-  const hasOrders = answer.turns.length > 1;
+  const count = answer.turns.length;
+  const label = (order) => (count > 1 ? `probe, ${probe.option ? "order" : "sample"} ${order + 1} of ${count}` : "probe");
   return answer.turns.map((turn, order) =>
     element(
       "div",
       { class: "turn" },
-      turn.prompt && labelled(hasOrders ? `probe, order ${order + 1} of 2` : "probe", turn.prompt),
+      turn.prompt && labelled(label(order), turn.prompt),
       turn.text !== null && labelled(turn.logOdds === null ? "answer" : "trace", turn.text, cutMark(turn.isCut)),
       turn.logOdds !== null && element("p", { class: "quiet" }, turnFigures(probe, turn), turn.note && ` ${turn.note}`),
     ),

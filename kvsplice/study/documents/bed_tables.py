@@ -185,7 +185,11 @@ def cells_table(registered: Registered, readout: str, result: ReadoutResult) -> 
 
     def figure(heading: Heading, cell: Cell) -> str:
         if term := terms.get((heading, cell.name)):
-            is_count = isinstance(probes[heading.probes[0]], Greedy) and len(heading.probes) == 1
+            is_count = (
+                isinstance(probes[heading.probes[0]], Greedy)
+                and len(heading.probes) == 1
+                and len(probes[heading.probes[0]].orders) == 1
+            )
             return _written(term.value, heading.measure, primary.n, result.n, is_count=is_count)
         return _cell_figure(result, heading, cell)
 
@@ -204,8 +208,8 @@ def _cell_figure(result: ReadoutResult, heading: Heading, cell: Cell) -> str:
     figures = result.cells[heading.probes[0]].get(cell.name)
     if figures is None or len(heading.probes) > 1:
         return ""
-    if figures.classes:
-        return f"{figures.classes[heading.measure]} of {figures.n}"
+    if figures.classes and heading.measure in figures.classes:
+        return f"{figures.classes[heading.measure]} of {sum(figures.classes.values())}"
     if result.by_stated_answers and figures.traces and heading.measure == "probability":
         return f"stated in {figures.traces.stating_first} of {figures.traces.stating}"
     means = {"probability": figures.probability, "log_odds": figures.log_odds, "answers": figures.stated}

@@ -72,6 +72,7 @@ def item_document(shown: ItemLayout) -> Document:
         text = (row.text or "") + (" [cut]" if row.truncated else "")
         return [row.probe, "" if row.order is None else row.order, *numbers, text]
 
+    probe = f"with the probe {shown.probe}" if shown.probe else "up to the probe"
     texts = f"Visible: {shown.visible}\nReply:   {shown.reply}\nSource:  {shown.source}\n"
     undeclared = f"Reply: {shown.reply}\nNo bed of this folder declares these rows any more, so only they are shown.\n"
     tokens = ((token.position, token.id, repr(token.text), token.kv) for token in shown.tokens)
@@ -82,7 +83,7 @@ def item_document(shown: ItemLayout) -> Document:
     ]
     return Document(
         [
-            Sentence(f"{shown.item} in {shown.cell}, with the probe {shown.probe}", "heading"),
+            Sentence(f"{shown.item} in {shown.cell}, {probe}", "heading"),
             Sentence(texts if shown.tokens else undeclared),
             *whole * bool(stretches),
             text_table(("position", "id", "token", "K/V"), tokens, (t.position for t in shown.tokens if t.stale)),

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
 from rapidfuzz.distance import Postfix, Prefix
 
 from kvsplice.beds.core.cells import Cell, RefreshedCell, StaleQuestionCell
 from kvsplice.beds.items.item import Item
+from kvsplice.study.cell_states import FRESH, CellState
 
 
 class ShownTurn(NamedTuple):
@@ -32,6 +34,19 @@ def conversation(item: Item, cell: Cell) -> list[ShownTurn]:
     around = item.around
     before, after = ([ShownTurn(turn.role, turn.content) for turn in turns] for turns in (around.before, around.after))
     return [*([ShownTurn("system", around.system)] if around.system else []), *before, question, reply, *after]
+
+
+def stored_conversation(state: CellState) -> list[ShownTurn]:
+    """All that precedes the probe in a cell that was made in Python."""
+    lines = []
+    for role, start, end in state.turns:
+        changed = [position for position in range(start, end) if state.kv[position] != FRESH]
+        first, last = (changed[0], changed[-1] + 1) if changed else (end, end)
+        lead, stale, rest = ("".join(state.texts[a:b]) for a, b in pairwise((start, first, last, end)))
+        holders = " and ".join(dict.fromkeys(state.kv[position] for position in changed))
+        extent = f"in only {len(changed)} of the {last - first} marked tokens" if len(changed) < last - first else ""
+        lines.append(ShownTurn(f"{role}, with {holders} K/V" if changed else role, lead, stale, rest, extent))
+    return [*lines, *(ShownTurn(role, text) for role, text in state.after)]
 
 
 def cache_source(item: Item, cell: Cell) -> str:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from kvsplice.beds.binding import AfterExchange, Restating
+from kvsplice.beds.core.analysis import MENTIONS
 from kvsplice.beds.core.bed import Bed
 from kvsplice.beds.core.cells import Cell, RefreshedCell, StaleQuestionCell
-from kvsplice.beds.core.probes import Answers, Choice, Distant, Greedy, Padded, Probe, Reasoned, Thinking
+from kvsplice.beds.core.probes import Answers, Choice, Distant, FreeText, Greedy, Padded, Probe, Reasoned, Thinking
+from kvsplice.beds.core.python_cells import PythonCell
 from kvsplice.beds.items.text import fill
-from kvsplice.documents.formats import UNDEFINED, number
+from kvsplice.documents.formats import UNDEFINED, counted, number
+from kvsplice.study.cell_states import CELL_STATES
 from kvsplice.study.claims import Bearing
+from kvsplice.study.rows import Run
 
 READOUTS = {"letters": "A or B, in both orders", "words": "Yes or No", "text": "free text"}
 ANSWER_CLASSES = {
@@ -37,11 +41,15 @@ def describe_readout(bed: Bed, readout: str) -> str:
 
 
 def describe_cell(cell: Cell) -> str:
+    if isinstance(cell, PythonCell):
+        return f"{cell.visible} text shown, in a state made in Python" if cell.visible else "a state made in Python"
     return f"{cell.visible} text shown, {_describe_cache(cell)}"
 
 
-def is_stale(cell: Cell) -> bool:
+def is_stale(cell: Cell, run: Run) -> bool:
     """Whether the cache is other than the visible text alone would give."""
+    if isinstance(cell, PythonCell):
+        return any(state.is_stale for state in run[CELL_STATES].values() if state.cell == cell.name)
     return cell.visible != cell.source
 
 
@@ -72,6 +80,10 @@ def describe_probe(probe: Probe) -> str:
             return f"{text} (The model reasons before it answers.)"
         case Distant() if probe.between:
             return f"{text} (Asked after {len(probe.between)} more turns of small talk.)"
+        case FreeText() if probe.temperature:
+            return (
+                f"{text} (Sampled at temperature {probe.temperature:g}, with {counted(probe.seeds, 'seed')} an item.)"
+            )
         case Padded():
             return f"{text} (Asked after neutral filler.)"
     return text
@@ -89,6 +101,8 @@ def options_of(probe: Probe) -> tuple[str, str]:
 
 def measure_of(probe: Probe, measure: str | None = None) -> str:
     """What a probe's figure in a cell is, under a contrast's `measure` or else by default."""
+    if measure and measure.startswith(MENTIONS):
+        return fill(measure, _PLACEHOLDERS)
     if isinstance(probe, Greedy):
         return f"gives {ANSWER_CLASSES.get(measure or 'visible', measure)}"
     option = options_of(probe)[0]

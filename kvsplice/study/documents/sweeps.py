@@ -18,7 +18,13 @@ from kvsplice.documents.document import (
     text_table,
 )
 from kvsplice.documents.formats import number, with_interval
-from kvsplice.study.results import ChosenPart, SiteShares, SweepResult
+from kvsplice.study.results import ChosenPart, MapResult, SiteShares, SweepResult
+
+_SITES = "A sweep makes one part of the reply's cache stale, or fresh, and gives that part's share of the effect."
+_MAPS = (
+    "A map gives the effect, in nats, of making one part stale by itself. Positions count from the reply's start. The "
+    "strongest parts are chosen on half of the items, and the other half tests them."
+)
 
 
 def sweep_document(sweep: SweepResult, label: str) -> Document:
@@ -29,10 +35,8 @@ def sweep_document(sweep: SweepResult, label: str) -> Document:
         Finding("no-finding" if sweep.warnings else "finding", found),
         Exhibit("figures"),
         sweep_table(sweep),
-        Sentence(
-            "A sweep makes one part of the reply's cache stale, or fresh, and gives that part's share of the effect.",
-            "note",
-        ),
+        *(block for result in sweep.maps if result.n for block in _map_blocks(result, sweep)),
+        *sentences([_SITES] * bool(sweep.sites) + [_MAPS] * bool(sweep.maps), "note"),
         *check_notes(sweep.checks),
         *([Exhibit("items")] if sweep.n else []),
     ]
@@ -68,6 +72,8 @@ def sweep_line(sweep: SweepResult) -> str:
         return "No finding: no item is finished yet."
     if sweep.warnings or not sweep.checks.passed:
         return " ".join(["No finding.", *sweep.warnings])
+    if not sweep.sites:
+        return " ".join([*(_map_line(result) for result in sweep.maps), "This is exploratory."])
     band = sweep.smallest_band[DIRECTIONS[0]]
     if band is None or not band.confirmed:
         parts = f"{len(sweep.sites)} parts, on {items_of(sweep.sites)} items each"
@@ -84,6 +90,34 @@ def sweep_table(sweep: SweepResult) -> TextTable:
         for s in sweep.sites
     )
     return text_table(("over", "part", "n", "share carried, stale into fresh", "share removed, fresh into stale"), rows)
+
+
+def _map_line(result: MapResult) -> str:
+    if result.warnings or not result.strongest:
+        return " ".join([f"The map by {result.name} gives no finding.", *result.warnings])
+    part = result.strongest[0]
+    return (
+        f"By {result.name}, the strongest part is {part.name}. Alone, it moves the answer by "
+        f"{with_interval(part.held_out)} nats, on the {part.held_out.n} items that had no part in choosing it."
+    )
+
+
+def _map_blocks(result: MapResult, sweep: SweepResult) -> list[Block]:
+    rows = ((part.name, number(part.chosen_on.value), with_interval(part.held_out)) for part in result.strongest)
+    notes = [
+        f"Its {len(result.parts):,} parts add up to {with_interval(result.sum_of_parts)} nats, where the full "
+        f"effect is {number(sweep.full_effect.value)}."
+    ]
+    if result.relative_error is not None:
+        notes.append(
+            f"On {result.checked_parts} parts that were also spliced, the estimates miss the exact effects by "
+            f"{result.relative_error:.0%} of their size."
+        )
+    return [
+        Sentence(f"The map by {result.name}, n = {result.n}", "heading"),
+        text_table(("strongest parts", "where chosen", "held out"), rows),
+        Sentence(" ".join(notes) + "\n", "caution" if result.warnings else "plain"),
+    ]
 
 
 def _chosen(part: ChosenPart) -> str:
