@@ -130,13 +130,13 @@ def analyse(frame: pd.DataFrame, plan: Plan, *, readout: str | None = None) -> d
         under `readouts`. It counts as exploratory, since no run recorded the plan before the data.
 
     Example:
-        >>> import pandas as pd
+        >>> import kvsplice, pandas as pd
         >>> rows = [(item, cell, "fit", item % 3 + shift) for item in range(30) for cell, shift in (("a", 2), ("b", 0))]
         >>> frame = pd.DataFrame(rows, columns=["item", "cell", "probe", "log_odds"])
         >>> plan = {"bed": "mine", "hypothesis": "A is above B.", "primary_contrast": "D"}
         >>> plan["contrasts"] = {"D": {"probe": "fit", "cell": "a", "minus": "b"}}
         >>> plan["rules"] = [{"verdict": "ABOVE", "when": "lo(D) > 0", "meaning": "It is."}]
-        >>> result = analyse(frame, plan)
+        >>> result = kvsplice.analyse(frame, plan)
         >>> result["verdict"], result["contrasts"]["D"]["value"]
         ('ABOVE', 2.0)
     """

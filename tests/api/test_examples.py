@@ -58,6 +58,34 @@ def test_the_notebook_goes_from_pairs_to_a_steered_answer(examples, tmp_path):
     assert len({log_odds for _, log_odds in steered}) == len(steered) == 3
 
 
+@pytest.mark.slow
+def test_the_notebook_goes_from_a_hook_to_a_verdict_a_map_and_a_report(examples, tmp_path):
+    text = (ROOT / "examples" / "injected_concept.ipynb").read_text()
+    assert not re.search(r"from kvsplice|import kvsplice\.|\._\w", text)
+    smaller = text.replace("HuggingFaceTB/SmolLM2-360M-Instruct", SMOL).replace('items\\": 30', 'items\\": 6')
+    notebook = nbformat.reads(smaller, 4)
+    nbclient.execute(notebook, cwd=tmp_path, kernel_name="python3", timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
+    stored = as_json("verdict", tmp_path / "runs" / "concept")["concept"]
+    assert (stored["n"], stored["exploratory"]) == (6, False)
+    assert f"Verdict: {stored['verdict']}." in "".join(output.get("text", "") for output in outputs)
+    assert "assistant, with patched K/V" in (tmp_path / "concept.html").read_text()
+
+
+def test_the_experiments_of_the_manual_run(tiny, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "experiments.md").read_text(), re.DOTALL)
+    exec("".join(blocks).replace(SMOL, str(tiny("plain"))), {"__name__": "notebook"})
+    stored = as_json("verdict", "runs/values")["values"]
+    verdict, bound, *_ = capsys.readouterr().out.splitlines()
+    assert (verdict, float(bound)) == (
+        f"{stored['verdict']} values.html",
+        stored["readouts"]["words"]["contrasts"]["D"]["lo"],
+    )
+    assert (tmp_path / "map.pdf").stat().st_size
+
+
 def test_the_readmes_example_prints_the_lines_that_it_shows(tiny, capsys):
     """Their figures are left aside, since those take the 1.7B model."""
     code, shown = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", (ROOT / "README.md").read_text(), re.S).groups()

@@ -82,6 +82,8 @@ def of_an_agent(model, run):
         "next": served.next_token(prefill="The").sort_index().log_prob.tolist(),
         "chosen": list(replaced.choose("Which?", ["red", "tan", "blue"]).probabilities.values()),
         "kv": torch.stack([kv[2][1] for kv in model.kv_all(states, 2, positions=[-1, 5, -9])]),
+        "blended": list(start.serve(visible, "cacheblend:30").log_probs(None, ANSWERS).values()),
+        "mapped": served.effect_map(None, ANSWERS[:2], by="kv", layers=1).effect.tolist(),
         "opened": list(model.open_case(run, "one", "keep-replies").log_probs(None, ANSWERS).values()),
     }
     written = served.ask(prefill="The first", max_tokens=4)
