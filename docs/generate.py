@@ -22,6 +22,8 @@ import kvsplice
 from kvsplice.audit.document import detail_table, harm_table
 from kvsplice.audit.live.document import comparison_table, findings
 from kvsplice.audit.live.result import read_server_audit
+from kvsplice.audit.suite.document import advice
+from kvsplice.audit.suite.document import comparison_table as suite_table
 from kvsplice.audit.summary import stored_summary
 from kvsplice.documents.document import as_markdown, text_table
 from kvsplice.documents.formats import with_interval
@@ -165,6 +167,15 @@ def audit(folder: str, table: str) -> str:
     summary = stored_summary(_run(folder))
     assert summary
     return as_markdown({"harm": harm_table, "detail": detail_table}[table](summary))
+
+
+def comparison(folder: str) -> str:
+    summary = stored_summary(_run(folder))
+    assert summary
+    assert summary.comparison
+    found = fill(" ".join(advice(summary.comparison)), 120, break_on_hyphens=False)
+    counted = summary.comparison.overall
+    return f"{counted.counted} of the {counted.cases} cases count.\n\n{as_markdown(suite_table(summary.comparison))}\n{found}\n"
 
 
 def server_audit(folder: str) -> str:

@@ -78,7 +78,7 @@ def is_switched_off(policy: Policy, model: Architecture) -> bool:
 
 def has_one_meaning(label: str) -> bool:
     """Whether a stored label alone says how its rows were made."""
-    return label.partition(":")[0] in BUILT_IN and not read_policy(label).rule
+    return label.partition(":")[0] in BUILT_IN and not _built_in(label).rule
 
 
 def window_of(label: str) -> int | None:

@@ -65,7 +65,7 @@ def frame_result(
                 f"The frame has {'more than one row' if key else 'a row that the plan has no place for'}: item "
                 f"{row['item']}, cell {row['cell']}, probe {row['probe']}, order {row.get('order', 0)}."
             )
-        measurements[key] = _measurement(key, row, probe)
+        measurements[key] = _measurement(key, row if "mass" in frame else {**row, "mass": 1}, probe)
 
     pool = PoolIndex(row[name] for row in used for name in _QUESTIONS if name in row)
     analysis, has_mass = Analysis(list(items.values()), measurements, readout, pool), "mass" in frame
@@ -194,10 +194,10 @@ def _measurement(key: Key, row: Row, probe: Probe) -> Measurement:
     try:
         if isinstance(probe, FreeText):
             return named(text=str(row.get("text", "")), truncated=bool(row.get("truncated")))
-        return named(log_odds=float(row["log_odds"]), mass=float(row.get("mass", 1)))
+        return named(log_odds=float(row["log_odds"]), mass=float(row["mass"]))
     except (KeyError, TypeError, ValueError):
         raise KvspliceError(
-            f"The frame's log_odds is not a finite number in {where}. Mend that row, or drop it."
+            f"The frame's log_odds or mass is not a finite number in {where}. Mend that row, or drop it."
         ) from None
 
 
@@ -221,6 +221,9 @@ def _notes(frame: pd.DataFrame, analysis: Analysis, registered: Registered) -> l
     }
     notes = {
         f"{len(lacking)} of {len(analysis.items)} items lack some cell, and are left out of what needs it.": lacking,
+        "Texts are classed against the frame's own questions, and not against a whole pool.": any(
+            isinstance(probe, FreeText) and cell.visible for cell, probe in registered.bed.design
+        ),
         "The frame has no cluster column, so its items count as independent.": not {*_CLUSTERS} & {*frame},
         "The frame has no mass column, so nothing shows that the model gave one of the two answers.": (
             "log_odds" in frame and "mass" not in frame

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -73,11 +73,12 @@ def registered_bed(run: Run, record: BedRecord) -> Registered:
     return find_bed(plan, record.question_span, record.python_cells)
 
 
-def declared_design(run: Run) -> list[ProbedCell]:
-    """Each probed cell of the folder's beds and sweeps. A withdrawn bed's rows have none."""
+def declared_design(run: Run, without: Collection[str] = ()) -> list[ProbedCell]:
+    """Each probed cell of the folder's sweeps and beds, `without` some of those. A withdrawn bed's rows have none."""
     of_beds = [
         probed
         for record in run.manifest.judged_beds.values()
+        if record.bed not in without
         for readout in record.items
         for probed in registered_bed(run, record).bed.design_for(readout)
     ]

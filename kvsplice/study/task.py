@@ -194,7 +194,10 @@ class Experiment(ModelTask[Run, ItemWork, Results]):
         for item in spread(list(answered.values()), _SAMPLED_TEXTS):
             asked = reply_query(chat, item.question + item.instruction, item.around)
             sample.append(StoredText(asked.state, item.reply_ids, asked.stops, ended=not item.truncated))
-        declared = [probed for probed in declared_design(run) if not isinstance(probed.cell, PythonCell)]
+        # The folder's copies of these custom beds are not yet the plans that are being run.
+        design = declared_design(run, without=[bed.bed.name for bed, _ in self._beds if bed.is_custom])
+        design += (probed for work in self.works for probed in work.design)
+        declared = [probed for probed in design if not isinstance(probed.cell, PythonCell)]
         return sample + _sampled_rows(run, chat, declared) + _sampled_rows(run, chat, self._python_design)
 
     def is_unproved(self, run: Run) -> bool:

@@ -101,6 +101,14 @@ def test_it_resumes_and_merges_and_its_folder_opens_without_the_code(model, tmp_
     assert "off_cached" in invoke("export", tmp_path / "merged").stdout
 
 
+def test_another_plan_reuses_the_rows_of_the_same_functions(model, tmp_path):
+    run(PLAN, model, cells=TWO, out=tmp_path)
+    rows = measurements(tmp_path)
+    later = run(PLAN | {"bed": "later"}, model, cells=TWO, out=tmp_path)
+    assert measurements(tmp_path) == rows
+    assert later["departures"] == ["the entry was added after its primary measurements were made"]
+
+
 def with_dose(share):
     return TWO | {"off_cached": lambda model, item: CELLS["off_cached"](model, item).mix(share)}
 
