@@ -174,8 +174,8 @@ def comparison(folder: str) -> str:
     assert summary
     assert summary.comparison
     found = fill(" ".join(advice(summary.comparison)), 120, break_on_hyphens=False)
-    counted = summary.comparison.overall
-    return f"{counted.counted} of the {counted.cases} cases count.\n\n{as_markdown(suite_table(summary.comparison))}\n{found}\n"
+    overall, table = summary.comparison.overall, as_markdown(suite_table(summary.comparison))
+    return f"{overall.counted} of the {overall.cases} cases count.\n\n{table}\n{found}\n"
 
 
 def server_audit(folder: str) -> str:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dis
 import hashlib
-import inspect
 import re
 import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator, Mapping, Set
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -51,31 +52,32 @@ def load_file(path: Path) -> ModuleType:
     return module
 
 
-def fingerprint(code: object) -> str:
+def fingerprint(code: object, known: Mapping[int, str] | None = None) -> str:
     """A hash of what a function or a class computes: its instructions, and the user's code and values that they name.
 
-    It is taken from the code as loaded, since its file may have been edited since. A library's code counts by name.
+    It is taken from the code as loaded, since its file may have been edited since. A library's code counts by name,
+    and so does each object that is `known` by its `id`.
     """
     digest = hashlib.sha256()
-    for part in _described(code, {}, frozenset()):
-        digest.update(part if isinstance(part, bytes) else part.encode(errors="backslashreplace"))
-        digest.update(b"\0")
+    for part in _described(code, known or {}, {}, frozenset()):
+        digest.update(f"{part}\0".encode(errors="backslashreplace"))
     return digest.hexdigest()[:16]
 
 
-def _described(value: Any, enclosing: dict[int, Any], names: Set[str]) -> Iterator[str | bytes]:
+def _described(value: Any, known: Mapping[int, str], enclosing: dict[int, Any], names: Set[str]) -> Iterator[str]:
     """`enclosing` holds the objects that `value` lies in, and `names` are those that the code around it looks up."""
     if value is None or isinstance(value, str | bytes | int | float | complex):
         yield repr(value)
         return
-    if id(value) in enclosing:
-        yield "itself"
+    if id(value) in known or id(value) in enclosing:
+        yield known.get(id(value), "itself")
         return
     if isinstance(value, FunctionType):
         names = {instruction.argval for instruction in _lookups(value.__code__)}
-    yield type(value).__name__
-    for part in _parts(value, names):
-        yield from _described(part, {**enclosing, id(value): value}, names)
+    parts = _parts(value, names)
+    yield f"{type(value).__name__} of {len(parts)}"
+    for part in parts:
+        yield from _described(part, known, {**enclosing, id(value): value}, names)
 
 
 def _parts(value: Any, names: Set[str]) -> list[Any]:
@@ -109,9 +111,30 @@ def _parts_of_code(code: FunctionType | type | ModuleType, names: Set[str]) -> l
         return [own, code.__bases__]
     if not _is_users(code.__globals__):
         return [code.__qualname__, getattr(code, "__wrapped__", None)]
-    closed_over = inspect.getclosurevars(code).nonlocals
-    used = {instruction.argval for instruction in _lookups(code.__code__) if instruction.opname == "LOAD_GLOBAL"}
-    return [code.__code__, code.__defaults__, code.__kwdefaults__, closed_over, _named(code.__globals__, used)]
+    lookups = list(_lookups(code.__code__))
+    used = {lookup.argval for lookup in lookups if lookup.opname == "LOAD_GLOBAL"}
+    imported = [_users_module(lookup.argval) for lookup in lookups if lookup.opname == "IMPORT_NAME"]
+    closed_over = []
+    for cell in code.__closure__ or ():
+        # A variable may not have a value yet.
+        with suppress(ValueError):
+            closed_over.append(cell.cell_contents)
+    return [
+        code.__code__,
+        code.__defaults__,
+        code.__kwdefaults__,
+        closed_over,
+        _named(code.__globals__, used),
+        imported,
+    ]
+
+
+def _users_module(name: str) -> ModuleType | None:
+    """One that a function imports when it runs."""
+    with suppress(ImportError, ValueError):
+        if (spec := find_spec(name)) and spec.origin and _is_users({"__name__": name, "__file__": spec.origin}):
+            return import_module(name)
+    return None
 
 
 def _parts_of_object(value: Any) -> list[Any]:
@@ -121,14 +144,23 @@ def _parts_of_object(value: Any) -> list[Any]:
         return [value.pattern, value.flags]
     if type(value).__module__.startswith("pandas") and hasattr(value, "to_csv"):
         return [value.to_csv()]
+    if type(value).__module__.startswith("torch") and hasattr(value, "untyped_storage"):
+        import torch
+
+        raw = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+        return [str(value.dtype), list(value.shape), hashlib.sha256(raw).hexdigest()]
     if hasattr(value, "tolist"):
-        return [hashlib.sha256(repr(value.tolist()).encode()).hexdigest()]
-    # A language model's weights are too many, and the folder's identity has those of the one that it runs.
-    if hasattr(value, "state_dict") and not hasattr(value, "config"):
-        return [type(value), repr(value), value.state_dict()]
+        return [value.tolist()]
+    if hasattr(value, "state_dict"):
+        # nnsight's stand-in for a module has its path.
+        return [type(value), repr(value), getattr(value, "path", None), value.state_dict(), _settings_of(value)]
     if _is_users_class(type(value)) or type(value).__module__ in ("types", "argparse"):
         return [type(value), getattr(value, "__dict__", None)]
     return [re.sub(r" at 0x\w+", "", repr(value))]
+
+
+def _settings_of(module: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if isinstance(value, str | int | float)}
 
 
 def _named(namespace: Mapping[str, Any], names: Set[str]) -> dict[str, Any]:

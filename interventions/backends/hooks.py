@@ -50,6 +50,18 @@ def user_hooks(model: torch.nn.Module) -> list[UserHook]:
 
 
 @contextmanager
+def removing_new_hooks(model: torch.nn.Module) -> Iterator[list[str]]:
+    """Takes off the hooks that are put on and left. Afterwards, the list that it gives has their names."""
+    earlier, left = {key for _, table in _tables(model) for key in table}, list[str]()
+    try:
+        yield left
+    finally:
+        for _, table in _tables(model):
+            for key in [key for key, hook in table.items() if key not in earlier and not _is_transformers_own(hook)]:
+                left.append(_name(table.pop(key)))
+
+
+@contextmanager
 def without_user_hooks(model: torch.nn.Module) -> Iterator[None]:
     """For passes that the user did not ask for. A replaced forward method cannot be taken off, and stays."""
     with ExitStack() as stack:

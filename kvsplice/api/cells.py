@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from itertools import combinations
 from typing import Any
 
 from kvsplice.api.model import Model
@@ -47,7 +48,7 @@ class BedItem:
 CellFunction = Callable[[Model, BedItem], StaleState]
 
 
-def cell_codes(cells: Mapping[str, CellFunction], pool: Pool) -> dict[str, str]:
+def cell_codes(cells: Mapping[str, CellFunction], model: Model, pool: Pool) -> dict[str, str]:
     """By name, a hash of each function and of the pool's own columns, which it may read and no other hash covers."""
     if not (isinstance(cells, Mapping) and all(isinstance(name, str) and callable(f) for name, f in cells.items())):
         raise KvspliceError("cells is a dictionary from each cell's name to a function(model, item).")
@@ -57,7 +58,15 @@ def cell_codes(cells: Mapping[str, CellFunction], pool: Pool) -> dict[str, str]:
             "columns, and only one of them could be an item. Give each row its own question, or each value a cell."
         )
     columns = [sorted(row.others.items()) for row in sorted(pool.questions) if row.others]
-    return {name: fingerprint([function, columns]) for name, function in cells.items()}
+    part_names = model._handle.part_names()
+    codes = {name: fingerprint([function, columns], part_names) for name, function in cells.items()}
+    for one, other in combinations(codes, 2):
+        if codes[one] == codes[other]:
+            raise KvspliceError(
+                f"The cells {one} and {other} have the same code and values. Functions that are made in a loop all see "
+                "its last value, unless each takes its own as a default: `lambda model, item, dose=dose: …`."
+            )
+    return codes
 
 
 def state_maker(name: str, function: CellFunction, model: Model, pool: Pool, visible: str) -> StateMaker:
@@ -65,17 +74,12 @@ def state_maker(name: str, function: CellFunction, model: Model, pool: Pool, vis
     handle = model._handle
 
     def make(item: Item) -> Conversation:
-        what, was_hooked, stamp = f"The cell {name}, on {item.item},", handle.is_hooked, handle.model_stamp()
-        with running(what):
+        what = f"The cell {name}, on {item.item},"
+        with handle.left_as_found(what), running(what):
             state = function(model, _as_given(item, pool, model))
         if not (isinstance(state, StaleState) and state._handle is handle):
             raise UsersCodeFailed(
                 f"{what} gave a {type(state).__name__}. It must give a state of the model that it gets."
-            )
-        if not was_hooked and handle.model_stamp() != stamp:
-            raise UsersCodeFailed(
-                f"{what} left a hook on the model or changed its weights, which every other cell would then meet. Undo "
-                "that before it returns, as `with module.register_forward_hook(…):` does."
             )
         _require_its_texts(what, state._conversation, item, visible)
         return state._conversation

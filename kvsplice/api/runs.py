@@ -100,7 +100,7 @@ def run_bed(
             warnings.warn(remark, stacklevel=3)
     sampling = Sampling(questions, items, seed, item_set, replies)
     functions = {} if cells is None else cells
-    registered = find_bed(read_plan(bed), python_cells=cell_codes(functions, questions))
+    registered = find_bed(read_plan(bed), python_cells=cell_codes(functions, model, questions))
     makers = {
         name: state_maker(name, functions[name], model, questions, cell.visible)
         for name, cell in registered.python_cells.items()

@@ -6,13 +6,10 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from pydantic import ValidationError
-
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.architecture import Architecture
 from kvsplice.policies.built_in import BUILT_IN, KeepAll, KeepDownstream, LlamaCpp, Prefix, Recompute, Window
 from kvsplice.policies.policy import Policy
-from kvsplice.prereg.document import describe_mistakes
 from kvsplice.user_code import load_file
 
 Named = str | Policy | type[Policy]
@@ -120,15 +117,12 @@ def _from_file(file: str, name: str, values: str) -> Policy:
 
 def _with_values(kind: type[Policy], values: Sequence[str]) -> Policy:
     """`values` are for its first parameters, in their order."""
-    parameters = [field for field in kind.model_fields if field != "name"]
     if kind.__abstractmethods__:
         raise KvspliceError(f"The policy {kind.__name__} has no method serve(self, cache, request).")
-    if len(values) > len(parameters):
-        raise KvspliceError(f"The policy {kind.__name__} takes only these values: {', '.join(parameters) or 'none'}.")
     try:
-        return kind(**dict(zip(parameters, values, strict=False)))
-    except ValidationError as error:
-        raise KvspliceError(f"The policy {kind.name}: {describe_mistakes(error)}.") from None
+        return kind(*values)
+    except TypeError as error:
+        raise KvspliceError(f"The policy {kind.name} cannot be made from these values: {error}.") from None
 
 
 def _require_storable(policy: Policy) -> None:

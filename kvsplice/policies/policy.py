@@ -6,8 +6,10 @@ import re
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
+from kvsplice.interventions.errors import KvspliceError
+from kvsplice.prereg.document import describe_mistakes
 from kvsplice.user_code import fingerprint
 
 if TYPE_CHECKING:
@@ -18,8 +20,8 @@ if TYPE_CHECKING:
 class Policy(BaseModel, ABC):
     """A rule for which cached K/V a server keeps after an edit. Write your own as a subclass with a `serve`.
 
-    Its parameters are its annotated fields, which are numbers, texts or booleans. They are given by keyword, or after
-    colons as in `window:8`.
+    Its parameters are its annotated fields, which are numbers, texts or booleans. They are given as a function's are,
+    or after colons as in `window:8`.
 
     Attributes:
         name: what results call it. By default it is the class's name, in lower case with hyphens.
@@ -27,6 +29,16 @@ class Policy(BaseModel, ABC):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
     name: ClassVar[str]
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        kind = type(self)
+        parameters = [field for field in kind.model_fields if field != "name"]
+        if len(values) > len(parameters):
+            raise KvspliceError(f"The policy {kind.name} takes only these values: {', '.join(parameters) or 'none'}.")
+        try:
+            super().__init__(**dict(zip(parameters, values, strict=False)), **named)
+        except ValidationError as error:
+            raise KvspliceError(f"The policy {kind.name}: {describe_mistakes(error)}.") from None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -53,4 +65,4 @@ class Policy(BaseModel, ABC):
     @property
     def rule(self) -> str:
         """What a folder records of how its rows came about. A built-in policy's name says that already."""
-        return "" if self.is_built_in else fingerprint(type(self))
+        return "" if self.is_built_in else fingerprint([type(self), self.__pydantic_private__])

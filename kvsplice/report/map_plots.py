@@ -26,6 +26,8 @@ def draw_map(axes: Axes, frame: pd.DataFrame, by: Sequence[str], tokens: Mapping
         # Centred on no effect, since a part can work against the whole.
         reach = frame.effect.abs().max() or 1
         image = axes.imshow(table, aspect="auto", cmap="RdBu_r", vmin=-reach, vmax=reach, interpolation="nearest")
+        # A part that the frame lacks must not look like one without an effect.
+        axes.set_facecolor(GREY)
         axes.figure.colorbar(image, ax=axes, label=_EFFECT)
         axes.set_yticks(*_ticks(list(table.index), {}, _MOST_LABELS // 3))
         axes.set_ylabel(_AXIS_NAMES.get(down[0], down[0]))

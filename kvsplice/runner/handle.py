@@ -6,6 +6,8 @@ import hashlib
 import math
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -141,6 +143,15 @@ class ModelHandle:
         """Equal at two moments only if the model computes the same at both."""
         return None
 
+    def part_names(self) -> dict[int, str]:
+        """By `id`, the name of each module and weight that the user's own code can reach."""
+        return {}
+
+    @contextmanager
+    def left_as_found(self, what: str) -> Iterator[None]:
+        """Refuses the user's code, called `what`, if it leaves the model changed."""
+        yield
+
     @property
     def planned_limits(self) -> Limits:
         """What a run would be sized to, found without loading weights or calling a server."""
@@ -258,6 +269,30 @@ class BorrowedHandle(ModelHandle):
 
         # A hook may do something else at every call.
         return object() if self.is_hooked else checksum(self._backend.module)
+
+    def part_names(self) -> dict[int, str]:
+        module = self._backend.module
+        return {id(part): name for name, part in (*module.named_modules(), *module.named_parameters())}
+
+    @contextmanager
+    def left_as_found(self, what: str) -> Iterator[None]:
+        from kvsplice.interventions.backends.hooks import removing_new_hooks, user_hooks
+        from kvsplice.interventions.models.in_memory import checksum
+
+        module = self._backend.module
+        found = user_hooks(module), checksum(module)
+        with removing_new_hooks(module) as left:
+            yield
+        if left:
+            raise KvspliceError(
+                f"{what} left a hook on the model ({left[0]}), which has now been taken off. Every other cell would "
+                "have met it. Put it on as `with module.register_forward_hook(…):` does."
+            )
+        if (user_hooks(module), checksum(module)) != found:
+            raise KvspliceError(
+                f"{what} changed the model's weights, methods or hooks, and they are still changed. Load the model "
+                "again, and have the function undo its change before it returns."
+            )
 
     @property
     def planned_limits(self) -> Limits:

@@ -36,6 +36,7 @@ _COLUMNS = {
     **{"original": "question", "edited": "edited_question", "donor": "donor_question", "reply": "reply"},
     **{"original_answer": "answer", "edited_answer": "edited_answer", "donor_answer": "donor_answer"},
 }
+_MOST_ORDERS = 100
 _UNREGISTERED = "no run recorded this plan before these data were measured"
 
 
@@ -53,7 +54,11 @@ def frame_result(
     design = registered.bed.design_for(readout)
     wanted = {name: (cell, probe) for cell, probe in design for name in _names_of(given_name(cell.name), probe, rows)}
     used = [row for row in rows if (row["cell"], row["probe"]) in wanted]
-    _require_measured(entry, {(given_name(wanted[r["cell"], r["probe"]][0].name), _base(r["probe"])) for r in used})
+    _require_measured(
+        entry,
+        {row["cell"] for row in rows},
+        {(given_name(wanted[r["cell"], r["probe"]][0].name), _base(r["probe"])) for r in used},
+    )
 
     items, measurements = _items(used, entry), dict[Key, Measurement]()
     for row in used:
@@ -84,8 +89,19 @@ def _rows(frame: pd.DataFrame) -> list[Row]:
 
     if not isinstance(frame, pd.DataFrame):
         raise KvspliceError(f"analyse takes a pandas DataFrame, and this is a {type(frame).__name__}.")
+    if frame.columns.nlevels > 1:
+        raise KvspliceError("The frame's columns have several levels. Give each column one name.")
     if lacking := [name for name in _NAMES if name not in frame]:
-        raise KvspliceError(f"The frame needs a row for each item, cell and probe, and has no column {lacking[0]}.")
+        advice = " It is in the index, so call reset_index()." if lacking[0] in frame.index.names else ""
+        raise KvspliceError(
+            f"The frame needs a row for each item, cell and probe, and has no column {lacking[0]}.{advice}"
+        )
+    if frame.empty or not {"log_odds", "text"} & {*frame}:
+        raise KvspliceError("The frame has no answers. Put them in a column that is called log_odds, or text.")
+    if "order" in frame and not frame["order"].dropna().isin(range(_MOST_ORDERS)).all():
+        raise KvspliceError(
+            f"The frame's order must be a whole number from 0 to {_MOST_ORDERS - 1}, where it is given."
+        )
     if frame.columns.has_duplicates:
         raise KvspliceError(f"The frame has two columns called {frame.columns[frame.columns.duplicated()][0]}.")
     for name in (name for name in (*_NAMES, *_CLUSTERS) if name in frame and frame[name].isna().any()):
@@ -146,59 +162,80 @@ def _base(probe: str) -> str:
     return probe.removesuffix("_ended").removesuffix("_words")
 
 
-def _require_measured(entry: CustomEntry, measured: set[tuple[str, str]]) -> None:
+def _require_measured(entry: CustomEntry, cells: set[str], measured: set[tuple[str, str]]) -> None:
     for name, contrast in entry.contrasts.items():
         for cell, probe in (
             (cell, probe) for cell in (contrast.cell, contrast.minus) for probe in contrast.probe if cell
         ):
             if (cell, _base(probe)) not in measured:
-                raise KvspliceError(f"contrasts.{name}: the frame has no row of the probe {probe} in the cell {cell}.")
+                raise KvspliceError(
+                    f"contrasts.{name}: the frame has no row of the probe {probe} in the cell {cell}. "
+                    f"Its cells are {', '.join(sorted(cells)[:16])}."
+                )
 
 
 def _items(rows: Sequence[Row], entry: CustomEntry) -> dict[str, Item]:
     """By name, with numbers in their order, so that the order of the rows changes no interval."""
+    given = {name for row in rows for name in row}
+    cluster, texts = next((name for name in _CLUSTERS if name in given), "item"), _texts_read(entry, given)
     first: dict[str, Row] = {}
     for row in rows:
-        if any(first.setdefault(row["item"], row).get(name) != row.get(name) for name in _CLUSTERS):
-            raise KvspliceError(f"The frame has the item {row['item']} in two clusters.")
+        for name in (cluster, *texts):
+            if first.setdefault(row["item"], row).get(name) != row.get(name):
+                what = "in two clusters" if name == cluster else f"with two values of {name}"
+                raise KvspliceError(f"The frame has the item {row['item']} {what}. All its rows must agree in that.")
     names = sorted(first, key=lambda name: [(len(p), p) if p.isdecimal() else (0, p) for p in re.split(r"(\d+)", name)])
-    column = next((name for name in _CLUSTERS if name in rows[0]), "item")
-    clusters = {value: number for number, value in enumerate(dict.fromkeys(first[name][column] for name in names))}
-    _require_texts(entry, {name for row in first.values() for name in row})
+    clusters = {value: number for number, value in enumerate(dict.fromkeys(first[name][cluster] for name in names))}
 
     def item(name: str, row: Row) -> Item:
-        # Whether a probe applies to an item is shown by its rows, so a text that is not given gets a stand-in.
-        texts: dict[str, Any] = {
-            field: str(row.get(field) or f"⟨{field}⟩") for field in (*_QUESTIONS, *_COLUMNS.values())
-        }
-        return Item(name, clusters[row[column]], **texts, reply_ids=(0,))
+        # Whether a probe applies to an item is shown by its rows, so a text that nothing reads gets a stand-in.
+        fields = (*_QUESTIONS, *_COLUMNS.values())
+        own: dict[str, Any] = {field: str(row.get(field, "")) if field in texts else f"⟨{field}⟩" for field in fields}
+        return Item(name, clusters[row[cluster]], **own, reply_ids=(0,))
 
     return {name: item(name, first[name]) for name in names}
 
 
-def _require_texts(entry: CustomEntry, given: set[str]) -> None:
+def _texts_read(entry: CustomEntry, given: set[str]) -> list[str]:
+    """The columns of an item's own texts that the plan reads. Refuses one that a contrast needs and is not `given`."""
+    is_classed = any(probe.kind == "text" for probe in entry.probes.values()) and any(
+        cell.visible for cell in entry.all_cells.values()
+    )
+    read = [name for name in (*_QUESTIONS, "reply") if name in given and is_classed]
     for name, contrast in entry.contrasts.items():
-        is_classed = contrast.probe and entry.probes[contrast.probe[0]].kind == "text" and not contrast.mentions
         roles = [entry.all_cells[cell].visible for cell in (contrast.cell, contrast.minus) if cell]
-        filled = [p.replace("visible", role) for p in PLACEHOLDER.findall(contrast.mentions or "") for role in roles]
-        needed = [_COLUMNS.get(p, p) for p in (["original", *roles] if is_classed else filled)]
-        if lacking := [column for column in needed if column not in given]:
-            raise KvspliceError(
-                f"contrasts.{name}: this reads each item's {lacking[0]}, and the frame has no such column."
-            )
+        placeholders = [
+            p.replace("visible", role) for p in PLACEHOLDER.findall(contrast.mentions or "") for role in roles
+        ]
+        if contrast.probe and entry.probes[contrast.probe[0]].kind == "text" and not contrast.mentions:
+            placeholders = ["original", *roles]
+        for column in (_COLUMNS.get(placeholder, placeholder) for placeholder in placeholders):
+            if column not in given:
+                raise KvspliceError(
+                    f"contrasts.{name}: this reads each item's {column}, and the frame has no such column."
+                )
+            read.append(column)
+    return read
 
 
 def _measurement(key: Key, row: Row, probe: Probe) -> Measurement:
     where = f"item {row['item']}, cell {row['cell']}, probe {row['probe']}"
     named = partial(Measurement, **key._asdict(), prompt=str(row.get("prompt", probe.text)))
+    if isinstance(probe, FreeText):
+        if "text" not in row:
+            raise KvspliceError(
+                f'The frame has no text in {where}. Give "" for an answer that was empty, and drop a row that has none.'
+            )
+        return named(text=str(row["text"]), truncated=bool(row.get("truncated")))
     try:
-        if isinstance(probe, FreeText):
-            return named(text=str(row.get("text", "")), truncated=bool(row.get("truncated")))
-        return named(log_odds=float(row["log_odds"]), mass=float(row["mass"]))
+        measurement = named(log_odds=float(row["log_odds"]), mass=float(row["mass"]))
     except (KeyError, TypeError, ValueError):
         raise KvspliceError(
             f"The frame's log_odds or mass is not a finite number in {where}. Mend that row, or drop it."
         ) from None
+    if not 0 <= round(float(row["mass"]), 2) <= 1:
+        raise KvspliceError(f"A mass is a probability, and the frame has {row['mass']} in {where}.")
+    return measurement
 
 
 def _require_every_order(analysis: Analysis, registered: Registered, measurements: Mapping[Key, Measurement]) -> None:

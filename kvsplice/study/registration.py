@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from kvsplice.beds.catalogue import BEDS, Registered, find_bed, withdrawal
 from kvsplice.beds.core.bed import ProbedCell
-from kvsplice.beds.core.stored_names import meaning
+from kvsplice.beds.core.stored_names import given_name, meaning
 from kvsplice.beds.custom import CustomEntry
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.prereg.document import text_hash
@@ -18,6 +18,7 @@ from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.store.coverage import Coverage
 from kvsplice.store.manifest import BedRecord, Manifest, bed_file
 from kvsplice.store.old_formats import todays_hash
+from kvsplice.study.cell_states import CELL_STATES
 from kvsplice.study.rows import Run
 
 CHECKS = "checks"
@@ -135,6 +136,11 @@ def departures(run: Run, registered: Registered, replies: str, coverage: Coverag
         f"item set {manifest.item_set} is not registered": manifest.item_set not in settings.item_sets,
         f"{replies} replies are not registered": replies not in settings.replies,
     }
+    if recorded is not None and not recorded_plan(run, entry):
+        stored = {state.cell for state in run[CELL_STATES].values()}
+        for name, cell in registered.python_cells.items():
+            is_new = any(given_name(other) == name for other in stored - {cell.declare(name).name})
+            found[f"the cell {name} was measured before with other code, or other values that it names"] = is_new
     if registered.bed.source.uses_pool:
         found[f"layout {manifest.layout}, where {settings.layout} is registered"] = manifest.layout != settings.layout
         found["the pool is not the built-in one"] = settings.pool == "built-in" and not manifest.built_in_pool

@@ -39,7 +39,7 @@ def test_a_mask_selects(stale, kind):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda model, state: kvsplice.run_bed(3, model), "bed must be a text or a path"),
+        (lambda model, state: kvsplice.run_bed(3, model), "A plan is a bed's name, a TOML file or a dictionary"),
         (lambda model, state: kvsplice.run_bed("fit", model, items="3"), "items must be a whole number"),
         (lambda model, state: kvsplice.run_audit(3, model), "cases must be a list"),
         (lambda model, state: kvsplice.load_run(None), "run must be"),

@@ -10,7 +10,7 @@ from kvsplice.beds.core.wordings import COH, FIT, WHICH_Q
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvsplice
-from tests.cli import as_json, invoke, items, lines, measurements, write_lines
+from tests.cli import as_json, invoke, items, lines, measurements, refusal, write_lines
 from tests.oracle import Oracle
 
 ROLES = {
@@ -122,7 +122,10 @@ def test_a_changed_function_never_adds_to_its_old_rows(model, tmp_path):
     assert len(measurements(tmp_path)) == len(old) * 3 // 2
     values = [result["readouts"]["letters"]["contrasts"]["D"]["value"] for result in (first, second)]
     assert abs(values[0]) > 1e-4 > abs(values[1])
-    assert second["departures"] == ["the entry has changed since this run recorded it"]
+    assert second["departures"] == [
+        "the entry has changed since this run recorded it",
+        "the cell off_cached was measured before with other code, or other values that it names",
+    ]
 
 
 def test_nor_does_one_whose_file_or_column_has_changed(model, tmp_path):
@@ -174,8 +177,25 @@ def test_a_hook_in_a_cell_matches_the_same_hook_in_plain_transformers(tiny, tmp_
     yes, no = (oracle.score(oracle.extend(past, oracle.tail("Is it?")), oracle.encode(text)) for text in ("Yes", "No"))
     found = kvsplice.load_run(tmp_path / "run").query("item == 'main-001' and cell == 'off_cached'").log_odds.item()
     assert found == pytest.approx(yes - no, abs=1e-4)
-    with pytest.raises(kvsplice.KvspliceError, match="left a hook"):
+    with (
+        network.lm_head.register_forward_hook(lambda *_: None),
+        pytest.raises(kvsplice.KvspliceError, match="left a hook"),
+    ):
         run(plan, model, cells=TWO | {"off_cached": forgetful}, items=2, out=tmp_path / "other")
+    run(plan, model, cells=TWO | {"off_cached": injected}, items=2, out=tmp_path / "again")
+    assert measurements(tmp_path / "again") == measurements(tmp_path / "run")
+
+    def at(site):
+        def hooked(model, item):
+            with site.register_forward_hook(lambda module, inputs, output: 2 * output):
+                return model.conversation([item.question, item.reply])
+
+        return hooked
+
+    for layer in range(2):
+        cells = TWO | {"off_cached": at(network.model.layers[layer].mlp.act_fn)}
+        run(plan, model, cells=cells, items=2, shard=f"{layer}/2", out=tmp_path / f"s{layer}")
+    assert "have other code" in refusal("merge", tmp_path / "s0", tmp_path / "s1", "--out", tmp_path / "merged")
 
 
 SAMPLED = PLAN | {
@@ -207,6 +227,7 @@ def test_sampled_texts_are_averaged_within_each_item_and_repeat(model, tmp_path)
         ({"cells": TWO | {"off_cached": lambda model, item: None}}, "gave a NoneType"),
         ({"cells": TWO | {"off_cached": lambda model, item: item.concept}}, "on main-000, raised .* has no 'concept'"),
         ({"cells": {"off_cached": CELLS["off_cached"]}}, "'off_recomputed' is not one of off_cached"),
+        ({"cells": dict.fromkeys(TWO, CELLS["off_cached"])}, "have the same code and values"),
         ({"cells": [splice]}, "a dictionary"),
         ({"system": "Be brief."}, "without the item's system prompt"),
         ({"bed": "fit"}, "has its own cells"),
@@ -267,9 +288,29 @@ def test_analyse_needs_only_four_columns_and_the_contrasts():
         (lambda frame: frame.replace("off_cached", "stale"), "no row of the probe fit in the cell off_cached"),
         (lambda frame: frame.assign(cluster=frame.index), "in two clusters"),
         (lambda frame: frame.assign(order=frame.item % 2), "lacks some of the 2 orders"),
+        (lambda frame: frame.assign(order="AB"), "order must be a whole number"),
+        (lambda frame: frame.assign(mass=3.0), "A mass is a probability"),
+        (lambda frame: frame.set_index(["item", "cell"]), "reset_index"),
+        (lambda frame: frame.rename(columns={"log_odds": "logit_diff"}), "called log_odds, or text"),
+        (lambda frame: frame.groupby(["item", "cell", "probe"]).agg(["mean"]).reset_index(), "several levels"),
         (lambda frame: frame.to_dict(), "takes a pandas DataFrame"),
     ],
 )
 def test_analyse_names_what_is_wrong_with_a_frame(spoil, complaint):
     with pytest.raises(kvsplice.KvspliceError, match=complaint):
         kvsplice.analyse(spoil(own_frame()), PLAN)
+
+
+def test_analyse_never_takes_a_missing_text_or_answer_for_a_no():
+    plan = {key: value for key, value in PLAN.items() if key != "probes"}
+    plan["contrasts"] = {"D": {"probe": "say", "cell": "a", "mentions": "{original_answer}"}}
+    rows = [(item, "a", "say", f"It is {item % 3}.", item % 3) for item in range(30)]
+    frame = pd.DataFrame(rows, columns=["item", "cell", "probe", "text", "answer"])
+    for given, items_left in ((frame, 30), (frame.assign(answer=frame.answer.where(frame.item < 20)), 20)):
+        contrast = kvsplice.analyse(given, plan)["contrasts"]["D"]
+        assert (contrast["count"], contrast["n"]) == (items_left, items_left)
+    with pytest.raises(kvsplice.KvspliceError, match="no text in item 20"):
+        kvsplice.analyse(frame.assign(text=frame.text.where(frame.item < 20)), plan)
+    plan["contrasts"]["D"]["minus"] = "b"
+    with pytest.raises(kvsplice.KvspliceError, match="two values of answer"):
+        kvsplice.analyse(pd.concat([frame, frame.assign(cell="b", answer=7)]), plan)

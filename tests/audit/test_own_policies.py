@@ -171,3 +171,24 @@ def test_it_may_write_its_own_note_and_is_charged_for_what_it_reads(tiny, tmp_pa
     assert rows["one", "mine"]["choosing_tokens"] == pytest.approx((plain["tokens"] - plain["reused_tokens"]) / layers)
     shown = as_json("show", tmp_path / "run", "--policy", "mine")["stretches"]
     assert "Mind the code. Well?" in shown[-1]["text"]
+
+
+def test_its_hash_covers_what_it_imports_and_keeps_to_itself(tmp_path, monkeypatch, model):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "own_sizes.py").write_text("SIZE = 1")
+
+    class Private(kvsplice.Policy):
+        _size: int = 0
+
+        def serve(self, cache, request):
+            from own_sizes import SIZE
+
+            return cache.reuse(request, [block.after(SIZE + self._size) for block in cache.unchanged(request)])
+
+    one, other = Private(), Private()
+    rule, other._size = one.rule, 5
+    with pytest.raises(kvsplice.KvspliceError, match="Two different policies are called private"):
+        kvsplice.run_audit([EDIT], model, policies=[one, other])
+    assert one.rule == rule
+    monkeypatch.setattr("own_sizes.SIZE", 2)
+    assert one.rule != rule
