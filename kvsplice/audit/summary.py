@@ -164,7 +164,7 @@ def summarise(
         skipped=skipped,
         passed_over=file.passed_over.total() if file else 0,
         gate=gate.apply(gated, len(skipped)) if gate else None,
-        comparison=compare(run.manifest, records, answers),
+        comparison=compare(run, records, answers),
         former_note=Note.name in results and Note.name not in run.manifest.policy_rules,
         switched_off=[policy for policy in results if policy in run.manifest.switched_off],
     )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from itertools import cycle
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
@@ -16,10 +18,15 @@ _CAPTION = (
     "Right answers where the edit changes the answer, against the share of a full recomputation. Better is up and to "
     "the left. Bars are 95% intervals that take each scenario as one cluster. prefix is right by construction."
 )
-_MARKERS = "os^Dv"
+_MARKERS = "os^Dv<>"
 
-Style = tuple[str, str]
-"""A colour, which policies of one name share, and a marker."""
+
+class Style(NamedTuple):
+    """Policies of one name differ only in `size`. Marks are hollow, since they often coincide."""
+
+    colour: str
+    marker: str
+    size: float
 
 
 def comparison_plot(comparison: Comparison, title: str) -> Plot:
@@ -42,24 +49,22 @@ def _styles(labels: list[str]) -> dict[str, Style]:
     by_name: dict[str, list[str]] = {}
     for label in sorted(labels, key=policy_order):
         by_name.setdefault(label.partition(":")[0], []).append(label)
-    styles = {PREFIX: (GREY, "*")}
+    styles = {PREFIX: Style(GREY, "*", 9)}
     repairs = (own for name, own in by_name.items() if name != PREFIX)
-    for number, own in enumerate(repairs):
-        turn, place = divmod(number, len(SERIES))
-        markers = cycle(_MARKERS[2 * turn % len(_MARKERS) :])
-        styles |= {label: (SERIES[place], next(markers)) for label in own}
+    for own, colour, marker in zip(repairs, cycle(SERIES), cycle(_MARKERS), strict=False):
+        styles |= {label: Style(colour, marker, 6 + 4 * math.sqrt(rank)) for rank, label in enumerate(own)}
     return styles
 
 
 def _draw(axes: Axes, heading: str, ranking: Ranking, styles: dict[str, Style]) -> None:
-    for label, (colour, marker) in styles.items():
+    for label, (colour, marker, size) in styles.items():
         if standing := ranking.policies.get(label):
             x, x_error = values_of([standing.computation])
             y, y_error = values_of([standing.follows_edit], "exact_")
             axes.errorbar(x, y, y_error, x_error, fmt="none", ecolor=colour, elinewidth=0.8, alpha=0.45)
-            axes.plot(x, y, marker, color=colour, label=label)
+            axes.plot(x, y, marker, color=colour, markersize=size, fillstyle="none", markeredgewidth=1.4, label=label)
     edits = ranking.policies[RECOMPUTE].follows_edit.n if ranking.policies else 0
-    axes.set(title=f"{heading} (n = {edits})", xlabel="share of the computation", ylim=(-0.05, 1.05))
+    axes.set(title=f"{heading} (n = {edits})", xlabel="share of the computation", ylim=(-0.06, 1.06))
     axes.set_xlim(0, max(0.8, axes.get_xlim()[1]) if ranking.policies else 1)
     axes.xaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))

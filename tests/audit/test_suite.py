@@ -11,7 +11,9 @@ from kvsplice.prereg.comparison import read_comparison_plan
 from scipy.stats import binomtest
 
 from kvsplice.audit.suite.cases import suite_cases, suite_digest
+from kvsplice.audit.summary import stored_summary
 from kvsplice.policies.serving import serve
+from kvsplice.store.model import ModelFolder
 from tests.cli import ROOT, as_json, invoke, lines, on, refusal, write_lines
 from tests.tiny import SMOL
 
@@ -49,9 +51,6 @@ def test_it_runs_resumes_and_says_when_it_departs_from_its_entry(tiny, tmp_path)
 
 
 def comparison_in(folder):
-    from kvsplice.audit.summary import stored_summary
-    from kvsplice.store.model import ModelFolder
-
     return stored_summary(ModelFolder.read(folder)).comparison
 
 
@@ -61,7 +60,7 @@ def test_the_stored_comparison_follows_from_its_rows_by_hand():
 
     def choice(name, policy):
         scores = rows[name, policy]["choice_log_probs"]
-        return max(scores, key=scores.get)
+        return max(scores, key=scores.get) if len(set(scores.values())) == 2 else None
 
     counted = [
         name
@@ -98,7 +97,11 @@ def test_the_cheapest_policy_that_is_right_is_advised(tmp_path, right, failing_c
         is_new = (
             row["policy"] in ("recompute", "prefix", *right) or case["conversation"] in scenarios[:failing_controls]
         )
-        row["choice"] = case["expected"][0] if is_new else case["suite"]["old_answer"]
+        answer = case["expected"][0] if is_new else case["suite"]["old_answer"]
+        # alone:0 always ties, which is never right.
+        row["choice_log_probs"] = {
+            choice: -1 - (choice != answer and row["policy"] != "alone:0") for choice in row["choice_log_probs"]
+        }
     write_lines(folder / "audit.jsonl", rows)
     assert comparison_in(folder).kinds["tool"].try_first == advised
 

@@ -39,7 +39,7 @@ class Scenario(BaseModel):
     filler: list[str]
 
     def cases(self, version_with_aside: int) -> Iterator[Case]:
-        """The edit in each direction, so that leaning to one answer wins nothing, and any edit of the aside."""
+        """The edit in each direction, so that leaning to one answer is right only once, and any edit of the aside."""
         yield self._case("forward", (0, 0), (1, 0))
         yield self._case("back", (1, 0), (0, 0))
         if self.asides:

@@ -18,7 +18,9 @@ from kvsplice.prereg.comparison import COMPARISON, read_comparison_plan
 from kvsplice.stats.bootstrap import Clusters, Values, mean
 from kvsplice.stats.estimate import Estimate
 from kvsplice.stats.rates import rate
+from kvsplice.store.checks import check_summary
 from kvsplice.store.manifest import Manifest
+from kvsplice.store.model import ModelFolder
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
 # What stands in the place of a policy that is to be tried first.
@@ -57,6 +59,8 @@ class Comparison:
     kinds: dict[str, Ranking]
     mass: float | None
     """The median probability of a case's two answers together, with a recomputed cache."""
+    near_ties: int
+    """How many of the policies' answers, in the cases that count, lie within the noise floor of a tie."""
     departures: list[str]
     """How the run departs from its registry entry, which makes it exploratory."""
 
@@ -74,8 +78,14 @@ class _Trial(NamedTuple):
     @property
     def counts(self) -> bool:
         """`keep-all` holds the old text, so its answer is the control."""
-        old, new = self.answers.get(KEEP_ALL), self.answers[RECOMPUTE]
-        return bool(old and self.case.suite and old.choice == self.case.suite.old_answer and new.choice_correct)
+        old = self.answers.get(KEEP_ALL)
+        return bool(
+            old and self.case.suite and _margin(old, self.case.suite.old_answer) > 0 and self.margin(RECOMPUTE) > 0
+        )
+
+    def margin(self, policy: str) -> float:
+        """The log-odds of the right answer. A tie, which bfloat16 often gives, is not right."""
+        return _margin(self.answers[policy], self.case.expected[0])
 
     def computation(self, policy: str) -> float:
         row = self.answers[policy]
@@ -83,9 +93,7 @@ class _Trial(NamedTuple):
         return (row.tokens - row.reused_tokens + (row.choosing_tokens or 0)) / self.answers[RECOMPUTE].tokens
 
 
-def compare(
-    manifest: Manifest, records: AuditRows, answers: Mapping[str, Mapping[str, AnswerRow]]
-) -> Comparison | None:
+def compare(run: ModelFolder, records: AuditRows, answers: Mapping[str, Mapping[str, AnswerRow]]) -> Comparison | None:
     """`answers` are by case and policy. It is None unless some are of the suite's cases."""
     trials = [_Trial(records.cases[name], rows) for name, rows in answers.items() if records.cases[name].suite]
     if not trials:
@@ -93,12 +101,20 @@ def compare(
     of_kind = {kind: [t for t in trials if t.case.suite and t.case.suite.kind == kind] for kind in KINDS}
     scores = [trial.answers[RECOMPUTE].choice_log_probs for trial in trials]
     masses = [sum(map(math.exp, by_choice.values())) for by_choice in scores if by_choice]
+    margins = [t.margin(label) for t in trials if t.counts for label in t.answers if label not in (*EXACT, KEEP_ALL)]
     return Comparison(
         overall=_ranking(trials),
         kinds={kind: _ranking(own) for kind, own in of_kind.items()},
         mass=median(masses) if masses else None,
-        departures=_departures(manifest, trials),
+        near_ties=sum(abs(margin) <= (check_summary(run).noise_floor or 0) for margin in margins),
+        departures=_departures(run.manifest, trials),
     )
+
+
+def _margin(row: AnswerRow, answer: str) -> float:
+    """It is NaN where the choices were not scored."""
+    others = dict(row.choice_log_probs or {})
+    return others.pop(answer) - max(others.values()) if others else math.nan
 
 
 def _ranking(trials: Sequence[_Trial]) -> Ranking:
@@ -115,7 +131,7 @@ def _standing(policy: str, trials: Sequence[_Trial]) -> Standing:
     def over(statistic: Callable[[Values, Clusters], Estimate], values: Iterable[float | None]) -> Estimate:
         return over_cases(statistic, values, [str(trial.case.conversation) for trial in trials])
 
-    right = [(trial.changes_answer, trial.answers[policy].choice_correct) for trial in trials]
+    right = [(trial.changes_answer, trial.margin(policy) > 0) for trial in trials]
     return Standing(
         computation=over(partial(mean, limits=(0, math.inf)), (trial.computation(policy) for trial in trials)),
         follows_edit=over(rate, (is_right if changes else None for changes, is_right in right)),

@@ -82,6 +82,8 @@ def _cautions(comparison: Comparison) -> list[str]:
         cautions.append("This model thinks before it answers, so the two answers of a case cannot be scored.")
     elif mass < _LEAST_MASS:
         cautions.append(f"The model mostly opens with neither word: their median probability together is {mass:.2f}.")
+    if comparison.near_ties:
+        cautions.append(f"Rounding alone could turn {comparison.near_ties} of the policies' answers, which nearly tie.")
     if comparison.departures:
         cautions.append(f"This is exploratory: {listed(comparison.departures)}.")
     return cautions
