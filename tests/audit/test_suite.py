@@ -112,7 +112,5 @@ def test_its_report_has_the_table_and_the_figure_and_says_when_it_is_a_part(tmp_
     write_lines(folder / "audit.jsonl", [row for row in lines(folder / "audit.jsonl") if row["case"] != first])
     invoke("report", folder, "--out", tmp_path / "report.html", "--figures")
     page = (tmp_path / "report.html").read_text()
-    assert all(
-        text in page for text in ("Right answers against computation", "79 of 80", "lacks some of the registered")
-    )
+    assert all(text in page for text in ("Right answers against computation", "79 of 80", "it lacks some of the"))
     assert [*tmp_path.glob("**/comparison.png")]
