@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from statistics import median
 from typing import Any
 
@@ -17,13 +18,14 @@ from kvsplice.interventions.backends.local import without_cudnn_attention
 from transformers import DynamicCache
 
 import kvsplice
-from benchmarks.plain import Plain, parting_margin
+from benchmarks.plain import Plain, layers_of, parting_margin
 from benchmarks.scripts import audit_script, sweep_script
 from benchmarks.table import Line, print_table
 from benchmarks.task import AGREEMENT, Gaps
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _REPLY, _ANSWER = "Noted, thank you.", "Yes"
+_OPTIONS = ("Yes", "No")
 _GOODS = ("nails", "hinges", "brushes", "candles", "buttons", "ropes", "tiles", "jars")
 
 
@@ -137,6 +139,41 @@ class Races:
     def sweep(self, items: int) -> Race:
         return Race(*sweep_script(self.model, self.plain, items, self.draw.randrange(1000)))
 
+    def effect_map(self, words: int) -> Race:
+        """By layer and token. The script changes its one cache in place, and reads the probe once for each part."""
+        old, new = (f"What does shelf {number} hold?" for number in self.draw.sample(range(10, 100), 2))
+        reply, probe = " ".join(self.draw.choices(_GOODS, k=words)), "Does the reply answer the question?"
+        (yes,), (no,) = map(self.plain.encode, _OPTIONS)
+
+        def ours() -> list[float]:
+            return self.model.splice(old, new, reply=reply).effect_map(probe, _OPTIONS).effect.tolist()
+
+        def theirs() -> list[float]:
+            stale, cache = layers_of(self.plain.spliced(old, new, reply)), self.plain.spliced(new, new, reply)
+            fresh, ids = (
+                [[tensor.clone() for tensor in pair] for pair in layers_of(cache)],
+                self.plain.prompt(new, reply, probe),
+            )
+
+            def log_odds() -> float:
+                log_probs = self.plain.probed(cache, ids)
+                return float(log_probs[yes] - log_probs[no])
+
+            def put(source: Sequence[torch.Tensor], layer: int, position: int) -> None:
+                for held, given in zip(layers_of(cache)[layer], source, strict=True):
+                    held[:, :, position] = given[:, :, position]
+
+            baseline, effects = log_odds(), []
+            for layer, position in product(
+                range(len(stale)), range(len(self.plain.prompt(new)), cache.get_seq_length())
+            ):
+                put(stale[layer], layer, position)
+                effects.append(log_odds() - baseline)
+                put(fresh[layer], layer, position)
+            return effects
+
+        return Race(ours, theirs, _score_gaps)
+
 
 def _score_gaps(ours: list[float], theirs: list[float]) -> Gaps:
     return Gaps(texts=[], choices=[abs(one - other) for one, other in zip(ours, theirs, strict=True)])
@@ -168,6 +205,7 @@ def measure_calls(name: str, dtype: str, device: str, scale: float = 1.0, only: 
             1,
         ),
         "A sweep of layers": (partial(races.sweep, sized(6)), 1),
+        "An exact map by layer and token": (partial(races.effect_map, sized(8)), 1),
     }
     _race(races.probes(1, 2, 1), dtype)
     for label, (draw, repeats) in kinds.items():

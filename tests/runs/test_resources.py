@@ -73,5 +73,5 @@ def test_a_commands_peak_memory_is_its_own_and_not_its_parents():
 @pytest.mark.slow
 def test_each_call_of_the_benchmark_gives_what_plain_transformers_does():
     lines = list(measure_calls(SMOL, "float32", "cpu", scale=0.05))
-    assert len(lines) == 8
+    assert len(lines) == 9
     assert all(re.search(r"(\d+)/\1 texts equal", line.detail) for line in lines if "texts" in line.detail)
