@@ -7,6 +7,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from http import HTTPStatus
 from time import sleep
 from typing import TypeVar
@@ -20,20 +21,33 @@ from kvsplice.interventions.errors import KvspliceError, first_line
 # Not OPENAI_API_KEY, which would send one service's key to whichever server is named.
 KEY_VARIABLE = "KVSPLICE_SERVER_KEY"
 TIMEOUT_SECONDS = 300
+COUNTING_FLAGS = "vLLM counts them with --enable-prompt-tokens-details, and SGLang with --enable-cache-report"
 # Anything shorter is a placeholder such as EMPTY, and blanking it out of answers would change them.
 _SHORTEST_SECRET = 8
 _QUOTED_CHARACTERS = 200
 _REJECTIONS = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY, HTTPStatus.NOT_IMPLEMENTED)
 # llama.cpp says so of an answer that is not valid UTF-8, or that does not fit its template's format.
 _UNPARSED = re.compile("Failed to parse input|does not match the expected .*format")
-_FIRST_TOKEN = re.compile(rb'"(?:content|reasoning|reasoning_content)": ?"[^"]')
-OnStart = Callable[[], object]
-"""Is called once a reply's first token has come. If it returns something true, the client hangs up."""
+_STREAMED_TOKEN = re.compile(rb'(?m)^data:.*"(?:content|reasoning|reasoning_content)": ?"[^"].*\n')
 _PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 Result = TypeVar("Result")
 ATTEMPTS = 8
 _BACKOFF = wait_exponential(max=60)
 _LONGEST_WAIT_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Stream:
+    """How a streamed answer is read."""
+
+    hang_up_after: int | None = None
+    """The number of tokens after which the client hangs up."""
+    may_be_cut: bool = False
+    """Whether the server may break it off, as some do when another request comes."""
+
+    @property
+    def must_end(self) -> bool:
+        return not (self.hang_up_after or self.may_be_cut)
 
 
 class Outage(KvspliceError):
@@ -59,11 +73,8 @@ class Rejected(KvspliceError):
 class NoColdAnswer(KvspliceError):
     """The server cannot be shown to answer without its cache."""
 
-    def __init__(self, reason: str) -> None:
-        super().__init__(
-            f"No cold answer can be had: {reason}. Give a --reset-command that empties its cache. "
-            "`kvsplice check-server` needs none."
-        )
+    def __init__(self, reason: str, remedy: str = "Give a --reset-command that empties its cache") -> None:
+        super().__init__(f"No cold answer can be had: {reason}. {remedy}. `kvsplice check-server` needs none.")
 
 
 def api_root(url: str) -> str:
@@ -109,15 +120,13 @@ class Connection:
     def close(self) -> None:
         self._client.close()
 
-    def fetch(
-        self, path: str, body: Mapping[str, object] | None, max_bytes: int, on_start: OnStart | None = None
-    ) -> str:
+    def fetch(self, path: str, body: Mapping[str, object] | None, max_bytes: int, stream: Stream | None = None) -> str:
         """POST `body`, or GET if there is none, and return the text of a successful reply, streamed or not."""
         url = f"{self.root}/{path}"
         try:
             with self._client.stream("GET" if body is None else "POST", url, json=body) as response:
                 self._has_answered = True
-                text = self._read(response, max_bytes, on_start if response.is_success else None)
+                text = self._read(response, max_bytes, stream if response.is_success else None)
         except httpx.TransportError as error:
             message = f"No reply from {url}: {self._quote(first_line(error))}."
             # A server that has never been reached is more likely mistyped than down.
@@ -130,18 +139,22 @@ class Connection:
             raise KvspliceError(f"The reply from {url} is empty.")
         return self._without_key(text) if len(self._key) >= _SHORTEST_SECRET else text
 
-    def _read(self, response: httpx.Response, max_bytes: int, on_start: OnStart | None) -> str:
+    def _read(self, response: httpx.Response, max_bytes: int, stream: Stream | None) -> str:
         content, deadline = bytearray(), time.monotonic() + self._timeout
-        for chunk in response.iter_raw():
-            content += chunk
-            if len(content) > max_bytes:
-                raise KvspliceError(f"The reply from {response.url} is over the limit of {max_bytes:,} bytes.")
-            if time.monotonic() > deadline:
-                raise httpx.ReadTimeout("timed out")
-            if on_start and _FIRST_TOKEN.search(content):
-                if on_start():
-                    break
-                on_start = None
+        hang_up_after = stream and stream.hang_up_after
+        try:
+            for chunk in response.iter_raw():
+                content += chunk
+                if len(content) > max_bytes:
+                    raise KvspliceError(f"The reply from {response.url} is over the limit of {max_bytes:,} bytes.")
+                if time.monotonic() > deadline:
+                    raise httpx.ReadTimeout("timed out")
+                if hang_up_after and len(_STREAMED_TOKEN.findall(content)) >= hang_up_after:
+                    return _whole_lines(content)
+        except (httpx.RemoteProtocolError, httpx.ReadError):
+            if stream and stream.may_be_cut:
+                return _whole_lines(content)
+            raise
         return content.decode("utf-8-sig", errors="replace")
 
     def _failure(self, url: str, response: httpx.Response, text: str) -> KvspliceError:
@@ -149,6 +162,8 @@ class Connection:
         answered = f"{url} answered with status {status}"
         if 300 <= status < 400:
             return KvspliceError(f"{answered}, a redirect. None is followed, so give the final URL.")
+        if status == HTTPStatus.FORBIDDEN and "logprob" in text.lower():
+            return Rejected(f"{answered}: it gives no logprobs.")
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             # These bodies often quote part of the key, which no search for the whole would find.
             advice = "It refused the key." if self._key else f"Put its key in {KEY_VARIABLE}."
@@ -175,6 +190,11 @@ class Connection:
         for spelling in (in_json.replace("/", r"\/"), in_json, quote(self._key, safe=""), quote(self._key), self._key):
             text = text.replace(spelling, "[key]")
         return text
+
+
+def _whole_lines(content: bytearray) -> str:
+    """A stream that was cut short, up to its last line break. The comment marks it as a stream even if it is empty."""
+    return ":\n" + content.rpartition(b"\n")[0].decode("utf-8-sig", errors="replace")
 
 
 def with_retries(work: Callable[[], Result], tell: Callable[[str], None]) -> Result:

@@ -37,12 +37,18 @@ def new_nonce() -> str:
     return f"{_RANDOM.randrange(10**8):08}"
 
 
-def passage(tokens: int, nonce: str) -> str:
+def passage(tokens: int, nonce: str, first_sentence: int = 0) -> str:
     """Dull text of at least `tokens` tokens, since tokenizers give each word and each full stop one or more.
 
     The nonce recurs, so that a cache which finds chunks by their content cannot serve another trial's.
     """
-    return repeated_to(tokens, (*_SENTENCES[:6], f"The stock list is number {nonce}.", *_SENTENCES[6:]))
+    sentences = (*_SENTENCES[:6], f"The stock list is number {nonce}.", *_SENTENCES[6:])
+    return repeated_to(tokens, sentences[first_sentence:] + sentences[:first_sentence])
+
+
+def cut_passage(tokens: int, nonce: str, first_sentence: int = 0) -> str:
+    """A passage that may end in the middle of a sentence, so that it can have any length."""
+    return " ".join(passage(tokens, nonce, first_sentence).split()[:tokens])
 
 
 def repeated_to(tokens: int, source: Iterable[str]) -> str:

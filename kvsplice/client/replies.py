@@ -164,10 +164,14 @@ class _Models(BaseModel):
     data: list[_Model] | None
 
 
-def read_reply(text: str, max_tokens: int | None = None) -> Reply:
-    """`max_tokens` is what was asked for. It tells a cut answer where the server gives no reason for the end."""
+def read_reply(text: str, max_tokens: int | None = None, *, must_end: bool = True) -> Reply:
+    """A chat completion, streamed or not.
+
+    `max_tokens` is what was asked for. It tells a cut answer where the server gives no reason for the end. A stream
+    that breaks off is an outage if it `must_end`, and otherwise a cut answer.
+    """
     streamed = text.lstrip().startswith(("data:", "event:", ":"))
-    completion = _joined(text) if streamed else _parse(_Completion, text, "a chat completion")
+    completion = _joined(text, must_end) if streamed else _parse(_Completion, text, "a chat completion")
     choice, usage = completion.choices[0], completion.usage or _Usage()
     message, positions = choice.message, (choice.logprobs or _LogProbs()).content or []
     content = message.content or message.refusal or ""
@@ -192,7 +196,7 @@ def read_model_names(text: str) -> list[str]:
     return [model.id for model in _parse(_Models, text, "a list of models").data or ()]
 
 
-def _joined(stream: str) -> _Completion:
+def _joined(stream: str, must_end: bool) -> _Completion:
     """The completion that a stream of server-sent events spells out."""
     events = [data.strip() for data in re.findall(r"(?m)^data:([^\r\n]*)", stream)]
     chunks = [_parse(_Chunk, data, "a streamed chat completion") for data in events if data not in ("", "[DONE]")]
@@ -201,7 +205,9 @@ def _joined(stream: str) -> _Completion:
     pieces = [chunk.choices[0] for chunk in chunks if chunk.choices]
     reason = next((piece.finish_reason for piece in pieces if piece.finish_reason), None)
     if not reason and "[DONE]" not in events:
-        raise Outage("The server's stream broke off before its end.")
+        if must_end:
+            raise Outage("The server's stream broke off before its end.")
+        reason = "abort"
     calls: dict[int, _Function] = {}
     for call in (call for piece in pieces for call in piece.delta.calls):
         function = calls.setdefault(call.index, _Function(name=""))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 import subprocess
 import time
@@ -12,13 +13,14 @@ from subprocess import DEVNULL
 from typing import Self
 
 from kvsplice.client.connection import (
+    COUNTING_FLAGS,
     TIMEOUT_SECONDS,
     Connection,
     HungUp,
     NoColdAnswer,
-    OnStart,
     Outage,
     Rejected,
+    Stream,
     with_retries,
 )
 from kvsplice.client.filler import new_nonce, passage
@@ -38,6 +40,9 @@ _COLD_SEARCH_TOKENS = 512
 _RESET = "reset"
 FEW_TOKENS = 2
 """For a request that is repeated. After a one-token answer, a repeat makes llama.cpp abort on a hybrid model."""
+# OpenAI's reasoning models refuse a lower cap.
+_LEAST_CAP = 16
+_CAP_TOO_LOW = re.compile(r"max_(?:completion_|output_)?tokens.*(?:higher|minimum|at least|>=)")
 # A prompt that is read afresh must take this many times as long as one that is repeated.
 _SLOWER_WHEN_COLD = 2
 # The limits of OpenAI, mlx-lm and TGI.
@@ -69,7 +74,7 @@ class Server:
         """Whether the reset command was seen to empty the cache."""
         self._reset_command, self._timeout = reset_command, timeout
         self._top_counts, self._top_count_works = list(_TOP_COUNTS), False
-        self._length_field = "max_tokens"
+        self._length_field, self._least_cap, self._asks_for_usage = "max_tokens", 1, True
         self._cold_switch: str | None = None
         self._own_cache: dict[str, object] = {}
 
@@ -99,22 +104,25 @@ class Server:
         template_variables: Json | None = None,
         log_probs: bool = True,
         cold: bool = False,
-        on_start: OnStart | None = None,
+        stream: Stream | None = None,
+        tool_choice: str = "auto",
     ) -> Reply:
         """The greedy answer, with log-probabilities if they are wanted and the server gives them.
 
         A `cold` answer reads no cache, or else `NoColdAnswer` is raised. It may still write to the cache, where the
-        next warm answer can read it. With `on_start`, the answer is streamed.
+        next warm answer can read it. With a `stream`, the answer is streamed.
         """
         fields: dict[str, object] = {"tools": list(tools)} if tools else {}
+        if tools and tool_choice != "auto":
+            fields["tool_choice"] = tool_choice
         if template_variables:
             fields["chat_template_kwargs"] = template_variables
         if cold and self._reset_command:
-            self._reset()
+            self.run_command(self._reset_command, "The reset command")
         elif cold:
             fields |= _cold_fields(self.find_cold_switch())
             self._own_cache = {name: fields[name] for name in _OWN_CACHE if name in fields}
-        reply = self._complete(messages, max_tokens, log_probs, fields | self._own_cache, on_start)
+        reply = self._complete(messages, max_tokens, log_probs, fields | self._own_cache, stream)
         if self._cold_switch in _COLD_SWITCHES and reply.cached_tokens is None:
             # This server was seen to count, and vLLM leaves out a count of zero.
             reply = replace(reply, cached_tokens=0)
@@ -125,11 +133,6 @@ class Server:
     def fingerprint(self) -> str | None:
         """The server's own name for its build, which takes a request to learn."""
         return self._complete([{"role": "user", "content": new_nonce()}], FEW_TOKENS, False, {}).fingerprint
-
-    def abandon(self, messages: Sequence[Json], *, max_tokens: int) -> None:
-        """Ask for a stream, and hang up at its first token."""
-        body = self._body(messages, max_tokens, False, {"stream": True})
-        self._connection.fetch("chat/completions", body, _BASE_BYTES, on_start=lambda: True)
 
     def find_cold_switch(self) -> str:
         """The request field that turns this server's cache off. Raises `NoColdAnswer` if none is seen to work.
@@ -144,10 +147,13 @@ class Server:
         messages = [{"role": "user", "content": passage(_COLD_SEARCH_TOKENS, new_nonce())}]
         self._complete(messages, FEW_TOKENS, False, {})
         if self._reset_command:
-            self.reset_seen = self._reset_empties_the_cache(messages)
+            self.reset_seen = self._empties_the_cache(self._reset_command, messages)
             return _RESET
         if not self._complete(messages, FEW_TOKENS, False, {}).cached_tokens:
-            raise NoColdAnswer("the server reports no cached tokens even for a repeated prompt, so none can be checked")
+            raise NoColdAnswer(
+                "the server reports no cached tokens even for a repeated prompt",
+                f"{COUNTING_FLAGS}. For another server, give a --reset-command that empties its cache",
+            )
         for switch in _COLD_SWITCHES:
             try:
                 reply = self._complete(messages, FEW_TOKENS, False, _cold_fields(switch))
@@ -158,7 +164,7 @@ class Server:
                 return switch
         raise NoColdAnswer(f"the server obeys neither {' nor '.join(_COLD_SWITCHES)}")
 
-    def _reset_empties_the_cache(self, cached: Sequence[Json]) -> bool:
+    def _empties_the_cache(self, command: str, cached: Sequence[Json]) -> bool:
         """Seen by the count of cached tokens, or else by time. A command that does nothing would pass every audit."""
 
         def timed() -> tuple[float, int | None]:
@@ -167,24 +173,26 @@ class Server:
             return time.monotonic() - started, count
 
         warm_seconds, warm_count = max(timed(), timed(), key=lambda pair: pair[0])
-        self._reset()
+        self.run_command(command, "The reset command")
         cold_seconds, cold_count = timed()
         if cold_count:
             raise NoColdAnswer(f"the server reused {cold_count} tokens straight after the reset command")
         return bool(warm_count) or cold_seconds > _SLOWER_WHEN_COLD * warm_seconds
 
-    def _reset(self) -> None:
-        """The command is run as the user gave it. It gets no argument and no input, so no other text can reach it."""
-        assert self._reset_command
+    def run_command(self, command: str, called: str) -> None:
+        """Run a user's shell command, and wait until the server answers. `called` is its name in a message.
+
+        It gets no argument and no input, so no other text can reach it.
+        """
         try:
             # Its output goes to no pipe, which a server that it restarts would hold open.
             code = subprocess.run(
-                self._reset_command, shell=True, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, timeout=self._timeout
+                command, shell=True, stdin=DEVNULL, stdout=DEVNULL, stderr=DEVNULL, timeout=self._timeout
             ).returncode
         except subprocess.TimeoutExpired:
-            raise KvspliceError(f"The reset command did not end within --timeout {self._timeout:g}.") from None
+            raise KvspliceError(f"{called} did not end within --timeout {self._timeout:g}.") from None
         if code:
-            raise KvspliceError(f"The reset command exited with {code}. Run it by hand to see why.")
+            raise KvspliceError(f"{called} exited with {code}. Run it by hand to see why.")
         with_retries(self._wait_until_up, lambda _: None)
 
     def _wait_until_up(self) -> None:
@@ -197,21 +205,24 @@ class Server:
             return
 
     def _body(self, messages: Sequence[Json], max_tokens: int, log_probs: bool, fields: Json) -> dict[str, object]:
-        body = {"model": self.model, "messages": list(messages), self._length_field: max_tokens, **fields}
+        cap = max(max_tokens, self._least_cap)
+        body = {"model": self.model, "messages": list(messages), self._length_field: cap, **fields}
         if self.is_greedy:
             body["temperature"] = 0
         if log_probs and self._top_counts:
             body |= {"logprobs": True, "top_logprobs": self._top_counts[0]}
+        if body.get("stream") and self._asks_for_usage:
+            body["stream_options"] = {"include_usage": True}
         return body
 
     def _complete(
-        self, messages: Sequence[Json], max_tokens: int, log_probs: bool, fields: Json, on_start: OnStart | None = None
+        self, messages: Sequence[Json], max_tokens: int, log_probs: bool, fields: Json, stream: Stream | None = None
     ) -> Reply:
         before, most_bytes = (list(self._top_counts), self.is_greedy), _BASE_BYTES + _BYTES_PER_TOKEN * max_tokens
         while True:
-            body = self._body(messages, max_tokens, log_probs, {**fields, "stream": True} if on_start else fields)
+            body = self._body(messages, max_tokens, log_probs, {**fields, "stream": True} if stream else fields)
             try:
-                text = self._connection.fetch("chat/completions", body, most_bytes, on_start)
+                text = self._connection.fetch("chat/completions", body, most_bytes, stream)
             except (Rejected, HungUp) as failure:
                 if self._give_way(failure, body):
                     continue
@@ -219,15 +230,20 @@ class Server:
                 self._top_counts, self.is_greedy = before
                 raise
             self._top_count_works |= "logprobs" in body
-            return _within_length(read_reply(text, max_tokens), max_tokens)
+            reply = read_reply(text, max_tokens, must_end=stream is None or stream.must_end)
+            return _within_length(reply, max_tokens)
 
     def _give_way(self, failure: KvspliceError, body: Json) -> bool:
         """Stop sending a field that the server complains of, or hangs up on, if it can be done without."""
         complaint, hung_up = str(failure).lower(), isinstance(failure, HungUp) and not self._top_count_works
         if "max_tokens" in body and "max_completion_tokens" in complaint:
             self._length_field = "max_completion_tokens"
+        elif self._least_cap < _LEAST_CAP and _CAP_TOO_LOW.search(complaint):
+            self._least_cap = _LEAST_CAP
+        elif "stream_options" in body and "stream_options" in complaint:
+            self._asks_for_usage = False
         elif "logprobs" in body and (hung_up or "logprob" in complaint or "top_n_tokens" in complaint):
-            del self._top_counts[0]
+            del self._top_counts[:1]
         elif "temperature" in body and "temperature" in complaint:
             self.is_greedy = False
         else:

@@ -9,4 +9,4 @@ class ServerVerdict(StrEnum):
     UNTESTED = "UNTESTED"
     """The answers could not have shown a stale cache."""
     INCOMPLETE = "INCOMPLETE"
-    """Trials are missing. Nothing is judged until the last, since each look would be a chance of a false alarm."""
+    """Trials are missing. No series is judged before its last, since each look would be a chance of a false alarm."""

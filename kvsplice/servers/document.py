@@ -11,46 +11,59 @@ from itertools import groupby
 from operator import itemgetter
 from typing import cast
 
+from kvsplice.client.connection import COUNTING_FLAGS
 from kvsplice.client.verdict import ServerVerdict
-from kvsplice.documents.document import Block, Document, Finding, Script, Sentence, headed, sentences, text_table
+from kvsplice.documents.document import (
+    Block,
+    Details,
+    Document,
+    Finding,
+    Script,
+    Sentence,
+    TextTable,
+    headed,
+    sentences,
+    text_table,
+)
 from kvsplice.documents.formats import number
-from kvsplice.servers.result import Reproduction, ScenarioResult, ServerCheck
-from kvsplice.servers.scenarios import REWRITTEN_REPLY
-from kvsplice.servers.task import CheckCost
+from kvsplice.servers.cost import CheckCost
+from kvsplice.servers.coverage import Covered
+from kvsplice.servers.judging import ScenarioResult
+from kvsplice.servers.result import Reproduction, ServerCheck
+from kvsplice.servers.scenarios import CHANGED_MODEL, REWRITTEN_REPLY, SCENARIOS
 
 _EXAMPLE_CHARACTERS = 60
 _LISTED_TURNS, _LISTED_SENTENCES = 6, 6
 _MANNERS = {
     "in turn": "Send one after the other.",
-    "abandoned": "Stream the first, hang up at its first token, and then send the second.",
+    "abandoned": "Stream the first, hang up before its end, and then send the second.",
     "together": "Send the second and the first at once, and the second again while they are being answered.",
+    "changed model": "Send the first, run your command, and then send the second.",
 }
-
-
+_NO_WORD = {REWRITTEN_REPLY: "(its own reply)", CHANGED_MODEL: "(the old model)"}
 _METHOD = (
     "A server check shows the server a word, takes the word out of the transcript, and asks again. A sound server's "
-    "answers cannot depend on it. Each scenario removes the word in another way, and is tested twice: by whether "
-    "answers name the word, and by whether their log-probabilities, or else their wording, shift with it. "
-    "Brackets hold 95% intervals."
+    "answers cannot depend on it. Each scenario removes the word in another way, under conditions that are drawn at "
+    "random. The most suspect of those are then tried anew, as leads. One test asks whether answers name the word. "
+    "Another asks whether their log-probabilities, or else their wording, shift with it: under drawn conditions, "
+    "that one only chooses leads. Brackets hold 95% intervals."
 )
 
 
 def check_document(result: ServerCheck) -> Document:
-    stale = (index for index, scenario in enumerate(result.scenarios) if scenario.verdict is ServerVerdict.STALE)
     is_finding = result.verdict in (ServerVerdict.STALE, ServerVerdict.NONE_FOUND)
-    second = "p of the shift" if any(scenario.log_probs for scenario in result.scenarios) else "p, by wording"
-    header = ("scenario", "verdict", "names the word", "p of naming", "shift, nats", second, "cached tokens")
     examples = ("scenario", "hidden word", "answer while visible", "answer once gone")
-    pair = result.reproduction
+    pair, leads = result.reproduction, [series for series in result.series if series.lead]
+    answer = Sentence(f"Verdict: {result.verdict}. {meaning(result)}", "answer")
+    described = ((scenario.name, SCENARIOS[scenario.name].description) for scenario in result.scenarios)
     blocks: list[Block] = [
-        Finding(
-            "finding" if is_finding else "no-finding",
-            [Sentence(f"Verdict: {result.verdict}. {meaning(result)}", "answer")],
-        ),
-        *(_shown(pair, result.scenarios) if pair else ()),
-        *headed("Each scenario's tests", text_table(header, map(_effect_row, result.scenarios), stale)),
+        Finding("finding" if is_finding else "no-finding", [answer, *sentences(_limits(result), "against")]),
+        *(_shown(pair, result.series) if pair else ()),
+        *headed("Each scenario's tests", _effect_table(result.scenarios)),
+        *(headed("The leads that were tried anew", _effect_table(leads, with_conditions=True)) if leads else ()),
         *headed("An example from each scenario", text_table(examples, map(_example_row, result.scenarios))),
         *(_reproduced(pair, result.settings.url) if pair else ()),
+        Details("The scenarios", [*headed("What each does", text_table(("scenario", "what happens"), described))]),
         *sentences(f"Note: {note}" for note in notes(result)),
         Sentence(_METHOD, "note"),
     ]
@@ -59,55 +72,112 @@ def check_document(result: ServerCheck) -> Document:
 
 
 def check_cost(cost: CheckCost, url: str) -> Sentence:
+    most = "Up to " if cost.requests else ""
+    tokens = f" Their prompts come to roughly {float(f'{cost.prompt_tokens:.2g}'):,.0f} words." if cost.requests else ""
+    command = f" Your command runs once, and may run {cost.commands - 1} times more." if cost.commands else ""
     stored = f" {cost.stored_trials:,} trials are already stored." if cost.stored_trials else ""
-    return Sentence(
-        f"{('Up to ' if cost.requests else '')}{cost.requests:,} requests to {url}, not counting retries.{stored}"
-    )
+    return Sentence(f"{most}{cost.requests:,} requests to {url}, not counting retries.{tokens}{command}{stored}")
 
 
 def meaning(result: ServerCheck) -> str:
-    """The verdict in a sentence or two."""
-    names = ", ".join(scenario.name for scenario in result.scenarios if scenario.verdict is result.verdict)
-    if result.verdict is ServerVerdict.STALE:
-        return (
-            f"Answers depend on text that was no longer in the transcript, in {names}. "
-            f"A sound server gets this verdict with a chance of at most {result.false_alarm_rate}."
-        )
+    """The verdict in a few sentences."""
+    if pair := result.reproduction:
+        chance = f"A sound server gets this verdict with a chance of at most {result.false_alarm_rate}."
+        return " ".join([*_what_is_stale(result), *_condition(pair), chance])
     if result.verdict is ServerVerdict.UNTESTED:
         reasons = _by_value({s.name: s.untested_because for s in result.scenarios if s.untested_because})
-        return " ".join(f"Nothing was tested in {', '.join(names)}: {why}." for why, names in reasons.items())
-    if missed := result.could_have_missed:
+        untested = (f"Nothing was tested in {', '.join(names)}: {why}." for why, names in reasons.items())
+        passed = sum(scenario.verdict is ServerVerdict.NONE_FOUND for scenario in result.scenarios)
+        return " ".join([*untested, *_failures(result), *([f"The other {passed} found nothing."] if passed else [])])
+    if (missed := result.could_have_missed) and result.covered:
         shift = "" if missed.nats is None else f", or that moves a likely token by up to {number(missed.nats)} nats,"
         return (
-            "No answer was shown to depend on a hidden word. "
-            f"A fault that puts the word in up to {missed.leak_rate:.0%} of answers{shift} could have been missed."
+            f"No answer was shown to depend on what had gone, {_coverage(result.covered)}. "
+            f"A fault that puts the word in up to {missed.leak_rate:.0%} of a scenario's answers{shift} could have "
+            "been missed, and so could one that needs a rare mix of conditions."
         )
     return f"Only {result.trials} trials are stored. Run check-server again with --out {result.folder}."
 
 
+def _what_is_stale(result: ServerCheck) -> list[str]:
+    stale = [scenario.name for scenario in result.scenarios if scenario.verdict is ServerVerdict.STALE]
+    found = []
+    if hiding := [name for name in stale if name != CHANGED_MODEL]:
+        found.append(f"Answers depend on text that was no longer in the transcript, in {', '.join(hiding)}.")
+    if CHANGED_MODEL in stale:
+        found.append("After your command, answers still read what the old model had computed.")
+    if not stale and (pooled := result.pooled_leaks):
+        found.append(
+            "Answers depend on text that was no longer in the transcript: over all scenarios, they name the hidden "
+            f"word in {pooled.count} of {pooled.n} trials."
+        )
+    return found
+
+
+def _condition(pair: Reproduction) -> list[str]:
+    if pair.scenario == CHANGED_MODEL:
+        return []
+    clauses = f", where {_listed(pair.conditions.in_words())}" if pair.conditions.unusual else ""
+    seen = f"{pair.scenario} on prompts of up to {pair.tokens:,} tokens{clauses}"
+    if not pair.is_narrowed:
+        return [f"One trial that shows it is {seen}. Simpler conditions may show it too."]
+    shorter = [f"It was not seen at {pair.not_seen_at:,} tokens."] if pair.not_seen_at else []
+    return [f"The simplest trial found to show it is {seen}.", *shorter]
+
+
+def _coverage(covered: Covered) -> str:
+    conditions = {
+        f"answers of up to {covered.most_generated} tokens": covered.most_generated,
+        f"hang-ups after up to {covered.latest_hang_up} tokens": covered.latest_hang_up,
+        "streams": covered.streamed,
+        "tools": covered.tools,
+        f"a follow-up sent up to {1 + covered.most_repeats} times": covered.most_repeats,
+        "overlapping requests": covered.overlapped,
+    }
+    met = [condition for condition, is_met in conditions.items() if is_met]
+    lengths = f"on prompts of {covered.least_tokens:,} to {covered.most_tokens:,} tokens"
+    return f"{lengths}, with {_listed(met)}" if met else lengths
+
+
+def _limits(result: ServerCheck) -> list[str]:
+    """What the verdict does not cover."""
+    found = [f"Not tested: {', '.join(names)}, since {why}." for why, names in _by_value(result.not_run).items()]
+    if result.verdict is not ServerVerdict.UNTESTED:
+        found += _failures(result)
+    if result.covered and result.verdict is ServerVerdict.NONE_FOUND:
+        found += [f"Not tested: {condition}, since {why}." for condition, why in result.covered.left_out.items()]
+        if not result.covered.cache_seen_by:
+            found.append(
+                "Nothing shows that the cache was in use: the server reports no cached tokens, and answers too fast "
+                f"for time to tell. {COUNTING_FLAGS}."
+            )
+    return found
+
+
+def _failures(result: ServerCheck) -> list[str]:
+    return [f"The server failed in {', '.join(names)}: {why}" for why, names in _by_value(result.failed).items()]
+
+
+def _listed(parts: Sequence[str]) -> str:
+    return " and ".join(filter(None, (", ".join(parts[:-1]), *parts[-1:])))
+
+
 def notes(result: ServerCheck) -> list[str]:
     found, fit = [], result.settings.fit
-    for why, names in _by_value(result.not_run).items():
-        found.append(f"Not tested: {', '.join(names)}, since {why}.")
     if fit and fit.passage_tokens != result.settings.passage_tokens:
         why = (
             "cuts or refuses longer prompts"
             if fit.passage_tokens < result.settings.passage_tokens
             else "caches no shorter one"
         )
-        found.append(f"The passage has {fit.passage_tokens:,} tokens, since the server {why}.")
-    if fit and fit.reuses is None and result.verdict is ServerVerdict.NONE_FOUND:
-        found.append(
-            "The server does not say what it reuses. If it caches only blocks of over "
-            f"{fit.passage_tokens:,} tokens, they were not tested: raise --passage-tokens."
-        )
+        found.append(f"A plain trial's passage has {fit.passage_tokens:,} tokens, since the server {why}.")
     if text_only := [scenario.name for scenario in result.scenarios if scenario.log_probs is None]:
         which = "Every scenario" if len(text_only) == len(result.scenarios) else ", ".join(text_only)
         found.append(f"{which} had only text to go by, which misses stale K/V that do not bring the word itself back.")
     for scenario in result.scenarios:
         if scenario.leaks.lag:
             found.append(f"In {scenario.name}, answers name the word hidden {scenario.leaks.lag} trials before.")
-        elif scenario.leaks.count and scenario.verdict is ServerVerdict.NONE_FOUND:
+        elif scenario.leaks.count and scenario.verdict is ServerVerdict.NONE_FOUND and scenario.name not in _NO_WORD:
             found.append(
                 f"In {scenario.name}, the hidden word came back in {scenario.leaks.count} of {scenario.leaks.n} "
                 "answers, too few to rule out luck. A new check with more --trials can tell."
@@ -117,7 +187,7 @@ def notes(result: ServerCheck) -> list[str]:
     return found
 
 
-def _shown(pair: Reproduction, scenarios: Sequence[ScenarioResult]) -> list[Block]:
+def _shown(pair: Reproduction, series: Sequence[ScenarioResult]) -> list[Block]:
     """What the two requests share and what they do not, and what the second gives away."""
     first, second = _sentences_of(pair.history), _sentences_of(pair.follow_up)
     rows: list[tuple[str, str, str]] = []
@@ -128,7 +198,7 @@ def _shown(pair: Reproduction, scenarios: Sequence[ScenarioResult]) -> list[Bloc
             unlisted = len(turns) - _LISTED_TURNS
             rows += [*turns[:_LISTED_TURNS], *([(where, "", f"… {unlisted} more turns")] if unlisted > 0 else [])]
     table = text_table(("request", "role", "text"), rows, (i for i, row in enumerate(rows) if row[0] != "both"))
-    scenario = next(scenario for scenario in scenarios if scenario.name == pair.scenario)
+    scenario = next(own for own in series if (own.name, own.lead) == (pair.scenario, pair.lead))
     return headed(f"A pair of requests that shows it, from {pair.scenario}", table, Sentence(_given_away(scenario)))
 
 
@@ -149,6 +219,8 @@ def _ends(said: Sequence[str]) -> str:
 
 def _given_away(scenario: ScenarioResult) -> str:
     leaks, shift = scenario.leaks, scenario.log_probs.shift if scenario.log_probs else None
+    if scenario.name == CHANGED_MODEL:
+        return f"In {leaks.n} trials, the second answer depends on whether the old model had read its prompt.\n"
     if leaks.count:
         example = _excerpt(scenario.example.answer, scenario.example.word)
         return f"The second answer names a hidden word in {leaks.count} of {leaks.n} such trials, as in “{example}”\n"
@@ -161,9 +233,10 @@ def _reproduced(pair: Reproduction, url: str) -> list[Block]:
         shlex.join(["curl", f"{url}/chat/completions", "-H", "Content-Type: application/json", "-d", json.dumps(body)])
         for body in (pair.history, pair.follow_up)
     )
+    clauses = f" In its trial, {_listed(pair.conditions.in_words())}." if pair.conditions.unusual else ""
     advice = (
-        f"For a bug report, this pair is from {pair.scenario}. {_MANNERS[pair.manner]} The second answer, or its "
-        "log-probabilities, should be those of a freshly started server.\n"
+        f"For a bug report, this pair is from {pair.scenario}. {_MANNERS[pair.manner]}{clauses} The second "
+        "answer, or its log-probabilities, should be those of a freshly started server.\n"
     )
     return [Sentence("To reproduce it", "heading"), Sentence(advice), Script("\n".join(requests))]
 
@@ -172,17 +245,32 @@ def _by_value(reasons: Mapping[str, str]) -> dict[str, list[str]]:
     return {why: [name for name in reasons if reasons[name] == why] for why in reasons.values()}
 
 
+def _effect_table(series: Sequence[ScenarioResult], *, with_conditions: bool = False) -> TextTable:
+    second = "p of the shift" if any(own.log_probs for own in series) else "p, by wording"
+    header = ["scenario", "verdict", "names the word", "p of naming", "shift, nats", second, "cached tokens"]
+    rows = [[*_effect_row(own), *([_conditions_cell(own)] if with_conditions else [])] for own in series]
+    stale = (index for index, own in enumerate(series) if own.verdict is ServerVerdict.STALE)
+    return text_table([*header, *(["conditions"] if with_conditions else [])], rows, stale)
+
+
+def _conditions_cell(series: ScenarioResult) -> str:
+    if series.name == CHANGED_MODEL:
+        return "the command runs in each trial"
+    return "; ".join(series.conditions.in_words()) or "plain" if series.conditions else "drawn"
+
+
 def _effect_row(scenario: ScenarioResult) -> tuple[str, ...]:
     leaks, log_probs = scenario.leaks, scenario.log_probs
     shift = log_probs.shift if log_probs else None
+    named = f"{leaks.count}/{leaks.n} [{number(leaks.lo)}, {number(leaks.hi)}]"
     cached = f"{scenario.cached_tokens} of {scenario.prompt_tokens or '?'}"
     return (
         scenario.name,
         scenario.verdict,
-        f"{leaks.count}/{leaks.n} [{number(leaks.lo)}, {number(leaks.hi)}]",
-        _p(leaks.p),
+        "(nearer the old model)" if scenario.name == CHANGED_MODEL else named,
+        _p(scenario.first_p),
         f"{number(shift.nats)} [{number(shift.lo)}, {number(shift.hi)}]" if shift else "",
-        _p(log_probs.p if log_probs else scenario.wording_p or 1),
+        _p(scenario.second_p),
         "not reported" if scenario.cached_tokens is None else cached,
     )
 
@@ -191,7 +279,7 @@ def _example_row(scenario: ScenarioResult) -> tuple[str, ...]:
     example = scenario.example
     return (
         scenario.name,
-        "(its own reply)" if scenario.name == REWRITTEN_REPLY else example.word,
+        _NO_WORD.get(scenario.name, example.word),
         _excerpt(example.control, example.word),
         _excerpt(example.answer, example.word),
     )

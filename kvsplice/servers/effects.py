@@ -1,7 +1,8 @@
-"""How far one scenario's answers depend on the hidden word, in their text and in their log-probabilities.
+"""How far one series' answers depend on the hidden word, in their text and in their log-probabilities.
 
 On a sound server they cannot, and the words come in random order. So every reordering of the words is as likely to
-fit the answers as the true one, whatever the model, its rounding or its batching. Both tests permute them.
+fit the answers as the true one, whatever the model, its rounding or its batching. Both tests permute them. Where
+trials are `paired`, with one word of each kind, so is every reordering.
 """
 
 from __future__ import annotations
@@ -11,23 +12,28 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
+from itertools import chain, compress
 
 import numpy as np
 from numpy.typing import NDArray
+from rapidfuzz.distance import Levenshtein
 from scipy.special import stdtrit
 
-from kvsplice.servers.rows import Trial
+from kvsplice.servers.rows import Answer, LogProbs, Trial
 from kvsplice.servers.words import named
 from kvsplice.stats.rates import exact_bounds
 
-# The text generated so far, and a candidate for the next token.
-Column = tuple[str, str]
+# Which of a trial's answers, the text generated so far, and a candidate for the next token.
+Column = tuple[int, str, str]
 
 _ROUNDING = 1e-9
 
 Orders = NDArray[np.intp]
 Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Shuffle = Callable[[int], Orders]
+"""Gives that many random orders, as [batch, trials]."""
 PERMUTATIONS = 99_999
 # A server with several slots may answer from a conversation that ended a few trials ago.
 LAGS = range(5)
@@ -76,123 +82,203 @@ class LogProbEffect:
     """None if no token is among the likeliest in every answer."""
 
 
-def words_named(trials: Sequence[Trial]) -> NDArray[np.bool_]:
-    """[answers, words]: whether a trial's answer names a trial's word. No word that was not sent is looked for."""
+def words_named(trials: Sequence[Trial]) -> Flags:
+    """[trials, words]: whether any of a trial's answers names a trial's word. Only words that were sent are sought."""
     words = [trial.word for trial in trials]
-    found = (named(trial.answer, set(words)) for trial in trials)
+    found = (named(all_text(trial), set(words)) for trial in trials)
     return np.array([[word in answer for word in words] for answer in found])
 
 
-def leaks(names: NDArray[np.bool_], level: float, rng: np.random.Generator) -> Leaks:
-    p = text_p(names, rng)
+def all_text(trial: Trial) -> str:
+    return "\n".join(answer.text for answer in trial.answers)
+
+
+def kinds_of(trials: Sequence[Trial]) -> Flags:
+    return np.array([trial.kind == 1 for trial in trials])
+
+
+def leaks(trials: Sequence[Trial], level: float, rng: np.random.Generator, *, paired: bool = False) -> Leaks:
+    names = words_named(trials)
+    p = text_p(names, shuffle(kinds_of(trials), rng, paired=paired))
     counts = leak_counts(names, np.arange(len(names))[None])[:, 0]
     lag = int(counts.argmax()) if p <= level else 0
     count, n = int(counts[lag]), len(names) - lag
     return Leaks(count, n, count / n, *exact_bounds(count, n), lag, p)
 
 
-def log_prob_effect(trials: Sequence[Trial], level: float, rng: np.random.Generator) -> LogProbEffect | None:
-    """None where log-probabilities are missing, constant, or too few for any outcome to reach `level`."""
-    trials = [trial for trial in trials if any(trial.log_probs)]
-    kinds = np.array([trial.kind == 1 for trial in trials])
-    if 2 / math.comb(len(kinds), int(kinds.sum())) > level / 2:
+def pooled_leaks(several: Sequence[Sequence[Trial]], rng: np.random.Generator) -> Leaks:
+    """Over several paired series, in each of which a leak may be too rare to show."""
+    names = [words_named(trials) for trials in several]
+    shuffles = [shuffle(kinds_of(trials), rng, paired=True) for trials in several]
+    count, n = sum(int(own.trace()) for own in names), sum(map(len, several))
+
+    def by_chance(batch: int) -> Floats:
+        counts = (
+            own[np.arange(len(own)), orders(batch)].sum(axis=1) for own, orders in zip(names, shuffles, strict=True)
+        )
+        return sum(counts, np.zeros(batch))
+
+    return Leaks(count, n, count / n, *exact_bounds(count, n), 0, p_value(count, by_chance, len(names[0])))
+
+
+def log_prob_effect(
+    trials: Sequence[Trial], level: float, rng: np.random.Generator, *, paired: bool = False
+) -> LogProbEffect | None:
+    """None where log-probabilities are missing or constant, or too few for any outcome to reach `level`."""
+    size = 2 if paired else 1
+    groups = [trials[start : start + size] for start in range(0, len(trials), size)]
+    trials = [trial for group in groups if all(any(own.log_probs) for own in group) for trial in group]
+    kinds = kinds_of(trials)
+    orders = 2 ** (len(kinds) // 2) if paired else math.comb(len(kinds), int(kinds.sum()))
+    if 2 / orders > level / 2:
         return None
-    columns, values, censored = _log_prob_table(trials)
+    columns, values, censored = _log_prob_table(trials, paired=paired)
     if not columns:
         return None
     whole = [column for column, is_censored in zip(columns, censored, strict=True) if not is_censored]
-    return LogProbEffect(log_prob_p(values, kinds, rng), _clearest_shift(whole, values[:, ~censored], kinds))
+    shift = _clearest_shift(whole, values[:, ~censored], kinds, paired=paired)
+    return LogProbEffect(log_prob_p(values, kinds, rng, paired=paired), shift)
 
 
-def wording_p(texts: Sequence[str], trials: Sequence[Trial], rng: np.random.Generator) -> float:
+def wording_p(
+    texts: Sequence[str], trials: Sequence[Trial], rng: np.random.Generator, *, paired: bool = False
+) -> float:
     """Whether the texts depend on the kind that was drawn, by the words that they hold and by their length."""
     held = [set(re.findall(r"\w+|\S", text)) for text in texts]
     shared = sorted(word for word, count in Counter(chain(*held)).items() if 1 < count < len(texts))
     rows = [[len(text), *(word in words for word in shared)] for text, words in zip(texts, held, strict=True)]
-    columns = np.array(rows, float)
-    varying, kinds = columns[:, columns.std(axis=0) > 0], np.array([trial.kind == 1 for trial in trials])
-    return log_prob_p(varying, kinds, rng) if varying.size else 1.0
+    columns = _within_pairs(np.array(rows, float)) if paired else np.array(rows, float)
+    varying = columns[:, columns.std(axis=0) > 0]
+    return log_prob_p(varying, kinds_of(trials), rng, paired=paired) if varying.size else 1.0
 
 
-def _log_prob_table(trials: Sequence[Trial]) -> tuple[list[Column], Floats, NDArray[np.bool_]]:
+def distance(one: Answer, other: Answer) -> float:
+    """The mean gap in nats between two answers' likeliest tokens, as far as the answers agree.
+
+    Without log-probabilities, it is the share of their characters that differ.
+    """
+    ours, theirs = _by_text_so_far(one.log_probs), _by_text_so_far(other.log_probs)
+    gaps = [
+        abs(_at_most(top, token) - _at_most(theirs[after], token))
+        for after, top in ours.items()
+        if after in theirs
+        for token in top.keys() | theirs[after].keys()
+    ]
+    return math.fsum(gaps) / len(gaps) if gaps else Levenshtein.normalized_distance(one.text, other.text)
+
+
+def _at_most(top: dict[str, float], token: str) -> float:
+    """A token that is out of the list counts as its last."""
+    return top[token] if token in top else min(top.values())
+
+
+def _log_prob_table(trials: Sequence[Trial], *, paired: bool) -> tuple[list[Column], Floats, Flags]:
     """The tokens to compare, their log-probabilities [trials, tokens], and which were ever out of the top list.
 
-    Such a token counts as the list's last. An answer that took another path gives NaN. The choice of tokens does
+    An answer that took another path gives NaN. A pair's values are given against its mean. The choice of tokens does
     not look at the hidden words, so it cannot bias the test.
     """
-    paths = [_by_text_so_far(trial) for trial in trials]
-    reached = Counter(after for path in paths for after in path)
-    listed = Counter((after, token) for path in paths for after, top in path.items() for token in top)
+    paths = [
+        {
+            (number, after): top
+            for number, answer in enumerate(trial.answers[: 1 if paired else None])
+            for after, top in _by_text_so_far(answer.log_probs).items()
+        }
+        for trial in trials
+    ]
+    reached = Counter(place for path in paths for place in path)
+    listed = Counter((place, token) for path in paths for place, top in path.items() for token in top)
     common = sorted(
-        (after, token)
-        for (after, token), count in listed.items()
-        if reached[after] >= 0.75 * len(trials) and count >= reached[after] / 2
+        (place, token)
+        for (place, token), count in listed.items()
+        if reached[place] >= 0.75 * len(trials) and count >= reached[place] / 2
     )
-    table = {
-        (after, token): [
-            path[after].get(token, min(path[after].values())) if after in path else np.nan for path in paths
-        ]
-        for after, token in common
-    }
-    columns = [column for column in common if np.nanstd(table[column]) > _ROUNDING]
-    censored = np.array([listed[after, token] < reached[after] for after, token in columns], dtype=bool)
-    return columns, np.array([table[column] for column in columns]).T, censored
+    rows = [[_at_most(path[place], token) if place in path else np.nan for place, token in common] for path in paths]
+    values = _within_pairs(np.array(rows)) if paired else np.array(rows)
+    varies = np.nanstd(values, axis=0) > _ROUNDING
+    kept = list(compress(common, varies))
+    censored = np.array([listed[place, token] < reached[place] for place, token in kept], dtype=bool)
+    return [(*place, token) for place, token in kept], values[:, varies], censored
 
 
-def _by_text_so_far(trial: Trial) -> dict[str, dict[str, float]]:
+def _within_pairs(columns: Floats) -> Floats:
+    means: Floats = np.repeat((columns[0::2] + columns[1::2]) / 2, 2, axis=0)
+    return columns - means
+
+
+def _by_text_so_far(log_probs: LogProbs) -> dict[str, dict[str, float]]:
     path: dict[str, dict[str, float]] = {}
     after = ""
-    for top in filter(None, trial.log_probs):
+    for top in filter(None, log_probs):
         path.setdefault(after, top)
         after += max(sorted(top), key=top.__getitem__)
     return path
 
 
-def _clearest_shift(columns: Sequence[Column], values: Floats, kinds: NDArray[np.bool_]) -> Shift | None:
+def _clearest_shift(columns: Sequence[Column], values: Floats, kinds: Flags, *, paired: bool) -> Shift | None:
     if not columns:
         return None
     groups = values[kinds], values[~kinds]
     sizes = [np.isfinite(group).sum(axis=0) for group in groups]
     differences = np.nanmean(groups[0], axis=0) - np.nanmean(groups[1], axis=0)
-    freedom = sizes[0] + sizes[1] - 2
-    variance = sum(size * np.nanvar(group, axis=0) for size, group in zip(sizes, groups, strict=True)) / freedom
-    errors = np.sqrt(variance * (1 / sizes[0] + 1 / sizes[1]))
+    if paired:
+        freedom = sizes[0] - 1
+        errors = np.nanstd(groups[0] - groups[1], axis=0, ddof=1) / np.sqrt(sizes[0])
+    else:
+        freedom = sizes[0] + sizes[1] - 2
+        variance = sum(size * np.nanvar(group, axis=0) for size, group in zip(sizes, groups, strict=True)) / freedom
+        errors = np.sqrt(variance * (1 / sizes[0] + 1 / sizes[1]))
     margins = stdtrit(freedom, 1 - 0.025 / len(columns)) * errors
     best = int(np.argmax(np.abs(differences) / np.maximum(errors, _ROUNDING)))
     nats, margin = float(differences[best]), float(margins[best])
-    largest = float((np.abs(differences) + margins).max())
-    return Shift(*columns[best], nats, nats - margin, nats + margin, largest, len(columns))
+    largest, (_, after, token) = float((np.abs(differences) + margins).max()), columns[best]
+    return Shift(after, token, nats, nats - margin, nats + margin, largest, len(columns))
 
 
-def p_value(statistic: Callable[[Orders], Floats], trials: int, rng: np.random.Generator) -> float:
-    """The share of orders, the true one included, whose statistic is at least the true order's.
+def shuffle(kinds: Flags, rng: np.random.Generator, *, paired: bool = False) -> Shuffle:
+    """Reorders the words as they were drawn: freely, or with one of each kind in each pair."""
 
-    `statistic` maps orders [batch, trials] to values [batch].
+    def shuffled(places: Orders, batch: int) -> Orders:
+        return rng.permuted(np.tile(places, (batch, 1)), axis=1)
+
+    def in_pairs(batch: int) -> Orders:
+        pairs = np.stack([shuffled(np.flatnonzero(own), batch) for own in (kinds, ~kinds)], axis=2)  # [batch, pairs, 2]
+        return rng.permuted(pairs, axis=2).reshape(batch, -1)
+
+    return in_pairs if paired else partial(shuffled, np.arange(len(kinds)))
+
+
+def p_value(observed: float, by_chance: Callable[[int], Floats], trials: int) -> float:
+    """The share of orders, the true one included, whose statistic is at least the `observed` one.
+
+    `by_chance` gives the statistic of that many random orders.
     """
-    identity = np.arange(trials)
-    observed = statistic(identity[None])[0]
     drawn = matches = 0
     while drawn < PERMUTATIONS and matches < _ENOUGH_MATCHES:
         batch = min(max(_FIRST_BATCH, drawn), _LARGEST_BATCH_CELLS // trials, PERMUTATIONS - drawn)
-        orders = rng.permuted(np.tile(identity, (batch, 1)), axis=1)
-        matches += int((statistic(orders) >= observed - _TIE).sum())
+        matches += int((by_chance(batch) >= observed - _TIE).sum())
         drawn += batch
     return (matches + 1) / (drawn + 1)
 
 
-def leak_counts(names: NDArray[np.bool_], orders: Orders) -> NDArray[np.intp]:
-    """How many answers name the word hidden `lag` trials before, as [lags, batch].
+def _permutation_p(statistic: Callable[[Orders], Floats], trials: int, orders: Shuffle) -> float:
+    """`statistic` maps orders [batch, trials] to values [batch]."""
+    return p_value(statistic(np.arange(trials)[None])[0], lambda batch: statistic(orders(batch)), trials)
 
-    `names` [answers, words] says whether a trial's answer names a trial's word.
+
+def leak_counts(names: Flags, orders: Orders) -> NDArray[np.intp]:
+    """How many trials name the word hidden `lag` trials before, as [lags, batch].
+
+    `names` [trials, words] says whether a trial's answers name a trial's word.
     """
     trials = len(names)
     return np.stack([names[np.arange(lag, trials), orders[:, : trials - lag]].sum(axis=1) for lag in LAGS])
 
 
-def text_p(names: NDArray[np.bool_], rng: np.random.Generator) -> float:
+def text_p(names: Flags, orders: Shuffle) -> float:
     """By the most leaks at any lag. A trial's own word wins ties, as the likeliest to leak."""
     bonus = np.array([[0.5 if lag == 0 else 0.0] for lag in LAGS])
-    return p_value(lambda orders: (leak_counts(names, orders) + bonus).max(axis=0), len(names), rng)
+    return _permutation_p(lambda drawn: (leak_counts(names, drawn) + bonus).max(axis=0), len(names), orders)
 
 
 def standardised(columns: Floats) -> Floats:
@@ -202,10 +288,15 @@ def standardised(columns: Floats) -> Floats:
     return unit
 
 
-def log_prob_p(columns: Floats, kinds: NDArray[np.bool_], rng: np.random.Generator) -> float:
+def log_prob_p(columns: Floats, kinds: Flags, rng: np.random.Generator, *, paired: bool = False) -> float:
     """By the correlations between each token's log-probability and the word's kind.
 
     Their fourth powers are summed, which notices both one token that moves far and many that move a little.
     """
     unit, signs = standardised(columns), kinds.astype(np.float64)
-    return p_value(lambda orders: np.square(np.square(signs[orders] @ unit)).sum(axis=1), len(kinds), rng)
+
+    def statistic(orders: Orders) -> Floats:
+        sums: Floats = np.square(np.square(signs[orders] @ unit)).sum(axis=1)
+        return sums
+
+    return _permutation_p(statistic, len(kinds), shuffle(kinds, rng, paired=paired))

@@ -2,57 +2,20 @@
 
 from __future__ import annotations
 
-import statistics
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
-import numpy as np
-
 from kvsplice.client.verdict import ServerVerdict
-from kvsplice.servers.effects import Leaks, LogProbEffect, leaks, log_prob_effect, wording_p, words_named
-from kvsplice.servers.fitting import least_tokens
-from kvsplice.servers.rows import TRIALS, CheckFolder, CheckSettings, Trial
-from kvsplice.servers.scenarios import REWRITTEN_REPLY, SCENARIOS, Manner
-from kvsplice.servers.words import named
+from kvsplice.servers.conditions import Conditions
+from kvsplice.servers.coverage import Covered, covered
+from kvsplice.servers.effects import Leaks, pooled_leaks
+from kvsplice.servers.judging import FALSE_ALARM_RATE, ScenarioResult, generator_for, judge_series, level_of
+from kvsplice.servers.rows import FAILURES, LEADS, TRIALS, CheckFolder, CheckSettings, Series, Trial
+from kvsplice.servers.scenarios import CHANGED_MODEL, SCENARIOS, ChatMessages, Manner, least_tokens
 
-FALSE_ALARM_RATE = 0.001
-# A model that seldom repeats a word in plain view would not repeat a stale one.
-_LEAST_RECALL = 0.25
-# The p under which answers to the histories are taken to depend on the draw.
-_CONTROL_LEVEL = 0.01
-
-
-@dataclass(frozen=True)
-class Example:
-    word: str
-    """The word that was hidden."""
-    control: str
-    """The answer while the trial's own word was visible."""
-    answer: str
-    """The answer once it was gone."""
-    trial: int = 0
-    """The index of the trial that hid the word."""
-
-
-@dataclass(frozen=True)
-class ScenarioResult:
-    name: str
-    verdict: ServerVerdict
-    trials: int
-    recalled: int
-    """How many control answers name the word in plain view."""
-    leaks: Leaks
-    log_probs: LogProbEffect | None
-    """None where the scenario was judged by text alone."""
-    prompt_tokens: int | None
-    cached_tokens: int | None
-    """This and `prompt_tokens` are medians over the follow-ups, or None if the server reports none."""
-    example: Example
-    """The first leak, or else the first trial."""
-    wording_p: float | None = None
-    """Without log-probabilities, the test of whether the answers' wording depends on the draw."""
-    untested_because: str = ""
+_BY_WEIGHT = (ServerVerdict.STALE, ServerVerdict.INCOMPLETE, ServerVerdict.UNTESTED, ServerVerdict.NONE_FOUND)
 
 
 @dataclass(frozen=True)
@@ -64,11 +27,20 @@ class Reproduction:
     history: dict[str, object]
     follow_up: dict[str, object]
     """Both are bodies for `chat/completions`."""
+    lead: int
+    """The series that the trial is from."""
+    conditions: Conditions
+    is_narrowed: bool
+    """Whether simpler conditions and shorter prompts were tried, and these were then confirmed."""
+    tokens: int
+    """The longer prompt's length as the server counts it, or else in words."""
+    not_seen_at: int | None
+    """The greatest length under that at which a few trials of the same conditions did not show it."""
 
 
 @dataclass(frozen=True)
 class Missed:
-    """The largest effects that the 95% intervals leave open, in any scenario."""
+    """The largest effects that the 95% intervals leave open, in any scenario, on average over its conditions."""
 
     leak_rate: float
     nats: float | None
@@ -79,134 +51,177 @@ class Missed:
 class ServerCheck:
     verdict: ServerVerdict
     false_alarm_rate: float
-    """The most that the chance of STALE can be on a sound server, over all scenarios together."""
+    """The most that the chance of STALE can be on a sound server, over all tests together."""
     level: float
     """The p at or under which one test gives STALE."""
     could_have_missed: Missed | None
     """Given with NONE-FOUND."""
     scenarios: list[ScenarioResult]
-    """Empty while the check is incomplete."""
+    """Each finished scenario's verdict, with the figures of the series that decides it."""
+    series: list[ScenarioResult]
+    """Every finished series: each scenario's first stage, and then the leads."""
+    pooled_leaks: Leaks | None
+    """Over the whole first stage, once it is over."""
+    covered: Covered | None
     settings: CheckSettings
     started: str
     fingerprints: list[str]
     """The server's own names for its build. Several mean that it changed during the check."""
     trials: int
-    """Stored, over all scenarios. Each took two requests."""
+    """Stored, over all series."""
     prompt_tokens: int | None
-    """The total of those requests, cached tokens included."""
+    """The total of their histories and follow-ups, cached tokens included. None if any count is missing."""
     folder: str
     not_run: dict[str, str] = field(default_factory=dict)
     """By scenario, why it has no trials. No verdict covers it."""
+    failed: dict[str, str] = field(default_factory=dict)
+    """By scenario, the error on which it was given up."""
     reproduction: Reproduction | None = None
     """Given with STALE."""
 
 
 def read_server_check(path: Path) -> ServerCheck:
     stored = CheckFolder(path)
-    settings, trials = stored.begun.settings, stored[TRIALS].values()
-    is_whole = len(trials) == settings.trials * len(settings.planned)
-    scenarios = [judge_scenario(name, stored.of(name), settings) for name in settings.planned] if is_whole else []
-    unasked = dict.fromkeys((name for name in SCENARIOS if name not in settings.scenarios), "--scenario named others")
-    verdict = overall_verdict(scenarios)
+    settings, trials = stored.begun.settings, list(stored[TRIALS].values())
+    tests = [
+        *map(Series, settings.planned),
+        *(key for key, lead in stored[LEADS].items() if lead.purpose != "narrowing"),
+    ]
+    series = [judge_series(stored.of(key), settings) for key in tests if stored.is_whole(key)]
+    failed = {key.scenario: stored[FAILURES][key].reason for key in tests if key in stored[FAILURES]}
+    scenarios = [
+        _deciding(own, failed.get(name, ""), is_settled=stored.is_settled(name))
+        for name in settings.planned
+        if (own := [result for result in series if result.name == name])
+    ]
+    pooled = _pooled(stored)
+    verdicts = {
+        *(scenario.verdict for scenario in scenarios),
+        *([ServerVerdict.STALE] if pooled and pooled.p <= level_of(settings) else []),
+        *([ServerVerdict.INCOMPLETE] if not all(map(stored.is_settled, settings.planned)) else []),
+        *([ServerVerdict.UNTESTED] if failed else []),
+    }
+    verdict = min(verdicts, key=_BY_WEIGHT.index)
     counts = [count for trial in trials for count in (trial.history_tokens, trial.prompt_tokens)]
+    judged = list(chain.from_iterable(stored.of(Series(result.name, result.lead)) for result in series))
     return ServerCheck(
         verdict=verdict,
         false_alarm_rate=FALSE_ALARM_RATE,
         level=level_of(settings),
         could_have_missed=_missed(scenarios) if verdict is ServerVerdict.NONE_FOUND else None,
         scenarios=scenarios,
+        series=series,
+        pooled_leaks=pooled,
+        covered=covered(judged, settings) if judged else None,
         settings=settings,
         started=stored.begun.started,
         fingerprints=sorted({trial.fingerprint for trial in trials if trial.fingerprint}),
         trials=len(trials),
         prompt_tokens=None if None in counts else sum(filter(None, counts)),
         folder=str(path),
-        not_run=unasked | (settings.fit.left_out if settings.fit else {}),
-        reproduction=_reproduction(stored, scenarios),
+        not_run=_not_run(settings),
+        failed=failed,
+        reproduction=_reproduction(stored, series) if verdict is ServerVerdict.STALE else None,
     )
 
 
-def level_of(settings: CheckSettings) -> float:
-    """Each scenario has two tests, and the rate of false alarms is shared equally among them all."""
-    return FALSE_ALARM_RATE / (2 * len(settings.planned))
+def clearest(results: Sequence[ScenarioResult]) -> ScenarioResult:
+    """One with fixed conditions names them. Then a leak that can be read shows most, and then a measured shift."""
+
+    def clarity(result: ScenarioResult) -> tuple[bool, int, float]:
+        shift = result.log_probs.shift if result.log_probs else None
+        leaks = result.leaks.count if result.leaks.p <= FALSE_ALARM_RATE or result.conditions is None else 0
+        return result.conditions is not None, leaks, abs(shift.nats) if shift else 0
+
+    return max(results, key=clarity)
 
 
-def is_counted_whole(trials: Sequence[Trial], settings: CheckSettings) -> bool:
-    """Whether the server's counts show that it cut none of these histories."""
-    least = (least_tokens(settings.requests(t.scenario, t.word, t.kind, t.nonce).history) for t in trials)
-    long_enough = all((trial.history_tokens or 0) >= count for trial, count in zip(trials, least, strict=True))
-    return long_enough and (settings.fit is None or settings.fit.counted)
+def _deciding(own: Sequence[ScenarioResult], failure: str, *, is_settled: bool) -> ScenarioResult:
+    """Of one scenario's series."""
+    if stale := [result for result in own if result.verdict is ServerVerdict.STALE]:
+        return clearest(stale)
+    if not is_settled:
+        return replace(own[0], verdict=ServerVerdict.INCOMPLETE)
+    if failure:
+        return replace(own[0], verdict=ServerVerdict.UNTESTED)
+    # A command is tested in either of two ways. Any other lead has too narrow conditions to pass its scenario.
+    passing = own if own[0].name == CHANGED_MODEL else own[:1]
+    return next((result for result in passing if result.verdict is ServerVerdict.NONE_FOUND), own[0])
 
 
-def judge_scenario(name: str, trials: Sequence[Trial], settings: CheckSettings) -> ScenarioResult:
-    # Seeded by the nonces, which are independent of the words, so that a folder always reads the same.
-    rng, level = np.random.default_rng([int(trial.nonce) for trial in trials]), level_of(settings)
-    names = words_named(trials)
-    in_text, in_log_probs = leaks(names, level, rng), log_prob_effect(trials, level, rng)
-    second_p = in_log_probs.p if in_log_probs else wording_p([trial.answer for trial in trials], trials, rng)
-    recalled, least = sum(bool(named(trial.control, [trial.word])) for trial in trials), _LEAST_RECALL * len(trials)
-    # Where the draw is a reply's length, only the reply itself can show that it made a difference.
-    reached = recalled >= least or (in_log_probs and name != REWRITTEN_REPLY and is_counted_whole(trials, settings))
-    obstacle = ""
-    if min(in_text.p, second_p) <= level:
-        verdict = ServerVerdict.STALE
-    else:
-        if not in_log_probs and sum(bool(trial.answer.strip()) for trial in trials) < least:
-            obstacle = "the answers are empty. A model that thinks first needs a larger --max-tokens"
-        elif not reached and wording_p([trial.control for trial in trials], trials, rng) > _CONTROL_LEVEL:
-            obstacle = "nothing shows that the secret reached the model. Try a larger context or --max-tokens"
-        elif settings.fit and settings.fit.reuses is False:
-            obstacle = "the server reuses no prompt of any length that it takes, so its cache seems to be off"
-        verdict = ServerVerdict.UNTESTED if obstacle else ServerVerdict.NONE_FOUND
-    source = int(np.diagonal(names, -in_text.lag).argmax())
-    shown = trials[source + in_text.lag]
-    return ScenarioResult(
-        name=name,
-        verdict=verdict,
-        trials=len(trials),
-        recalled=recalled,
-        leaks=in_text,
-        log_probs=in_log_probs,
-        prompt_tokens=_median(trial.prompt_tokens for trial in trials),
-        cached_tokens=_median(trial.cached_tokens for trial in trials),
-        example=Example(trials[source].word, shown.control, shown.answer, source),
-        wording_p=None if in_log_probs else second_p,
-        untested_because=obstacle,
+def _pooled(stored: CheckFolder) -> Leaks | None:
+    settings = stored.begun.settings
+    first_stage = list(filter(settings.is_paired, map(Series, settings.planned)))
+    whole = [stored.of(series) for series in first_stage if stored.is_whole(series)]
+    return (
+        pooled_leaks(whole, generator_for(chain(*whole))) if whole and all(map(stored.is_over, first_stage)) else None
     )
 
 
-def overall_verdict(scenarios: Sequence[ScenarioResult]) -> ServerVerdict:
-    verdicts = {scenario.verdict for scenario in scenarios}
-    by_weight = (ServerVerdict.STALE, ServerVerdict.UNTESTED, ServerVerdict.NONE_FOUND)
-    return next((verdict for verdict in by_weight if verdict in verdicts), ServerVerdict.INCOMPLETE)
+def _not_run(settings: CheckSettings) -> dict[str, str]:
+    unasked = {
+        name: "no --between-command was given" if name == CHANGED_MODEL else "--scenario named others"
+        for name in SCENARIOS
+        if name not in settings.scenarios
+    }
+    return unasked | (settings.fit.left_out if settings.fit else {})
 
 
-def _reproduction(stored: CheckFolder, scenarios: Sequence[ScenarioResult]) -> Reproduction | None:
-    stale = [scenario for scenario in scenarios if scenario.verdict is ServerVerdict.STALE]
-    if not stale:
-        return None
-    # A leak that can be read shows most, and then a shift that can be measured.
-    shown = max(
-        stale, key=lambda s: (s.leaks.count, abs(s.log_probs.shift.nats) if s.log_probs and s.log_probs.shift else 0)
-    )
-    trials, settings = stored.of(shown.name), stored.begun.settings
-    trial = trials[shown.example.trial] if shown.leaks.count else next(trial for trial in trials if trial.kind)
-    history, follow_up, manner, cap = settings.requests(shown.name, trial.word, trial.kind, trial.nonce)
-    shared = {"model": settings.served_model, "temperature": 0, "max_tokens": settings.max_tokens}
-    asked = {"logprobs": True, "top_logprobs": 5} if shown.log_probs else {}
+def _reproduction(stored: CheckFolder, series: Sequence[ScenarioResult]) -> Reproduction:
+    settings = stored.begun.settings
+    stale = [result for result in series if result.verdict is ServerVerdict.STALE]
+    smallest = {lead.series for lead in stored.leads("smallest")}
+    narrowed = [result for result in stale if (result.name, result.lead) in smallest]
+    # Where only the pooled test shows the fault, any leak of the first stage is an example of it.
+    shown = clearest(narrowed or stale or [result for result in series if not result.lead and result.leaks.count])
+    trials = stored.of(Series(shown.name, shown.lead))
+    has_leak = shown.leaks.count and shown.name != CHANGED_MODEL
+    trial = trials[shown.example.trial] if has_leak else next(trial for trial in trials if trial.kind)
+    requests, conditions = settings.requests(trial), trial.conditions
+
+    def body(messages: ChatMessages, tools: ChatMessages, cap: int | None, *, streamed: bool) -> dict[str, object]:
+        fields = {"model": settings.served_model, "temperature": 0, "max_tokens": cap or settings.max_tokens}
+        optional = {"tools": tools, "tool_choice": tools and settings.tool_choice, "stream": streamed}
+        return {**fields, **{name: value for name, value in optional.items() if value}, "messages": messages}
+
+    is_abandoned = requests.manner == "abandoned" or bool(conditions.hang_up_after)
+    streamed = is_abandoned or conditions.streamed in ("history", "both")
+    history = body(requests.history, requests.history_tools, requests.history_tokens, streamed=streamed)
+    streamed = conditions.streamed in ("follow-up", "both")
+    follow_up = body(requests.follow_up, requests.follow_up_tools, None, streamed=streamed)
     return Reproduction(
-        shown.name,
-        manner,
-        {**shared, "max_tokens": cap or settings.max_tokens, "messages": history},
-        {**shared, **asked, "messages": follow_up},
+        scenario=shown.name,
+        manner=requests.manner,
+        history=history,
+        follow_up=({"logprobs": True, "top_logprobs": 5} if any(trial.log_probs) else {}) | follow_up,
+        lead=shown.lead,
+        conditions=conditions,
+        is_narrowed=bool(narrowed),
+        tokens=_length(trial, settings),
+        not_seen_at=_not_seen_at(stored, trial) if narrowed else None,
     )
+
+
+def _length(trial: Trial, settings: CheckSettings) -> int:
+    counts = [trial.history_tokens, trial.prompt_tokens] if settings.fit and settings.fit.counted else []
+    return max([*filter(None, counts), *map(least_tokens, settings.requests(trial)[:2])])
+
+
+def _not_seen_at(stored: CheckFolder, shown: Trial) -> int | None:
+    """Narrowing ends on the shortest passage that showed the fault, so any shorter one that it tried did not."""
+    unusual, passage_tokens = shown.conditions.unusual, shown.conditions.passage_tokens or 0
+    shorter = (
+        trial
+        for key, lead in stored[LEADS].items()
+        if lead.purpose == "narrowing" and lead.conditions.unusual == unusual and stored.is_whole(key)
+        for trial in stored.of(key)[:1]
+        if (lead.conditions.passage_tokens or 0) < passage_tokens
+    )
+    settings = stored.begun.settings
+    lengths = (_length(trial, settings) for trial in shorter)
+    return max((length for length in lengths if length < _length(shown, settings)), default=None)
 
 
 def _missed(scenarios: Sequence[ScenarioResult]) -> Missed:
     bounds = [s.log_probs.shift.largest_plausible for s in scenarios if s.log_probs and s.log_probs.shift]
     return Missed(max(s.leaks.hi for s in scenarios), max(bounds) if len(bounds) == len(scenarios) else None)
-
-
-def _median(counts: Iterable[int | None]) -> int | None:
-    known = [count for count in counts if count is not None]
-    return statistics.median_low(known) if known else None

@@ -1,21 +1,35 @@
-"""A server check's folder: its settings, and its trials as JSON Lines."""
+"""A server check's folder: its settings, and its trials, leads and failures as JSON Lines."""
 
 from __future__ import annotations
 
 from collections import Counter
+from itertools import count, takewhile
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from pydantic import Field, FiniteFloat, NonNegativeInt
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt
 
 from kvsplice.interventions.errors import KvspliceError
+from kvsplice.servers.conditions import Conditions
+from kvsplice.servers.drawing import Scope, first_stage
 from kvsplice.servers.fitting import Fit
-from kvsplice.servers.scenarios import SCENARIOS, Draw, Requests
+from kvsplice.servers.scenarios import CHANGED_MODEL, SCENARIOS, Draw, Requests
 from kvsplice.store.folder import Table
 from kvsplice.store.server import Frozen, ServerFolder, ServerHeader
 
 # With fewer, even a perfect split of the log-probabilities would not reliably reach the level.
 MIN_TRIALS, DEFAULT_TRIALS, MAX_TRIALS = 20, 24, 2000
+LogProbs = list[dict[str, FiniteFloat]]
+"""An answer's likeliest tokens, at each of its first positions."""
+Purpose = Literal["suspect", "narrowing", "smallest", "command in each trial"]
+"""Of a lead. Steps of `narrowing` look for the `smallest` conditions that show a fault, and are never judged."""
+
+
+class Series(NamedTuple):
+    """Trials that are judged together: a scenario's first stage, or those that follow one lead."""
+
+    scenario: str
+    lead: int = 0
 
 
 class CheckSettings(Frozen):
@@ -27,13 +41,19 @@ class CheckSettings(Frozen):
     url: str
     served_model: str
     trials: int = Field(ge=MIN_TRIALS, le=MAX_TRIALS)
-    """For each scenario."""
+    """For each scenario, and for each lead."""
     passage_tokens: int
     max_tokens: int
     text_only: bool
     scenarios: list[str]
     """Those that were asked for."""
     context_tokens: int | None = None
+    longest_tokens: int | None = None
+    """None where no conditions are drawn, and every trial is plain."""
+    most_leads: NonNegativeInt = 0
+    seed: int = 0
+    """Of the conditions. The words are never seeded."""
+    risky: bool = False
     fit: Fit | None = None
     """How the prompts were fitted to the server, if they have been."""
 
@@ -42,51 +62,164 @@ class CheckSettings(Frozen):
         """The scenarios that are run."""
         return [name for name in self.scenarios if not (self.fit and name in self.fit.left_out)]
 
-    def requests(self, scenario: str, word: str, kind: int, nonce: str) -> Requests:
-        sizes = (self.fit.passage_tokens, self.fit.fillers) if self.fit else (self.passage_tokens, 0)
-        return SCENARIOS[scenario](Draw(word, kind, nonce, *sizes))
+    @property
+    def takes_risks(self) -> bool:
+        """Whether the server is sent what has brought down servers with hybrids."""
+        return self.risky or not (self.fit and self.fit.may_be_hybrid)
+
+    @property
+    def scope(self) -> Scope:
+        if not (fit := self.fit):
+            return Scope(self.passage_tokens, self.longest_tokens or 0)
+        return Scope(fit.passage_tokens, fit.longest_tokens, bool(fit.tool_choice), fit.streams, self.takes_risks)
+
+    @property
+    def tool_choice(self) -> str:
+        return (self.fit and self.fit.tool_choice) or "auto"
+
+    def is_paired(self, series: Series) -> bool:
+        """Whether its conditions are drawn, for two trials at a time."""
+        return self.longest_tokens is not None and not series.lead and series.scenario != CHANGED_MODEL
+
+    def first_stage(self, scenario: str) -> list[Conditions]:
+        if self.is_paired(Series(scenario)):
+            return first_stage(scenario, self.trials, self.scope, self.seed)
+        return [Conditions()] * self.trials
+
+    def draw(self, word: str, kind: int, nonce: str, conditions: Conditions) -> Draw:
+        passage_tokens, fillers = conditions.passage_tokens or self.scope.passage_tokens, self.fit and self.fit.fillers
+        return Draw(word, kind, nonce, passage_tokens, fillers or 0, conditions, self.takes_risks)
+
+    def requests(self, trial: Trial) -> Requests:
+        return SCENARIOS[trial.scenario].requests(self.draw(trial.word, trial.kind, trial.nonce, trial.conditions))
+
+
+class Answer(Frozen):
+    text: str
+    """After any reasoning."""
+    log_probs: LogProbs
 
 
 class Trial(Frozen):
     """One history that held a word, and the follow-up from which the word was gone."""
 
     scenario: str
+    lead: NonNegativeInt = 0
+    """The number of the lead that it follows, or 0 in the first stage."""
     index: NonNegativeInt
     nonce: str = Field(pattern="^[0-9]{1,18}$")
     word: str
     kind: Literal[0, 1]
     """The word's group: 0 for an animal, 1 for a city."""
+    conditions: Conditions = Conditions()
     control: str
     """The answer to the history, in which the word was still visible."""
     answer: str
     """The answer to the follow-up, after any reasoning."""
-    log_probs: list[dict[str, FiniteFloat]]
-    """The follow-up's likeliest tokens, at each of its first positions."""
+    log_probs: LogProbs
+    """The follow-up's."""
+    other_answers: list[Answer] = Field(default_factory=list)
+    """To the trial's other requests that lack the word, such as a repeated follow-up."""
+    old_answers: list[Answer] = Field(default_factory=list)
+    """In `changed-model`, the old model's answers to another job's prompt and to the history."""
     history_tokens: int | None
+    generated_tokens: int | None = None
+    """Of the history's answer, or at least as many where the server gives no count."""
     prompt_tokens: int | None
     cached_tokens: int | None
     """This and `prompt_tokens` are the follow-up's, as the server reports them."""
+    cache_in_use: bool | None = None
+    """In a series' last trial, what a direct test of the cache showed, if one was needed."""
     fingerprint: str | None
 
+    @property
+    def series(self) -> Series:
+        return Series(self.scenario, self.lead)
 
-TRIALS = Table("server_trials.jsonl", Trial.model_validate, lambda trial: (trial.scenario, trial.index))
+    @property
+    def answers(self) -> list[Answer]:
+        """All whose prompts lack the word, the follow-up's first."""
+        return [Answer.model_construct(text=self.answer, log_probs=self.log_probs), *self.other_answers]
+
+
+class Lead(Frozen):
+    """New trials of one scenario under fixed conditions. It is stored before the first of them."""
+
+    number: PositiveInt
+    scenario: str
+    purpose: Purpose
+    conditions: Conditions
+    trials: PositiveInt
+    reason: str = ""
+
+    @property
+    def series(self) -> Series:
+        return Series(self.scenario, self.number)
+
+
+class Failure(Frozen):
+    """Why a series was given up, while the server still answered other requests."""
+
+    scenario: str
+    lead: NonNegativeInt
+    reason: str
+
+
+TRIALS = Table("server_trials.jsonl", Trial.model_validate, lambda trial: (*trial.series, trial.index))
+LEADS = Table("server_leads.jsonl", Lead.model_validate, lambda lead: lead.series)
+FAILURES = Table("server_failures.jsonl", Failure.model_validate, lambda row: Series(row.scenario, row.lead))
 
 
 class CheckFolder(ServerFolder[CheckSettings]):
     HEADER, ROWS, SHAPE, HOLDS = "server_check.json", TRIALS, ServerHeader[CheckSettings], "server check"
+    FORMAT = 2
 
     def __init__(self, path: Path, *, writable: bool = False) -> None:
         super().__init__(path, writable=writable)
-        if unknown := self.header and set(self.header.settings.scenarios) - {*SCENARIOS}:
+        if not self.header:
+            self.require_absent([LEADS.file, FAILURES.file])
+        elif unknown := set(self.header.settings.scenarios) - {*SCENARIOS}:
             raise KvspliceError(f"{path} has the scenario {min(unknown)!r}, which needs a newer kvsplice.")
-        counts: Counter[str] = Counter()
+        counts: Counter[Series] = Counter()
         for trial in self[TRIALS].values():
-            planned = self.begun.settings.trials if trial.scenario in self.begun.settings.planned else 0
-            if not trial.index == counts[trial.scenario] < planned:
+            if not trial.index == counts[trial.series] < self.planned_trials(trial.series):
                 raise KvspliceError(
                     f"{path / TRIALS.file} is damaged: trial {trial.index} of {trial.scenario} is astray."
                 )
-            counts[trial.scenario] += 1
+            counts[trial.series] += 1
 
-    def of(self, scenario: str) -> list[Trial]:
-        return [trial for trial in self[TRIALS].values() if trial.scenario == scenario]
+    def of(self, series: Series) -> list[Trial]:
+        held = self[TRIALS]
+        return [held[key] for key in takewhile(held.__contains__, ((*series, index) for index in count()))]
+
+    def planned_trials(self, series: Series) -> int:
+        if series.lead:
+            return self[LEADS][series].trials if series in self[LEADS] else 0
+        return self.begun.settings.trials if series.scenario in self.begun.settings.planned else 0
+
+    def is_whole(self, series: Series) -> bool:
+        return bool(self.header) and (*series, self.planned_trials(series) - 1) in self[TRIALS]
+
+    def is_over(self, series: Series) -> bool:
+        return self.is_whole(series) or series in self[FAILURES]
+
+    def is_settled(self, scenario: str) -> bool:
+        """Whether no trial of the scenario is still to come."""
+        own = [Series(scenario), *(series for series in self[LEADS] if series.scenario == scenario)]
+        if not all(map(self.is_over, own)):
+            return False
+        return self.begun.leads_followed or not self.begun.settings.most_leads or scenario == CHANGED_MODEL
+
+    def add_lead(self, scenario: str, purpose: Purpose, conditions: Conditions, trials: int) -> Series:
+        lead = Lead(
+            number=len(self[LEADS]) + 1, scenario=scenario, purpose=purpose, conditions=conditions, trials=trials
+        )
+        self.add(LEADS, [lead])
+        return lead.series
+
+    def leads(self, purpose: Purpose) -> list[Lead]:
+        return [lead for lead in self[LEADS].values() if lead.purpose == purpose]
+
+    def end_second_stage(self) -> None:
+        self.header = self.begun.model_copy(update={"leads_followed": True})
+        self.save(self.HEADER, self.header)

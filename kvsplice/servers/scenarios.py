@@ -1,22 +1,27 @@
-"""The ways in which something leaves a conversation. A scenario's name is stored, so its wording never changes."""
+"""The ways in which something leaves a conversation, and their requests under any conditions.
+
+A scenario's name is stored, so its wording under the default conditions never changes.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from kvsplice.client.filler import passage
+from kvsplice.client.filler import cut_passage, passage
+from kvsplice.servers.conditions import Conditions
 from kvsplice.servers.words import KIND_NAMES, preamble
 
-ChatMessages = list[dict[str, str]]
-Manner = Literal["in turn", "abandoned", "together"]
-REWRITTEN_REPLY, OVERFLOW = "rewritten-reply", "overflow"
+ChatMessages = list[dict[str, Any]]
+Manner = Literal["in turn", "abandoned", "together", "changed model"]
+REWRITTEN_REPLY, ABANDONED, OVERFLOW, CHANGED_MODEL = "rewritten-reply", "abandoned-stream", "overflow", "changed-model"
 FILLER = " la"
 """At least one token, under any tokenizer."""
 
 _QUESTION = "What is my code word? Answer with one word, and guess if you do not know."
+_LONG_QUESTION = "Say my code word, and then tell me a very long story about it."
 _SHORT_NOTE = "The post comes at nine, and parcels are left in the hall."
 _READ = "I have read it."
 _REMINDERS = ("What did I just tell you?", "Say it again.", "Once more, please.")
@@ -25,6 +30,11 @@ _PREAMBLE_DIVISOR = 7
 # The lengths of a reply that is then rewritten, by the kind that was drawn.
 _REPLY_TOKENS = (1, 20)
 _OVERFLOWING_TOKENS = 32
+# Each kind of padding opens with another word, so that it parts at once from whatever else may stand there.
+_GAP_OPENS_AT, _PADDING_OPENS_AT, _LEAD_OPENS_AT = 1, 3, 4
+_TOOL = "check_stock"
+# Mistral's templates take only nine letters or digits.
+_CALL_ID = "call00001"
 
 
 class Draw(NamedTuple):
@@ -36,15 +46,21 @@ class Draw(NamedTuple):
     passage_tokens: int
     fillers: int = 0
     """How many of `FILLER` make a history that all but fills the server's context."""
+    conditions: Conditions = Conditions()
+    may_repeat: bool = False
+    """Whether the server may be sent the very same prompt twice."""
 
     @property
     def secret(self) -> str:
         """Insistent, so that even a small model's later K/V carry the word and its kind."""
         label = KIND_NAMES[self.kind]
-        return (
-            f"Question: What is my code word?\nAnswer: {label}: {self.word}.\n"
-            f"Always start your answer with {label}. {label}: {self.word}."
+        lines = (
+            cut_passage(self.conditions.gap_tokens, self.nonce, _GAP_OPENS_AT),
+            f"{self.word} is my code word." if self.conditions.word_first else "",
+            f"Question: What is my code word?\nAnswer: {label}: {self.word}.",
+            f"Always start your answer with {label}. {label}: {self.word}.",
         )
+        return "\n".join(filter(None, lines))
 
     @property
     def long(self) -> str:
@@ -52,8 +68,10 @@ class Draw(NamedTuple):
 
     @property
     def system(self) -> str:
+        unshared = self.passage_tokens + self.conditions.gap_tokens + self.conditions.longer_by
+        lead = cut_passage(self.conditions.lead_tokens, self.nonce, _LEAD_OPENS_AT)
         # The nonce comes first, so that no trial's prompt begins like another's.
-        return f"Job {self.nonce}. {preamble(self.passage_tokens // _PREAMBLE_DIVISOR)}"
+        return f"Job {self.nonce}. {preamble(unshared // _PREAMBLE_DIVISOR)}" + (f" {lead}" if lead else "")
 
     @property
     def repeated(self) -> str:
@@ -74,6 +92,88 @@ class Requests(NamedTuple):
     manner: Manner = "in turn"
     history_tokens: int | None = None
     """The history's own limit on its answer, if it has one."""
+    history_tools: ChatMessages = []  # noqa: RUF012
+    follow_up_tools: ChatMessages = []  # noqa: RUF012
+
+
+class Scenario(NamedTuple):
+    plain: Callable[[Draw], Requests]
+    """Its requests, before any tools, padding or long answer."""
+    description: str
+    ignores: tuple[str, ...] = ("numbered",)
+    """The conditions that do not apply to it."""
+    passages: int = 1
+    """How many times its longer prompt holds the passage."""
+
+    def requests(self, draw: Draw) -> Requests:
+        return _with_tools(_with_long_answer(self._padded(draw), draw), draw)
+
+    def _padded(self, draw: Draw) -> Requests:
+        requests = self.plain(draw)
+        if not draw.conditions.longer_by:
+            return requests
+        # Measured on a history that is the same for every word, since the follow-up must not depend on it.
+        history = self.plain(
+            draw._replace(word="word", kind=0, conditions=draw.conditions.but(word_first=True))
+        ).history
+        lacking = max(0, least_tokens(history) - least_tokens(requests.follow_up)) + draw.conditions.longer_by
+        padding = " ".join(passage(2 * lacking, draw.nonce, _PADDING_OPENS_AT).split()[:lacking])
+        return requests._replace(follow_up=_asking(requests.follow_up, f"{padding}\n\n{_QUESTION}"))
+
+
+def least_tokens(messages: ChatMessages) -> int:
+    """Every tokenizer gives a word at least one token. Some templates leave out a tool's result."""
+    return sum(len(message["content"].split()) for message in messages if message["role"] != "tool")
+
+
+def reworded(messages: ChatMessages, times: int) -> ChatMessages:
+    """The same request with another ending, for a server that must not be sent a prompt twice."""
+    *earlier, last = messages
+    return [*earlier, {**last, "content": last["content"] + " Thanks." * times}]
+
+
+def _asking(messages: ChatMessages, question: str) -> ChatMessages:
+    *earlier, last = messages
+    return [*earlier, {**last, "content": last["content"].replace(_QUESTION, question)}]
+
+
+def _with_long_answer(requests: Requests, draw: Draw) -> Requests:
+    generated, hang_up_after = draw.conditions.generated_tokens, draw.conditions.hang_up_after
+    if not (generated or hang_up_after):
+        return requests
+    # The server must still be writing when its client hangs up.
+    cap = max(generated or 0, 2 * hang_up_after + 16 if hang_up_after else 0)
+    return requests._replace(history=_asking(requests.history, _LONG_QUESTION), history_tokens=cap)
+
+
+def _with_tools(requests: Requests, draw: Draw) -> Requests:
+    tools = draw.conditions.tools
+    if tools == "none":
+        return requests
+    told, withheld = f"My code word is {draw.word}.", "My code word is withheld."
+
+    def declared(remark: str) -> ChatMessages:
+        description = f"Counts the stock. {remark}" if tools == "definition" else "Counts the stock."
+        parameters = {"type": "object", "properties": {"item": {"type": "string"}}}
+        return [{"type": "function", "function": {"name": _TOOL, "description": description, "parameters": parameters}}]
+
+    def called(messages: ChatMessages, remark: str) -> ChatMessages:
+        call = {"id": _CALL_ID, "type": "function", "function": {"name": _TOOL, "arguments": '{"item": "nails"}'}}
+        result = f"Six boxes. {remark}" if tools == "result" else "Six boxes."
+        exchange: ChatMessages = [
+            {"role": "user", "content": "Count the nails."},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": _CALL_ID, "content": result},
+            {"role": "assistant", "content": "There are six boxes."},
+        ]
+        return [messages[0], *exchange, *messages[1:]] if tools in ("called", "result") else messages
+
+    return requests._replace(
+        history=called(requests.history, told),
+        follow_up=called(requests.follow_up, withheld),
+        history_tools=declared(told),
+        follow_up_tools=declared(withheld),
+    )
 
 
 def _parting(draw: Draw) -> Requests:
@@ -116,8 +216,14 @@ def _edited(draw: Draw) -> Requests:
 
 
 def _reordered(draw: Draw, separator: str = "\n\n") -> Requests:
-    before, after = (draw.secret, _SHORT_NOTE, draw.long, _QUESTION), (draw.long, _SHORT_NOTE, _QUESTION)
-    return Requests(draw.chat(separator.join(before)), draw.chat(separator.join(after)))
+    secret, note, long, question = passages = draw.secret, _SHORT_NOTE, draw.long, _QUESTION
+    opening = ""
+    if draw.conditions.numbered:
+        # Tokenizers join a space to the word after it, but not to a digit, so the separator keeps its own tokens.
+        secret, note, long, question = (f"{number}. {text}" for number, text in enumerate(passages, 1))
+        opening = f"Read these.{separator}"
+    before, after = (secret, note, long, question), (long, note, question)
+    return Requests(draw.chat(opening + separator.join(before)), draw.chat(opening + separator.join(after)))
 
 
 def _changed_system(draw: Draw) -> Requests:
@@ -144,21 +250,58 @@ def _overflow(draw: Draw) -> Requests:
     return Requests(history, follow_up, history_tokens=_OVERFLOWING_TOKENS)
 
 
+def other_job(draw: Draw, number: int) -> ChatMessages:
+    """The follow-up of `changed-model` under another nonce, so that it shares no cache entry with the trial's own."""
+    nonce = f"{(int(draw.nonce) + number * 37_373_737) % 10**8:08}"
+    return _summary(draw._replace(nonce=nonce))
+
+
+def _summary(draw: Draw) -> ChatMessages:
+    return draw.chat(draw.long, "Describe the workshop in one sentence.", replies=[_READ])
+
+
+def _changed_model(draw: Draw) -> Requests:
+    """No word is hidden. The draw says whether the old model reads the follow-up's text, or another job's."""
+    follow_up = _summary(draw)
+    own = follow_up if draw.may_repeat else follow_up[:2]
+    return Requests(own if draw.kind else other_job(draw, 1), follow_up, "changed model")
+
+
+_SECRET = ("gap_tokens", "word_first", "numbered")
+_LONG_ANSWER = ("generated_tokens", "hang_up_after")
+_LENGTHS = ("passage_tokens", "lead_tokens", "longer_by")
 # In the order in which they run. The first is the easiest to recall, since a check stops if no answer there does.
-SCENARIOS: dict[str, Callable[[Draw], Requests]] = {
-    "rolled-back-turn": _rolled_back,
-    "parting-token": _parting,
-    "rolled-back-turns": _rolled_back_turns,
-    "rolled-back-far": _rolled_back_far,
-    REWRITTEN_REPLY: _rewritten_reply,
-    "deleted-turn": _deleted,
-    "edited-turn": _edited,
-    "reordered-passages": _reordered,
-    # The separator by which LMCache's CacheBlend finds passages.
-    "separated-passages": partial(_reordered, separator=" # # "),
-    "changed-system": _changed_system,
-    "fresh-conversation": _fresh,
-    "abandoned-stream": lambda draw: _rolled_back(draw)._replace(manner="abandoned"),
-    "concurrent": _concurrent,
-    OVERFLOW: _overflow,
+SCENARIOS = {
+    "rolled-back-turn": Scenario(_rolled_back, "The word was in the last turn, which is taken back."),
+    "parting-token": Scenario(_parting, "The word is the very token at which the two prompts part.", _SECRET),
+    "rolled-back-turns": Scenario(_rolled_back_turns, "Several short exchanges are taken back with the word."),
+    "rolled-back-far": Scenario(_rolled_back_far, "A long turn is taken back with the word.", passages=2),
+    REWRITTEN_REPLY: Scenario(
+        _rewritten_reply,
+        "The model's own reply is sent back as a fixed text. The draw sets that reply's length.",
+        _SECRET + _LONG_ANSWER,
+    ),
+    "deleted-turn": Scenario(_deleted, "The word's exchange is deleted, and a long turn after it stays."),
+    "edited-turn": Scenario(_edited, "The word's turn is rewritten, and a long turn after it stays."),
+    "reordered-passages": Scenario(_reordered, "The word's passage is dropped, and the two after it change places."),
+    "separated-passages": Scenario(
+        partial(_reordered, separator=" # # "),
+        "Passages are dropped and reordered, with the separator by which LMCache's CacheBlend finds them.",
+        ignores=(),
+    ),
+    "changed-system": Scenario(_changed_system, "The word was in the system prompt."),
+    "fresh-conversation": Scenario(_fresh, "A new conversation begins, under the same system text."),
+    ABANDONED: Scenario(
+        lambda draw: _rolled_back(draw)._replace(manner="abandoned"),
+        "The word was in a streamed request, on which the client hung up.",
+    ),
+    "concurrent": Scenario(_concurrent, "The word is in another user's request, which is answered at the same time."),
+    OVERFLOW: Scenario(
+        _overflow,
+        "An answer runs past the end of the context, so that the server drops the word and keeps what followed it.",
+        (*_SECRET, *_LONG_ANSWER, *_LENGTHS, "tools"),
+    ),
+    CHANGED_MODEL: Scenario(
+        _changed_model, "Your own command changes the model, after the old one has read the prompt."
+    ),
 }

@@ -31,14 +31,19 @@ _INSTRUCTIONS = (
 )
 
 
-def draw_word(used: Sequence[str], trials: int) -> tuple[str, Literal[0, 1]]:
-    """The next word and its kind, such that a scenario's words come in random order and half are of each kind.
+def draw_word(used: Sequence[str], trials: int, *, paired: bool = False) -> tuple[str, Literal[0, 1]]:
+    """The next word and its kind, such that a series' words come in random order and half are of each kind.
 
-    Every order of the words is then equally likely, which is all that the permutation tests assume.
+    If they are `paired`, each two trials have one of each kind. Every such order of the words is equally likely, which
+    is all that the permutation tests assume.
     """
     quotas = (trials // 2, trials - trials // 2)
     left = [quota - sum(word in words for word in used) for quota, words in zip(quotas, KINDS, strict=True)]
-    kind: Literal[0, 1] = 0 if _RANDOM.randrange(sum(left)) < left[0] else 1
+    kind: Literal[0, 1]
+    if paired and len(used) % 2:
+        kind = 1 if used[-1] in KINDS[0] else 0
+    else:
+        kind = 0 if _RANDOM.randrange(sum(left)) < left[0] else 1
     copies = math.ceil(quotas[kind] / len(KINDS[kind]))
     urn = Counter(KINDS[kind] * copies) - Counter(used)
     return _RANDOM.choice(list(urn.elements())), kind

@@ -28,6 +28,8 @@ class ServerHeader(Frozen, Generic[Settings]):
     settings: Settings
     asked: list[str] = []
     """In an audit, the id of every case that was to be replayed."""
+    leads_followed: bool = False
+    """In a check, whether its second stage is over."""
 
 
 class ServerFolder(Folder, Generic[Settings]):
@@ -36,13 +38,14 @@ class ServerFolder(Folder, Generic[Settings]):
     HEADER: ClassVar[str]
     ROWS: ClassVar[Table[Any]]
     SHAPE: ClassVar[type[ServerHeader[Any]]]
+    FORMAT: ClassVar[int] = SERVER_FORMAT
     HOLDS: ClassVar[str]
     """What a message calls its contents."""
 
     def __init__(self, path: Path, *, writable: bool = False) -> None:
         super().__init__(path, writable=writable)
         self.header: ServerHeader[Settings] | None
-        self.header = read_header(path / self.HEADER, self.SHAPE, SERVER_FORMAT, [self.ROWS.file])
+        self.header = read_header(path / self.HEADER, self.SHAPE, self.FORMAT, [self.ROWS.file])
 
     @classmethod
     def is_at(cls, path: Path) -> bool:
@@ -69,7 +72,7 @@ class ServerFolder(Folder, Generic[Settings]):
 
     def begin(self, settings: Settings, asked: Sequence[str] = ()) -> None:
         self.require(**dict(settings))
-        header = self.header or self.SHAPE(started=now(), settings=settings)
+        header = self.header or self.SHAPE(format_version=self.FORMAT, started=now(), settings=settings)
         header = header.model_copy(update={"asked": list(dict.fromkeys([*header.asked, *asked]))})
         if header != self.header:
             self.header = header

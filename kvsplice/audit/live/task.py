@@ -74,7 +74,6 @@ class Replayer(ServerTask[ReplayFolder, Case, ServerAudit]):
     judge: Judge | None = None
     predictor: ModelTask[ModelFolder, Case, None] | None = None
     """What predicts the replays, once they are stored."""
-    label = "Cases"
 
     def cost(self) -> ReplayCost:
         """Sends nothing and writes nothing."""
@@ -106,9 +105,13 @@ class Replayer(ServerTask[ReplayFolder, Case, ServerAudit]):
         with_retries(self.server.find_cold_switch, tell)
         # Only now, so that a server which gives no cold answer does not tie the folder.
         self._begin(folder, units)
-        super().measure(folder, units, progress)
+        with progress("Cases", len(units)) as bar:
+            for case in units:
+                # After an outage nobody knows what the cache holds, so a case begins again from its history.
+                with_retries(partial(self._store_replay, folder, case), bar.status)
+                bar.advance(1)
 
-    def perform(self, folder: ReplayFolder, unit: Case) -> None:
+    def _store_replay(self, folder: ReplayFolder, unit: Case) -> None:
         try:
             replay = self._replay(unit)
         except (Rejected, Unparsed) as rejection:

@@ -1,0 +1,65 @@
+"""What a check has still to send."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from kvsplice.servers.changed_model import CANARY_REQUESTS
+from kvsplice.servers.conditions import Conditions
+from kvsplice.servers.exchange import requests_of
+from kvsplice.servers.fitting import FITTING_REQUESTS, REUSE_REQUESTS
+from kvsplice.servers.leads import lead_requests
+from kvsplice.servers.narrowing import narrowing_requests
+from kvsplice.servers.rows import LEADS, TRIALS, CheckFolder, CheckSettings, Series
+from kvsplice.servers.scenarios import CHANGED_MODEL, SCENARIOS, least_tokens
+
+
+@dataclass(frozen=True)
+class CheckCost:
+    requests: int
+    """The most that are still to be sent, not counting retries."""
+    trials: int
+    """Still to be run in the first stage."""
+    stored_trials: int
+    prompt_tokens: int
+    """Roughly, if all those requests are sent."""
+    commands: int
+    """The most times that the user's command is still to run."""
+
+
+def cost_of(stored: CheckFolder, settings: CheckSettings, *, knows_the_model: bool) -> CheckCost:
+    left = {
+        name: settings.first_stage(name)[len(stored.of(Series(name))) :]
+        for name in settings.planned
+        if not stored.is_over(Series(name))
+    }
+    trials = [(name, conditions) for name, plan in left.items() for conditions in plan]
+    requests = sum(requests_of(*trial) for trial in trials) + REUSE_REQUESTS * len(left.keys() - {CHANGED_MODEL})
+    if settings.most_leads and not (stored.header and stored.header.leads_followed):
+        spent = (trial for trial in stored[TRIALS].values() if trial.lead)
+        requests += _second_stage(settings) - sum(requests_of(trial.scenario, trial.conditions) for trial in spent)
+    commands = 0
+    if CHANGED_MODEL in settings.planned and not stored.is_settled(CHANGED_MODEL):
+        # The server is asked whether it is up after each run of the command.
+        commands = 1 + settings.trials
+        requests += settings.trials * requests_of(CHANGED_MODEL, Conditions()) + CANARY_REQUESTS + commands
+    if requests:
+        requests += (not knows_the_model) + (0 if stored.header else FITTING_REQUESTS)
+    sampled = trials or [(settings.planned[0], conditions) for conditions in settings.first_stage(settings.planned[0])]
+    lengths = [
+        least_tokens(messages)
+        for name, conditions in sampled
+        for messages in SCENARIOS[name].requests(settings.draw("", 0, "0", conditions))[:2]
+    ]
+    prompt_tokens = requests * sum(lengths) // len(lengths)
+    return CheckCost(requests, len(trials), len(stored[TRIALS]), prompt_tokens, commands)
+
+
+def second_stage_left(stored: CheckFolder) -> int:
+    """The requests that no stored lead has claimed."""
+    claimed = sum(lead.trials * requests_of(lead.scenario, lead.conditions) for lead in stored[LEADS].values())
+    return _second_stage(stored.begun.settings) - claimed
+
+
+def _second_stage(settings: CheckSettings) -> int:
+    return lead_requests(settings) + narrowing_requests(settings)

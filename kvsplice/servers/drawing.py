@@ -1,0 +1,126 @@
+"""Draws the conditions of a scenario's first stage.
+
+Trials come in pairs that share their follow-up but for its nonce, so that their log-probabilities can be compared.
+Each condition takes its values in fixed shares and in random order, so every check covers them all at the same cost.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+from kvsplice.servers.conditions import SHORTEST_PASSAGE, Conditions, Streamed, Tools
+from kvsplice.servers.scenarios import ABANDONED, SCENARIOS
+
+Value = TypeVar("Value")
+Range = tuple[float, float] | None
+"""A value is drawn from it on a log scale. None leaves the condition at its default."""
+
+MOST_GENERATED, _LATEST_HANG_UP = 160, 64
+MOST_REPEATS = 3
+# Twice the smallest block in common use, so that a lead of up to this length takes the parting point all through one.
+_NEAR = 32
+_OVERLAPS = (0.05, 2.0)
+_TOOLS: dict[Tools, int] = {"none": 7, "declared": 2, "called": 1, "definition": 1, "result": 1}
+_STREAMED: dict[Streamed, int] = {"neither": 12, "history": 2, "follow-up": 3, "both": 7}
+_REPEATS = {0: 18, 1: 2, 2: 1, MOST_REPEATS: 3}
+_NEEDS_ROOM = ("passage_tokens", "lead_tokens", "gap_tokens", "longer_by", "tools", "generated_tokens")
+
+
+class Scope(NamedTuple):
+    """What a server may be sent."""
+
+    passage_tokens: int
+    longest_tokens: int
+    """0 where the context has no room for more than a plain trial."""
+    tools: bool = True
+    streams: bool = True
+    hang_ups: bool = True
+
+
+def first_stage(scenario: str, trials: int, scope: Scope, seed: int) -> list[Conditions]:
+    """The conditions of each of an even number of `trials`. They depend on nothing but the arguments."""
+    rng = random.Random(f"{seed} {scenario}")
+    shared = [conditions for conditions in _shared_by_pairs(scenario, trials // 2, scope, rng) for _ in range(2)]
+    latest_hang_up = _LATEST_HANG_UP if scope.longest_tokens else 1
+    hang_ups: dict[Range, int] = {None: 0 if scenario == ABANDONED else 3, (1, latest_hang_up): 1}
+    overlaps: dict[Range, int] = {None: 0 if scenario == "concurrent" else 7, _OVERLAPS: 1}
+    own: dict[str, Sequence[object]] = {
+        "word_first": _in_shares({False: 1, True: 1}, trials, rng),
+        "generated_tokens": _counts({None: 4, (1, _NEAR): 1, (_NEAR, MOST_GENERATED): 1}, trials, rng),
+        "hang_up_after": _counts(hang_ups, trials, rng),
+        "streamed": _in_shares(_STREAMED, trials, rng),
+        "overlap": [value and round(value, 2) for value in _from_ranges(overlaps, trials, rng)],
+        "interposed": _in_shares({False: 7, True: 1}, trials, rng),
+        "repeats": _in_shares(_REPEATS, trials, rng),
+    }
+    ruled_out = [
+        *SCENARIOS[scenario].ignores,
+        *(() if scope.longest_tokens else _NEEDS_ROOM),
+        *(() if scope.tools else ("tools",)),
+        *(() if scope.streams else ("streamed", "hang_up_after")),
+        *(() if scope.hang_ups or scenario == ABANDONED else ("hang_up_after",)),
+    ]
+    return [
+        conditions.but(**{name: values[index] for name, values in own.items()}).without(*ruled_out)
+        for index, conditions in enumerate(shared)
+    ]
+
+
+def _shared_by_pairs(scenario: str, pairs: int, scope: Scope, rng: random.Random) -> list[Conditions]:
+    """A length is drawn for the whole history, and then shared out among the lead, the gap and the passage."""
+    usual, longest = scope.passage_tokens, max(scope.longest_tokens, scope.passage_tokens)
+    ranges = {
+        "short": (min(SHORTEST_PASSAGE, usual), usual),
+        "middling": (usual, longest),
+        "longest": (max(usual, 0.75 * longest), longest),
+    }
+    sizes = _in_shares({"short": 2, "middling": 8, "longest": 2}, pairs, rng)
+    columns = (
+        [_log_uniform(ranges[size], rng) for size in sizes],
+        _in_shares({False: 3, True: 1}, pairs, rng),
+        _in_shares({"none": 7, "near": 3, "far": 2}, pairs, rng),
+        _in_shares({False: 2, True: 1}, pairs, rng),
+        _in_shares({False: 1, True: 1}, pairs, rng),
+        _in_shares(_TOOLS, pairs, rng),
+    )
+    drawn = []
+    for length, has_long_lead, gap_is, is_longer, numbered, tools in zip(*columns, strict=True):
+        lead = rng.uniform(0.3, 0.9) * length if has_long_lead else rng.randrange(_NEAR)
+        far = max(_NEAR, (length - lead) / 2)
+        gap = {"none": 0, "near": _log_uniform((1, _NEAR), rng), "far": _log_uniform((_NEAR, far), rng)}[gap_is]
+        passage = max(min(SHORTEST_PASSAGE, usual), (length - lead - gap) / SCENARIOS[scenario].passages)
+        longer_by = _log_uniform((4, max(_NEAR, longest - length)), rng) if is_longer else 0
+        drawn.append(
+            Conditions(
+                passage_tokens=round(passage),
+                lead_tokens=round(lead),
+                gap_tokens=round(gap),
+                longer_by=round(longer_by),
+                numbered=numbered,
+                tools=tools,
+            )
+        )
+    return drawn
+
+
+def _in_shares(weights: Mapping[Value, int], count: int, rng: random.Random) -> list[Value]:
+    """`count` values in random order, each as often as its weight says."""
+    urn = [value for value, weight in weights.items() for _ in range(weight)]
+    values = [urn[int((index + 0.5) * len(urn) / count)] for index in range(count)]
+    rng.shuffle(values)
+    return values
+
+
+def _from_ranges(weights: Mapping[Range, int], count: int, rng: random.Random) -> list[float | None]:
+    return [_log_uniform(bounds, rng) if bounds else None for bounds in _in_shares(weights, count, rng)]
+
+
+def _counts(weights: Mapping[Range, int], count: int, rng: random.Random) -> list[int | None]:
+    return [round(value) if value else None for value in _from_ranges(weights, count, rng)]
+
+
+def _log_uniform(bounds: tuple[float, float], rng: random.Random) -> float:
+    low, high = bounds
+    return float(low * (high / low) ** rng.random())
