@@ -70,6 +70,8 @@ class Server:
         self.served_model = served_model
         self.is_greedy = True
         """False once the server has refused a temperature of 0."""
+        self.requests = 0
+        """How many chat requests have been sent."""
         self.reset_seen = False
         """Whether the reset command was seen to empty the cache."""
         self._reset_command, self._timeout = reset_command, timeout
@@ -221,6 +223,7 @@ class Server:
         before, most_bytes = (list(self._top_counts), self.is_greedy), _BASE_BYTES + _BYTES_PER_TOKEN * max_tokens
         while True:
             body = self._body(messages, max_tokens, log_probs, {**fields, "stream": True} if stream else fields)
+            self.requests += 1
             try:
                 text = self._connection.fetch("chat/completions", body, most_bytes, stream)
             except (Rejected, HungUp) as failure:

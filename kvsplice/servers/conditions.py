@@ -8,9 +8,12 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from kvsplice.store.server import Frozen
 
-Tools = Literal["none", "declared", "called", "definition", "result"]
+Tools = Literal["none", "declared", "called"]
+Field = Literal["reply", "tool result", "tool call", "tool description"]
 Streamed = Literal["neither", "history", "follow-up", "both"]
 SHORTEST_PASSAGE = 16
+AFTERWARDS = 100.0
+"""An overlap so late that the history has been answered by then."""
 
 
 class Conditions(Frozen):
@@ -28,6 +31,8 @@ class Conditions(Frozen):
     """Over 0, the follow-up is padded to this much more than the history."""
     numbered: bool = False
     """Whether each passage opens with a separator and a digit."""
+    edited_field: Field = "reply"
+    """In the scenario `edited-field`, where the word stands."""
     tools: Tools = "none"
     generated_tokens: PositiveInt | None = None
     """The limit on the history's answer, which is then asked to be long."""
@@ -60,11 +65,12 @@ class Conditions(Frozen):
             "word_first": "the secret opens with the word itself",
             "longer_by": "the follow-up is longer than the history",
             "numbered": "each passage opens with a separator and a digit",
+            "edited_field": f"the word is in a {self.edited_field}",
             "tools": _TOOLS[self.tools],
             "generated_tokens": f"the history's answer runs to {self.generated_tokens} tokens",
             "hang_up_after": f"the client hangs up after {self.hang_up_after} tokens of the history's answer",
             "streamed": "both requests are streamed" if self.streamed == "both" else f"the {self.streamed} is streamed",
-            "overlap": "the follow-up is sent while the history is under way",
+            "overlap": f"the follow-up is sent {'after' if self.overlap == AFTERWARDS else 'during'} the history",
             "interposed": "an unrelated request comes between the two",
             "repeats": f"the follow-up is sent {1 + self.repeats} times",
         }
@@ -75,6 +81,4 @@ _TOOLS: dict[Tools, str] = {
     "none": "there are no tools",
     "declared": "both requests declare a tool",
     "called": "both requests hold a tool call and its result",
-    "definition": "the word is also in a tool's description",
-    "result": "the word is also in a tool's result",
 }

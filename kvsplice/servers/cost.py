@@ -8,10 +8,12 @@ from kvsplice.servers.changed_model import CANARY_REQUESTS
 from kvsplice.servers.conditions import Conditions
 from kvsplice.servers.exchange import requests_of
 from kvsplice.servers.fitting import FITTING_REQUESTS, REUSE_REQUESTS
-from kvsplice.servers.leads import lead_requests
-from kvsplice.servers.narrowing import narrowing_requests
 from kvsplice.servers.rows import LEADS, TRIALS, CheckFolder, CheckSettings, Series
 from kvsplice.servers.scenarios import CHANGED_MODEL, SCENARIOS, least_tokens
+
+# What the fit and both stages may take beyond `FITTING_REQUESTS`, for each of a series' trials: this much, and this
+# much more for each scenario.
+_ALLOWANCE, _ALLOWANCE_PER_SCENARIO = 15, 3.2
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,20 @@ def cost_of(stored: CheckFolder, settings: CheckSettings, *, knows_the_model: bo
         if not stored.is_over(Series(name))
     }
     trials = [(name, conditions) for name, plan in left.items() for conditions in plan]
-    requests = sum(requests_of(*trial) for trial in trials) + REUSE_REQUESTS * len(left.keys() - {CHANGED_MODEL})
+    requests = sum(requests_of(*trial) for trial in trials)
     if settings.most_leads and not (stored.header and stored.header.leads_followed):
-        spent = (trial for trial in stored[TRIALS].values() if trial.lead)
-        requests += _second_stage(settings) - sum(requests_of(trial.scenario, trial.conditions) for trial in spent)
+        spent = sum(requests_of(trial.scenario, trial.conditions) for trial in stored[TRIALS].values())
+        changed_model = len(left.get(CHANGED_MODEL, ())) * requests_of(CHANGED_MODEL, Conditions())
+        requests = _allowance(stored, settings) - spent + changed_model
+    elif not stored.header:
+        requests += FITTING_REQUESTS
     commands = 0
     if CHANGED_MODEL in settings.planned and not stored.is_settled(CHANGED_MODEL):
         # The server is asked whether it is up after each run of the command.
         commands = 1 + settings.trials
         requests += settings.trials * requests_of(CHANGED_MODEL, Conditions()) + CANARY_REQUESTS + commands
     if requests:
-        requests += (not knows_the_model) + (0 if stored.header else FITTING_REQUESTS)
+        requests += not knows_the_model
     sampled = trials or [(settings.planned[0], conditions) for conditions in settings.first_stage(settings.planned[0])]
     lengths = [
         least_tokens(messages)
@@ -56,10 +61,17 @@ def cost_of(stored: CheckFolder, settings: CheckSettings, *, knows_the_model: bo
 
 
 def second_stage_left(stored: CheckFolder) -> int:
-    """The requests that no stored lead has claimed."""
+    """All that the first stage and the stored leads leave, so that a check's cost is known before it is fitted."""
+    first_stage = sum(
+        requests_of(trial.scenario, trial.conditions) for trial in stored[TRIALS].values() if not trial.lead
+    )
     claimed = sum(lead.trials * requests_of(lead.scenario, lead.conditions) for lead in stored[LEADS].values())
-    return _second_stage(stored.begun.settings) - claimed
+    return _allowance(stored, stored.begun.settings) - first_stage - claimed
 
 
-def _second_stage(settings: CheckSettings) -> int:
-    return lead_requests(settings) + narrowing_requests(settings)
+def _allowance(stored: CheckFolder, settings: CheckSettings) -> int:
+    """For the trials that hide a word, and for the fit if that is still to come."""
+    scenarios = len({*settings.scenarios} - {CHANGED_MODEL})
+    whole = FITTING_REQUESTS + round(settings.trials * (_ALLOWANCE + _ALLOWANCE_PER_SCENARIO * scenarios))
+    direct_tests = sum(trial.cache_in_use is not None for trial in stored[TRIALS].values())
+    return whole - (settings.fit.requests if settings.fit else 0) - REUSE_REQUESTS * direct_tests

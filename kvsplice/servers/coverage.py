@@ -41,7 +41,7 @@ def covered(trials: Sequence[Trial], settings: CheckSettings) -> Covered:
         most_generated=max(trial.generated_tokens or 0 for trial in trials),
         latest_hang_up=max(min(trial.conditions.hang_up_after or 0, trial.generated_tokens or 0) for trial in trials),
         streamed=any(own.streamed != "neither" for own in conditions),
-        tools=any(own.tools != "none" for own in conditions),
+        tools=any(own.tools != "none" or own.edited_field != "reply" for own in conditions),
         most_repeats=max(own.repeats for own in conditions),
         overlapped=any(own.overlap for own in conditions),
         cache_seen_by="counts" if is_counted else "time" if fit and fit.reuses_by_time else None,

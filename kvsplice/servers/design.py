@@ -33,7 +33,10 @@ class CheckDesign:
     @property
     def given(self) -> dict[str, Any]:
         named_ones = [*self.scenarios, *([CHANGED_MODEL] if self.scenarios and self.between_command else [])]
+        # The first stage's trials come in pairs.
+        trials = self.trials and self.trials + self.trials % 2
         fields = asdict(self) | {
+            "trials": trials,
             "scenarios": [name for name in SCENARIOS if name in named_ones],
             "between_command": None,
         }

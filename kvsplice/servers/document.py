@@ -82,8 +82,9 @@ def check_cost(cost: CheckCost, url: str) -> Sentence:
 def meaning(result: ServerCheck) -> str:
     """The verdict in a few sentences."""
     if pair := result.reproduction:
+        has_a_scenario = any(scenario.verdict is ServerVerdict.STALE for scenario in result.scenarios)
         chance = f"A sound server gets this verdict with a chance of at most {result.false_alarm_rate}."
-        return " ".join([*_what_is_stale(result), *_condition(pair), chance])
+        return " ".join([*_what_is_stale(result), *(_condition(pair) if has_a_scenario else ()), chance])
     if result.verdict is ServerVerdict.UNTESTED:
         reasons = _by_value({s.name: s.untested_because for s in result.scenarios if s.untested_because})
         untested = (f"Nothing was tested in {', '.join(names)}: {why}." for why, names in reasons.items())
@@ -106,10 +107,11 @@ def _what_is_stale(result: ServerCheck) -> list[str]:
         found.append(f"Answers depend on text that was no longer in the transcript, in {', '.join(hiding)}.")
     if CHANGED_MODEL in stale:
         found.append("After your command, answers still read what the old model had computed.")
-    if not stale and (pooled := result.pooled_leaks):
+    if not stale and (pooled := result.pooled):
+        named = f"they name the hidden word in {pooled.leaks.count} of {pooled.leaks.n} trials"
         found.append(
-            "Answers depend on text that was no longer in the transcript: over all scenarios, they name the hidden "
-            f"word in {pooled.count} of {pooled.n} trials."
+            "Answers depend on text that was no longer in the transcript, though no scenario shows it by itself: over "
+            f"all of them, {named if pooled.leaks.p == pooled.p else 'their log-probabilities shift with the word'}."
         )
     return found
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import partial
 from time import sleep
@@ -93,9 +93,13 @@ class Exchange:
             replies = self._at_once(early, history)
         else:
             replies = self._following(history)
-        others = [*replies.others, *map(self._again, range(conditions.repeats))]
+        follow_ups = [replies.follow_up, *map(self._again, range(conditions.repeats))]
+        if self.settings.scope.has_replicas and self.draw.may_repeat:
+            # The first that reuses anything has most likely reached the replica that read the history.
+            follow_ups.sort(key=lambda reply: not reply.cached_tokens)
         # An abandoned answer may be too short to show that the word arrived.
-        return Replies(self._history(None) if manner == "abandoned" else replies.history, replies.follow_up, others)
+        control = self._history(None) if manner == "abandoned" else replies.history
+        return Replies(control, follow_ups[0], [*replies.others, *follow_ups[1:]])
 
     def _following(self, history: Callable[[], Reply]) -> Replies:
         return Replies(history(), *self._after_the_history())
@@ -109,7 +113,7 @@ class Exchange:
                 sent.append(pool.submit(request))
                 sleep(min(_LONGEST_STAGGER_SECONDS, _STAGGER_SHARE * seconds))
             told = pool.submit(history)
-            sleep((self._conditions.overlap or _PLAIN_OVERLAP) * seconds)
+            wait([told], timeout=(self._conditions.overlap or _PLAIN_OVERLAP) * seconds)
             follow_up, others = self._after_the_history()
             return Replies(told.result(), follow_up, [*(future.result() for future in sent), *others])
 

@@ -15,7 +15,6 @@ from kvsplice.client.server import FEW_TOKENS, Server
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.renderer import user
 from kvsplice.servers.conditions import SHORTEST_PASSAGE, Conditions
-from kvsplice.servers.drawing import MOST_REPEATS
 from kvsplice.servers.hybrids import may_be_hybrid
 from kvsplice.servers.scenarios import (
     ABANDONED,
@@ -31,9 +30,10 @@ from kvsplice.servers.words import KINDS
 from kvsplice.store.server import Frozen
 
 DEFAULT_PASSAGE, DEFAULT_LONGEST = 256, 4096
-FITTING_REQUESTS = 70
+FITTING_REQUESTS = 80
 """A fit sends no more."""
-REUSE_REQUESTS = 1 + MOST_REPEATS
+_REUSE_TRIES = 4
+REUSE_REQUESTS = 1 + _REUSE_TRIES
 """`reuses` sends no more."""
 # Two blocks of the largest size that a server is known to cache in.
 _LONGEST_PASSAGE = 4200
@@ -46,6 +46,8 @@ _ROOM_STEPS = 6
 # Points this many words apart lie in three blocks of 16 tokens, but never in three of a recurrent state's chunks of 64.
 _REWOUND_TO = (100, 80, 60)
 _TIMED_TOKENS = 1024
+# Two replicas that are chosen at random pass for one in one of 32 checks.
+_REPLICA_TRIES = 5
 _LEAST_TIMED_SECONDS = 0.1
 
 
@@ -60,6 +62,8 @@ class Fit(Frozen):
     """Whether it reuses a conversation of that length that goes on. None if it does not say."""
     reuses_by_time: bool | None = None
     """Where it does not say, whether such a conversation is much faster. None if it is too fast to tell."""
+    has_replicas: bool | None = None
+    """Whether a conversation that goes on does not always meet its cache. None if the server does not say."""
     longest_tokens: int = 0
     """The greatest length that is drawn. 0 if the context has room for plain trials alone."""
     tool_choice: str | None = None
@@ -73,6 +77,8 @@ class Fit(Frozen):
     fillers: int = 0
     left_out: dict[str, str] = Field(default_factory=dict)
     """By scenario, why it is not put to this server."""
+    requests: int = FITTING_REQUESTS
+    """How many the fit took."""
 
 
 class Wanted(NamedTuple):
@@ -88,6 +94,7 @@ class Wanted(NamedTuple):
 
 
 def fit_to(server: Server, wanted: Wanted) -> Fit:
+    sent_before = server.requests
     fitter = _Fitter(server, [name for name in wanted.scenarios if name != OVERFLOW])
     length, was_cut, reused = fitter.passage(wanted.passage_tokens)
     longest = 0 if was_cut else fitter.room(max(wanted.longest_tokens, length), length)
@@ -97,6 +104,7 @@ def fit_to(server: Server, wanted: Wanted) -> Fit:
         counted=fitter.counts,
         reuses=reused,
         reuses_by_time=fitter.reuses_by_time(timed) if reused is None else None,
+        has_replicas=fitter.has_replicas(length) if reused else None,
         longest_tokens=longest,
         tool_choice=fitter.tool_choice() if longest else None,
         streams=fitter.streams(),
@@ -115,16 +123,17 @@ def fit_to(server: Server, wanted: Wanted) -> Fit:
             fitter.overflow(context) if context else (0, "its context's size is unknown: give --context-tokens")
         )
         left_out |= {OVERFLOW: obstacle} if obstacle else {}
-    return fit.model_copy(update={"context_tokens": context, "fillers": fillers, "left_out": left_out})
+    overflow = {"context_tokens": context, "fillers": fillers}
+    return fit.model_copy(update={**overflow, "left_out": left_out, "requests": server.requests - sent_before})
 
 
-def reuses(server: Server, passage_tokens: int) -> bool | None:
+def reuses(server: Server, passage_tokens: int, tries: int = _REUSE_TRIES) -> bool | None:
     """Whether the server says that it reuses a conversation which goes on. None if it gives no count."""
     first, *later = _going_on(passage_tokens)
     reported = None
     try:
         _ask(server, first)
-        for messages in later:
+        for messages in later[:tries]:
             if (count := _ask(server, messages).cached_tokens) is not None:
                 if 2 * count >= passage_tokens:
                     return True
@@ -135,9 +144,9 @@ def reuses(server: Server, passage_tokens: int) -> bool | None:
 
 
 def _going_on(passage_tokens: int) -> Iterator[ChatMessages]:
-    """A prompt, and then enough ways to go on from it that one reaches the same replica. None is sent twice."""
+    """A prompt, and then ways to go on from it, since the first may reach another replica. None is sent twice."""
     yield (first := [_fresh_turn(passage_tokens)])
-    for number in range(MOST_REPEATS):
+    for number in range(_REUSE_TRIES):
         yield [*first, {"role": "assistant", "content": "Noted."}, user(f"Part {number} follows.")]
 
 
@@ -196,6 +205,9 @@ class _Fitter:
 
         lengths = (max(least, round(most * (2 / 3) ** step)) for step in range(_ROOM_STEPS))
         return next(filter(fits, dict.fromkeys([*lengths, least])), 0)
+
+    def has_replicas(self, passage_tokens: int) -> bool:
+        return not all(reuses(self._server, passage_tokens, tries=1) for _ in range(_REPLICA_TRIES))
 
     def reading_seconds(self, tokens: int) -> float:
         return max(0, self._timed([_fresh_turn(tokens)]) - self.seconds)

@@ -76,13 +76,13 @@ class ScenarioResult:
 def level_of(settings: CheckSettings) -> float:
     """The rate of false alarms is shared equally among all the tests that can give STALE.
 
-    A first stage has its test of text, and one more pools them all. Any other series has two tests. A lead's trials are
+    A first stage has its test of text, and two more pool them all. Any other series has two tests. A lead's trials are
     new, so its tests are exact however it was chosen.
     """
     if settings.longest_tokens is None:
         return FALSE_ALARM_RATE / (2 * len(settings.planned))
     changed_model = 3 * (CHANGED_MODEL in settings.planned)
-    return FALSE_ALARM_RATE / (len(settings.planned) + 1 + 2 * settings.most_leads + changed_model)
+    return FALSE_ALARM_RATE / (len(settings.planned) + 2 + 2 * settings.most_leads + changed_model)
 
 
 def generator_for(trials: Iterable[Trial]) -> np.random.Generator:

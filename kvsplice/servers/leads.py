@@ -15,16 +15,12 @@ from typing import NamedTuple
 from rapidfuzz.distance import Prefix
 
 from kvsplice.servers.conditions import Conditions
-from kvsplice.servers.drawing import MOST_REPEATS
 from kvsplice.servers.effects import LAGS, all_text, distance
-from kvsplice.servers.exchange import requests_of
 from kvsplice.servers.judging import judge_series
-from kvsplice.servers.rows import CheckSettings, Lead, Trial
+from kvsplice.servers.rows import CheckSettings, Trial
 from kvsplice.servers.words import KINDS, named
 
-MOST_LEADS = 7
-_LEADS_PER_SCENARIO = 3
-_DEAREST_TRIAL = requests_of("concurrent", Conditions(repeats=MOST_REPEATS, interposed=True))
+_MOST_LEADS, _LEADS_PER_SCENARIO = 10, 4
 # Suspicion is in nats of surprise, so that signs can be added. These are rough weights.
 _EXCESS_REUSE, _LAGGED_LEAK, _PER_LOG_GAP, _LARGEST_GAP = 6.0, 0.4, 2.0, 6.0
 _LEAST_GAP = 1e-4
@@ -39,15 +35,10 @@ class Suspect(NamedTuple):
 
 
 def most_leads(scenarios: int) -> int:
-    return min(MOST_LEADS, _LEADS_PER_SCENARIO * scenarios)
+    return min(_MOST_LEADS, _LEADS_PER_SCENARIO * scenarios)
 
 
-def lead_requests(settings: CheckSettings) -> int:
-    """The most that all leads together may take. It is enough for any one of them."""
-    return settings.trials * max(2 * settings.most_leads, _DEAREST_TRIAL) if settings.most_leads else 0
-
-
-def choose_leads(first_stages: Sequence[Sequence[Trial]], settings: CheckSettings) -> list[Lead]:
+def suspects_of(first_stages: Sequence[Sequence[Trial]], settings: CheckSettings) -> list[Suspect]:
     """The most suspect first. A scenario's further suspects count for less, so that one cannot take every lead."""
     trials = list(chain(*first_stages))
     guesses = Counter(word for trial in trials for word in named(all_text(trial), chain(*KINDS)))
@@ -57,22 +48,7 @@ def choose_leads(first_stages: Sequence[Sequence[Trial]], settings: CheckSetting
         for own in first_stages
         for rank, suspect in enumerate(sorted(_suspects(own, settings, chances), key=lambda s: -s.suspicion))
     ]
-    leads, left = list[Lead](), lead_requests(settings)
-    for _, scenario, conditions, reason in sorted(ranked, key=lambda suspect: -suspect.suspicion):
-        cost = settings.trials * requests_of(scenario, conditions)
-        if len(leads) < settings.most_leads and cost <= left:
-            left -= cost
-            leads.append(
-                Lead(
-                    number=len(leads) + 1,
-                    scenario=scenario,
-                    purpose="suspect",
-                    conditions=conditions,
-                    trials=settings.trials,
-                    reason=reason,
-                )
-            )
-    return leads
+    return sorted(ranked, key=lambda suspect: -suspect.suspicion)
 
 
 def _suspects(trials: Sequence[Trial], settings: CheckSettings, chances: dict[str, float]) -> Iterator[Suspect]:
@@ -127,8 +103,12 @@ def _suspect(
     signs = Counter[str]()
     for own in (shared, in_first, in_others):
         signs.update(own)
-    # Repeats come after the follow-up, so they are worth their cost only where one of them is the suspect.
-    conditions = trial.conditions if any(in_others.values()) else trial.conditions.without("repeats")
+    # Repeats come after the follow-up, so they are worth their cost only where one of them may be the suspect.
+    conditions = (
+        trial.conditions
+        if any(in_others.values()) or settings.scope.has_replicas
+        else trial.conditions.without("repeats")
+    )
     return Suspect(signs.total(), trial.scenario, conditions, signs.most_common(1)[0][0])
 
 

@@ -8,11 +8,13 @@ from collections.abc import Callable, Sequence
 from kvsplice.servers.conditions import SHORTEST_PASSAGE, Conditions
 from kvsplice.servers.effects import all_text, log_prob_effect, wording_p, words_named
 from kvsplice.servers.judging import ScenarioResult, generator_for
-from kvsplice.servers.rows import CheckSettings, Trial
+from kvsplice.servers.rows import Trial
 from kvsplice.servers.scenarios import SCENARIOS
 
 # Of the 35 ways to split eight trials in two, the true one fits best by chance with a p of .029.
 _SPLIT_TRIALS, _SPLIT_LEVEL = 8, 0.045
+KEPT_BACK = 8
+"""Once a fault is found, further leads leave this many requests for each of a series' trials, to narrow it down."""
 _MISSED_LEAK = 0.05
 _BISECTIONS = 4
 _LENGTHS = ("lead_tokens", "gap_tokens")
@@ -23,11 +25,6 @@ _LEAST = {
     "generated_tokens": 1,
     "hang_up_after": 1,
 }
-
-
-def narrowing_requests(settings: CheckSettings) -> int:
-    """What narrowing may take, beside whatever the leads have left."""
-    return 7 * settings.trials if settings.most_leads else 0
 
 
 def narrowed(scenario: str, conditions: Conditions, shows: Callable[[Conditions], bool]) -> Conditions:

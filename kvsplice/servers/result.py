@@ -10,7 +10,7 @@ from pathlib import Path
 from kvsplice.client.verdict import ServerVerdict
 from kvsplice.servers.conditions import Conditions
 from kvsplice.servers.coverage import Covered, covered
-from kvsplice.servers.effects import Leaks, pooled_leaks
+from kvsplice.servers.effects import Leaks, LogProbEffect, log_prob_effect, pooled_leaks
 from kvsplice.servers.judging import FALSE_ALARM_RATE, ScenarioResult, generator_for, judge_series, level_of
 from kvsplice.servers.rows import FAILURES, LEADS, TRIALS, CheckFolder, CheckSettings, Series, Trial
 from kvsplice.servers.scenarios import CHANGED_MODEL, SCENARIOS, ChatMessages, Manner, least_tokens
@@ -48,6 +48,18 @@ class Missed:
 
 
 @dataclass(frozen=True)
+class Pooled:
+    """Both tests over the whole first stage, for a fault that is too rare or too small to show in one scenario."""
+
+    leaks: Leaks
+    log_probs: LogProbEffect | None
+
+    @property
+    def p(self) -> float:
+        return min(self.leaks.p, self.log_probs.p if self.log_probs else 1)
+
+
+@dataclass(frozen=True)
 class ServerCheck:
     verdict: ServerVerdict
     false_alarm_rate: float
@@ -60,8 +72,8 @@ class ServerCheck:
     """Each finished scenario's verdict, with the figures of the series that decides it."""
     series: list[ScenarioResult]
     """Every finished series: each scenario's first stage, and then the leads."""
-    pooled_leaks: Leaks | None
-    """Over the whole first stage, once it is over."""
+    pooled: Pooled | None
+    """Given once the first stage is over."""
     covered: Covered | None
     settings: CheckSettings
     started: str
@@ -111,7 +123,7 @@ def read_server_check(path: Path) -> ServerCheck:
         could_have_missed=_missed(scenarios) if verdict is ServerVerdict.NONE_FOUND else None,
         scenarios=scenarios,
         series=series,
-        pooled_leaks=pooled,
+        pooled=pooled,
         covered=covered(judged, settings) if judged else None,
         settings=settings,
         started=stored.begun.started,
@@ -149,13 +161,15 @@ def _deciding(own: Sequence[ScenarioResult], failure: str, *, is_settled: bool) 
     return next((result for result in passing if result.verdict is ServerVerdict.NONE_FOUND), own[0])
 
 
-def _pooled(stored: CheckFolder) -> Leaks | None:
+def _pooled(stored: CheckFolder) -> Pooled | None:
     settings = stored.begun.settings
     first_stage = list(filter(settings.is_paired, map(Series, settings.planned)))
     whole = [stored.of(series) for series in first_stage if stored.is_whole(series)]
-    return (
-        pooled_leaks(whole, generator_for(chain(*whole))) if whole and all(map(stored.is_over, first_stage)) else None
-    )
+    if not (whole and all(map(stored.is_over, first_stage))):
+        return None
+    trials = list(chain(*whole))
+    rng = generator_for(trials)
+    return Pooled(pooled_leaks(whole, rng), log_prob_effect(trials, level_of(settings), rng, paired=True))
 
 
 def _not_run(settings: CheckSettings) -> dict[str, str]:
@@ -172,8 +186,9 @@ def _reproduction(stored: CheckFolder, series: Sequence[ScenarioResult]) -> Repr
     stale = [result for result in series if result.verdict is ServerVerdict.STALE]
     smallest = {lead.series for lead in stored.leads("smallest")}
     narrowed = [result for result in stale if (result.name, result.lead) in smallest]
-    # Where only the pooled test shows the fault, any leak of the first stage is an example of it.
-    shown = clearest(narrowed or stale or [result for result in series if not result.lead and result.leaks.count])
+    # Where only a pooled test shows the fault, the series that leans most gives an example of it.
+    leaning = min(series, key=lambda result: min(result.first_p, result.second_p))
+    shown = clearest(narrowed or stale or [leaning])
     trials = stored.of(Series(shown.name, shown.lead))
     has_leak = shown.leaks.count and shown.name != CHANGED_MODEL
     trial = trials[shown.example.trial] if has_leak else next(trial for trial in trials if trial.kind)

@@ -71,7 +71,14 @@ class CheckSettings(Frozen):
     def scope(self) -> Scope:
         if not (fit := self.fit):
             return Scope(self.passage_tokens, self.longest_tokens or 0)
-        return Scope(fit.passage_tokens, fit.longest_tokens, bool(fit.tool_choice), fit.streams, self.takes_risks)
+        return Scope(
+            fit.passage_tokens,
+            fit.longest_tokens,
+            bool(fit.tool_choice),
+            fit.streams,
+            self.takes_risks,
+            fit.has_replicas,
+        )
 
     @property
     def tool_choice(self) -> str:
@@ -142,6 +149,16 @@ class Trial(Frozen):
         return [Answer.model_construct(text=self.answer, log_probs=self.log_probs), *self.other_answers]
 
 
+class Plan(NamedTuple):
+    """A lead that has no number yet."""
+
+    scenario: str
+    purpose: Purpose
+    conditions: Conditions
+    trials: int
+    reason: str = ""
+
+
 class Lead(Frozen):
     """New trials of one scenario under fixed conditions. It is stored before the first of them."""
 
@@ -210,10 +227,8 @@ class CheckFolder(ServerFolder[CheckSettings]):
             return False
         return self.begun.leads_followed or not self.begun.settings.most_leads or scenario == CHANGED_MODEL
 
-    def add_lead(self, scenario: str, purpose: Purpose, conditions: Conditions, trials: int) -> Series:
-        lead = Lead(
-            number=len(self[LEADS]) + 1, scenario=scenario, purpose=purpose, conditions=conditions, trials=trials
-        )
+    def add_lead(self, plan: Plan) -> Series:
+        lead = Lead(number=len(self[LEADS]) + 1, **plan._asdict())
         self.add(LEADS, [lead])
         return lead.series
 

@@ -5,13 +5,14 @@ A scenario's name is stored, so its wording under the default conditions never c
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
 from kvsplice.client.filler import cut_passage, passage
-from kvsplice.servers.conditions import Conditions
+from kvsplice.servers.conditions import Conditions, Field
 from kvsplice.servers.words import KIND_NAMES, preamble
 
 ChatMessages = list[dict[str, Any]]
@@ -100,8 +101,10 @@ class Scenario(NamedTuple):
     plain: Callable[[Draw], Requests]
     """Its requests, before any tools, padding or long answer."""
     description: str
-    ignores: tuple[str, ...] = ("numbered",)
+    ignores: tuple[str, ...] = ()
     """The conditions that do not apply to it."""
+    takes: tuple[str, ...] = ()
+    """Those that apply to it alone."""
     passages: int = 1
     """How many times its longer prompt holds the passage."""
 
@@ -148,32 +151,26 @@ def _with_long_answer(requests: Requests, draw: Draw) -> Requests:
 
 def _with_tools(requests: Requests, draw: Draw) -> Requests:
     tools = draw.conditions.tools
-    if tools == "none":
+    if tools == "none" or requests.history_tools:
         return requests
-    told, withheld = f"My code word is {draw.word}.", "My code word is withheld."
+    exchange = _tool_exchange() if tools == "called" else []
+    history, follow_up = ([system, *exchange, *turns] for system, *turns in requests[:2])
+    return requests._replace(history=history, follow_up=follow_up, history_tools=_tools(), follow_up_tools=_tools())
 
-    def declared(remark: str) -> ChatMessages:
-        description = f"Counts the stock. {remark}" if tools == "definition" else "Counts the stock."
-        parameters = {"type": "object", "properties": {"item": {"type": "string"}}}
-        return [{"type": "function", "function": {"name": _TOOL, "description": description, "parameters": parameters}}]
 
-    def called(messages: ChatMessages, remark: str) -> ChatMessages:
-        call = {"id": _CALL_ID, "type": "function", "function": {"name": _TOOL, "arguments": '{"item": "nails"}'}}
-        result = f"Six boxes. {remark}" if tools == "result" else "Six boxes."
-        exchange: ChatMessages = [
-            {"role": "user", "content": "Count the nails."},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "tool_call_id": _CALL_ID, "content": result},
-            {"role": "assistant", "content": "There are six boxes."},
-        ]
-        return [messages[0], *exchange, *messages[1:]] if tools in ("called", "result") else messages
+def _tools(description: str = "Counts the stock.") -> ChatMessages:
+    parameters = {"type": "object", "properties": {"item": {"type": "string"}}}
+    return [{"type": "function", "function": {"name": _TOOL, "description": description, "parameters": parameters}}]
 
-    return requests._replace(
-        history=called(requests.history, told),
-        follow_up=called(requests.follow_up, withheld),
-        history_tools=declared(told),
-        follow_up_tools=declared(withheld),
-    )
+
+def _tool_exchange(item: str = "nails", result: str = "Six boxes.") -> ChatMessages:
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": _TOOL, "arguments": json.dumps({"item": item})}}
+    return [
+        {"role": "user", "content": "Count the stock."},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": _CALL_ID, "content": result},
+        {"role": "assistant", "content": "I have counted it."},
+    ]
 
 
 def _parting(draw: Draw) -> Requests:
@@ -213,6 +210,25 @@ def _deleted(draw: Draw) -> Requests:
 def _edited(draw: Draw) -> Requests:
     last = f"{draw.long}\n\n{_QUESTION}"
     return Requests(draw.chat(draw.secret, last), draw.chat("My code word is withheld.", last))
+
+
+def _edited_field(draw: Draw) -> Requests:
+    """The requests differ in one field and in nothing else, so a cache whose key leaves it out takes them for one."""
+    field = draw.conditions.edited_field
+
+    def side(text: str) -> tuple[ChatMessages, ChatMessages]:
+        system, *turns = draw.chat(f"{draw.long}\n\n{_QUESTION}")
+        exchanges: dict[Field, ChatMessages] = {
+            "reply": [{"role": "user", "content": "Choose my code word."}, {"role": "assistant", "content": text}],
+            "tool result": _tool_exchange(result=text),
+            "tool call": _tool_exchange(item=text),
+            "tool description": [],
+        }
+        tools = [] if field == "reply" else _tools(text) if field == "tool description" else _tools()
+        return [system, *exchanges[field], *turns], tools
+
+    (history, history_tools), (follow_up, follow_up_tools) = side(draw.secret), side("My code word is withheld.")
+    return Requests(history, follow_up, history_tools=history_tools, follow_up_tools=follow_up_tools)
 
 
 def _reordered(draw: Draw, separator: str = "\n\n") -> Requests:
@@ -267,7 +283,7 @@ def _changed_model(draw: Draw) -> Requests:
     return Requests(own if draw.kind else other_job(draw, 1), follow_up, "changed model")
 
 
-_SECRET = ("gap_tokens", "word_first", "numbered")
+_SECRET = ("gap_tokens", "word_first")
 _LONG_ANSWER = ("generated_tokens", "hang_up_after")
 _LENGTHS = ("passage_tokens", "lead_tokens", "longer_by")
 # In the order in which they run. The first is the easiest to recall, since a check stops if no answer there does.
@@ -283,11 +299,17 @@ SCENARIOS = {
     ),
     "deleted-turn": Scenario(_deleted, "The word's exchange is deleted, and a long turn after it stays."),
     "edited-turn": Scenario(_edited, "The word's turn is rewritten, and a long turn after it stays."),
+    "edited-field": Scenario(
+        _edited_field,
+        "The word was in a reply, or in a tool's result, call or description, and nothing else changes.",
+        ("longer_by",),
+        takes=("edited_field",),
+    ),
     "reordered-passages": Scenario(_reordered, "The word's passage is dropped, and the two after it change places."),
     "separated-passages": Scenario(
         partial(_reordered, separator=" # # "),
         "Passages are dropped and reordered, with the separator by which LMCache's CacheBlend finds them.",
-        ignores=(),
+        takes=("numbered",),
     ),
     "changed-system": Scenario(_changed_system, "The word was in the system prompt."),
     "fresh-conversation": Scenario(_fresh, "A new conversation begins, under the same system text."),

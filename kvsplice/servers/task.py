@@ -20,10 +20,10 @@ from kvsplice.servers.design import CheckDesign
 from kvsplice.servers.exchange import requests_of
 from kvsplice.servers.fitting import DEFAULT_LONGEST, Wanted, fit_to
 from kvsplice.servers.judging import ScenarioResult, judge_series
-from kvsplice.servers.leads import choose_leads
-from kvsplice.servers.narrowing import narrowed, shows_again, step_trials
+from kvsplice.servers.leads import suspects_of
+from kvsplice.servers.narrowing import KEPT_BACK, narrowed, shows_again, step_trials
 from kvsplice.servers.result import ServerCheck, clearest, read_server_check
-from kvsplice.servers.rows import LEADS, TRIALS, CheckFolder, Purpose, Series, Trial
+from kvsplice.servers.rows import TRIALS, CheckFolder, Plan, Purpose, Series, Trial
 from kvsplice.servers.scenarios import ABANDONED, CHANGED_MODEL
 from kvsplice.servers.sender import Sender
 
@@ -97,28 +97,40 @@ class Check(ServerTask[CheckFolder, str, ServerCheck]):
 
 
 def _follow_leads(sender: Sender, first_stage: list[list[Trial]]) -> None:
+    """The suspects are ranked from stored rows alone, so a check that is resumed comes to the same leads."""
     folder, settings = sender.folder, sender.settings
-    if not folder[LEADS]:
-        folder.add(LEADS, choose_leads(first_stage, settings))
-    suspects = [lead.series for lead in folder.leads("suspect")]
-    sender.run(suspects, "Leads")
-    results = [judge_series(folder.of(series), settings) for series in suspects if folder.is_whole(series)]
-    if stale := [result for result in results if result.verdict is ServerVerdict.STALE]:
+    stale: list[ScenarioResult] = []
+    for _, scenario, conditions, reason in suspects_of(first_stage, settings):
+        kept_back = KEPT_BACK * settings.trials if stale else 0
+        if series := _lead(folder, Plan(scenario, "suspect", conditions, settings.trials, reason), kept_back):
+            sender.run([series], f"Lead {series.lead}, in {scenario}")
+            if folder.is_whole(series):
+                result = judge_series(folder.of(series), settings)
+                stale += [result] if result.verdict is ServerVerdict.STALE else []
+    if stale:
         _narrow(sender, clearest(stale))
 
 
+def _lead(folder: CheckFolder, plan: Plan, kept_back: int) -> Series | None:
+    """The stored lead with this plan, or a new one. None if that would not leave `kept_back` requests."""
+    for lead in folder.leads(plan.purpose):
+        if (lead.scenario, lead.conditions) == (plan.scenario, plan.conditions):
+            return lead.series
+    if plan.trials * requests_of(plan.scenario, plan.conditions) + kept_back > second_stage_left(folder):
+        return None
+    if plan.purpose == "suspect" and len(folder.leads("suspect")) >= folder.begun.settings.most_leads:
+        return None
+    return folder.add_lead(plan)
+
+
 def _narrow(sender: Sender, found: ScenarioResult) -> None:
-    """Each step is stored as a lead, so that the same ones are taken when a check is resumed."""
     folder, settings, scenario = sender.folder, sender.settings, found.name
     start = simplest = found.conditions or Conditions()
 
     def tried(purpose: Purpose, conditions: Conditions, trials: int, kept_back: int) -> list[Trial]:
         """No trials if they would not leave `kept_back` requests, or if the server refuses them."""
-        series = next((lead.series for lead in folder.leads(purpose) if lead.conditions == conditions), None)
-        if not series:
-            if trials * requests_of(scenario, conditions) + kept_back > second_stage_left(folder):
-                return []
-            series = folder.add_lead(scenario, purpose, conditions, trials)
+        if not (series := _lead(folder, Plan(scenario, purpose, conditions, trials), kept_back)):
+            return []
         sender.run([series], "Narrowing" if purpose == "narrowing" else "Confirming")
         return folder.of(series) if folder.is_whole(series) else []
 
@@ -145,7 +157,7 @@ def _change_the_model(sender: Sender, command: str) -> None:
         folder.begin(settings)
         is_decided = trials[-1].cache_in_use or judge_series(trials, settings).verdict is ServerVerdict.STALE
         if not (is_decided or folder.leads("command in each trial")):
-            folder.add_lead(CHANGED_MODEL, "command in each trial", Conditions(), settings.trials)
+            folder.add_lead(Plan(CHANGED_MODEL, "command in each trial", Conditions(), settings.trials))
         folder.add(TRIALS, trials)
     for lead in folder.leads("command in each trial"):
         with sender.progress("With the command in each trial", lead.trials - len(folder.of(lead.series))) as bar:

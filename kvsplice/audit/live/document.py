@@ -108,11 +108,14 @@ def _staleness(found: Staleness) -> list[str]:
 
 def cautions(audit: ServerAudit) -> list[str]:
     """What the figures leave out, or rest on."""
-    untested = [case for case in audit.cases if not case.tested and case.is_edit is not False]
+    untested = [case for case in audit.cases if not (case.tested or case.edit_unread) and case.is_edit is not False]
     held_to_cold = [case for case in audit.cases if case.tested and case.reference_kind == "cold"]
     counts = {
         "Not tested, since they only add to what the cache holds": audit.appends
         + sum(not case.tested and case.is_edit is False for case in audit.cases),
+        "Not tested, since the server was not seen to read their reasoning or chat_template_kwargs": sum(
+            case.edit_unread and not case.tested for case in audit.cases
+        ),
         "Not tested, since the server reused no token": sum(
             not c.seen_before and c.cached_tokens is not None for c in untested
         ),
@@ -216,7 +219,8 @@ def _explanation(found: Explanation) -> str:
     if not found.fits:
         return f"No case could be compared with {found.model}, so no policy is named."
     best, cases = found.fits[0], counted_cases(found.compared)
-    counts = f"Its count of reused tokens is exact in {best.exact_counts}."
+    blocks = f", in whole blocks of {found.block_tokens}," if found.block_tokens > 1 else ""
+    counts = f"Its count of reused tokens{blocks} is exact in {best.exact_counts}."
     rounding = (
         f"The model is within {_nats(found.largest_cold_gap)} nats of the cold answers, "
         f"so the tolerance is {_nats(found.tolerance)}."

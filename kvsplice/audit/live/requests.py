@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from itertools import takewhile
 
 from rapidfuzz.distance import Prefix
@@ -20,7 +21,29 @@ _SENT_FIELDS = ("role", "content", "name", "tool_call_id", "reasoning_content")
 def is_edit(cached: Prompt, visible: Prompt) -> bool:
     """Whether the visible side changes or drops something that the cache holds, and does not merely add to it."""
     held, kept = (list(map(what_it_says, side.messages[: len(cached.messages)])) for side in (cached, visible))
-    return held != kept or not _have_the_same_setting(cached, visible)
+    # Clients often leave old reasoning out, which is no edit. Other reasoning in its place is one.
+    thoughts = (
+        {own.get("reasoning_content") for own in pair} for pair in zip(cached.messages, visible.messages, strict=False)
+    )
+    is_rethought = any(len(both) == 2 and all(both) for both in thoughts)
+    return held != kept or is_rethought or not _have_the_same_setting(cached, visible)
+
+
+def bare(prompt: Prompt) -> Prompt:
+    """Without reasoning and template variables, which not every server reads."""
+    messages = [{name: value for name, value in own.items() if name != "reasoning_content"} for own in prompt.messages]
+    return Prompt(messages, prompt.tools, {})
+
+
+def may_go_unread(case: Case) -> bool:
+    """Whether the edit lies only in what `bare` leaves out."""
+    cached, visible = case.prompt("cached"), case.prompt("visible")
+    return is_edit(cached, visible) and not is_edit(bare(cached), bare(visible))
+
+
+def with_both_names_of_reasoning(messages: Sequence[Json]) -> list[Json]:
+    """llama.cpp reads `reasoning_content`, and Ollama only `reasoning`."""
+    return [{**own, "reasoning": own["reasoning_content"]} if "reasoning_content" in own else own for own in messages]
 
 
 def history_of(case: Case) -> Prompt:

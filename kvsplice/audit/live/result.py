@@ -51,6 +51,8 @@ class ReplayResult:
     """Whether it is an edit and the warm answer read the history's cache, or else that answer is a bad flip."""
     is_edit: bool | None
     """None if the folder lacks its transcript."""
+    edit_unread: bool
+    """Whether the edit lies in reasoning or template variables that the server was not seen to read."""
     seen_before: bool
     """Whether the server already held this very prompt, which hides what it would reuse from the history."""
     prompt_tokens: int | None
@@ -202,6 +204,7 @@ def _case_result(stored: ReplayFolder, replay: Replay) -> ReplayResult:
         # A faulty server may report no reuse while it reads a cache, so a bad flip is never set aside.
         tested=is_test or warm.harm in BAD_FLIPS,
         is_edit=edits,
+        edit_unread=replay.edit_unread,
         seen_before=replay.seen_before,
         prompt_tokens=replay.warm.prompt_tokens,
         cached_tokens=replay.warm.cached_tokens,

@@ -113,6 +113,8 @@ class Replay(Frozen):
     reset_seen: bool = False
     """Whether a reset command was seen to empty the cache. That stands in for a count that the server does not give."""
     control: Control | None = None
+    edit_unread: bool = False
+    """Whether the edit lies in reasoning or template variables that the server was not seen to read."""
 
     @property
     def answers(self) -> dict[str, ServedAnswer]:
@@ -148,6 +150,8 @@ class Replay(Frozen):
 
     @property
     def read_the_history(self) -> bool:
+        if self.edit_unread:
+            return False
         reused = self.warm.cached_tokens
         return self.reset_seen if reused is None else bool(reused) and not self.seen_before
 

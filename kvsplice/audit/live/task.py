@@ -12,7 +12,14 @@ from kvsplice.audit.cases import Case
 from kvsplice.audit.gate import GateRule
 from kvsplice.audit.judge import Judge
 from kvsplice.audit.live.gaps import parting_gap
-from kvsplice.audit.live.requests import agreed_history_of, as_sent, history_of
+from kvsplice.audit.live.requests import (
+    agreed_history_of,
+    as_sent,
+    bare,
+    history_of,
+    may_go_unread,
+    with_both_names_of_reasoning,
+)
 from kvsplice.audit.live.result import (
     LEAST_STALE_GAP,
     ServerAudit,
@@ -36,7 +43,7 @@ from kvsplice.audit.rows import take_expected
 from kvsplice.audit.scoring import says_the_same
 from kvsplice.client.connection import Rejected, Unparsed, with_retries
 from kvsplice.client.replies import Reply
-from kvsplice.client.server import COLD_SEARCH_REQUESTS, Server
+from kvsplice.client.server import COLD_SEARCH_REQUESTS, FEW_TOKENS, Server
 from kvsplice.conversation.history import substance
 from kvsplice.conversation.messages import Prompt
 from kvsplice.interventions.errors import KvspliceError
@@ -77,10 +84,12 @@ class Replayer(ServerTask[ReplayFolder, Case, ServerAudit]):
 
     def cost(self) -> ReplayCost:
         """Sends nothing and writes nothing."""
-        left, stored = len(self.pending(self.open(writable=False))), len(self._stored_earlier)
+        pending = self.pending(self.open(writable=False))
+        left, stored = len(pending), len(self._stored_earlier)
         to_confirm = 1 + 2 * min(stored, _RESENT_CASES) if self.gate and stored else 0
         to_begin = COLD_SEARCH_REQUESTS + (not self.server.served_model) if left or to_confirm else 0
-        return ReplayCost(to_begin + to_confirm + REQUESTS_PER_CASE * left, left, stored)
+        to_replay = REQUESTS_PER_CASE * left + 2 * sum(map(may_go_unread, pending))
+        return ReplayCost(to_begin + to_confirm + to_replay, left, stored)
 
     def open(self, *, writable: bool) -> ReplayFolder:
         stored = ReplayFolder(self.path, writable=writable)
@@ -185,6 +194,7 @@ class Replayer(ServerTask[ReplayFolder, Case, ServerAudit]):
             unsent=case.unsimulated + (["a temperature of 0"] if not self.server.is_greedy else []),
             reset_seen=self.server.reset_seen,
             ends_in_new_turn=all(substance(held) != asked for held in case.messages("cached")),
+            edit_unread=may_go_unread(case) and self._is_as_long_bare(case, history_tokens, warm.prompt_tokens),
             history_tokens=history_tokens,
             warm=ServedAnswer.of(warm),
             control=Control(
@@ -200,10 +210,16 @@ class Replayer(ServerTask[ReplayFolder, Case, ServerAudit]):
             raise Rejected("The server's answers are empty. A model that thinks first needs a larger --max-tokens.")
         return replay
 
+    def _is_as_long_bare(self, case: Case, *lengths: int | None) -> bool:
+        """Whether both sides keep their `lengths` without reasoning and variables, so that the server shows neither."""
+        sides = (history_of(case), case.prompt("visible"))
+        return lengths == tuple(self._ask(bare(side), FEW_TOKENS, cold=True).prompt_tokens for side in sides)
+
     def _ask_after(self, history: Prompt, case: Case) -> tuple[int | None, Reply]:
         """The history's length, and the answer to the visible side from a cache that holds that history alone."""
+        is_repeated = as_sent(history) == as_sent(case.prompt("visible"))
         try:
-            length = self._ask(history, 1, cold=True).prompt_tokens
+            length = self._ask(history, FEW_TOKENS if is_repeated else 1, cold=True).prompt_tokens
         except Unparsed:
             # One token may be part of a character. The history is cached all the same.
             length = None
@@ -211,7 +227,7 @@ class Replayer(ServerTask[ReplayFolder, Case, ServerAudit]):
 
     def _ask(self, prompt: Prompt, max_tokens: int, *, cold: bool) -> Reply:
         return self.server.ask(
-            as_sent(prompt).messages,
+            with_both_names_of_reasoning(as_sent(prompt).messages),
             max_tokens=max_tokens,
             tools=prompt.tools or (),
             template_variables=prompt.variables,
