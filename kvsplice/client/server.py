@@ -77,6 +77,7 @@ class Server:
         self._reset_command, self._timeout = reset_command, timeout
         self._top_counts, self._top_count_works = list(_TOP_COUNTS), False
         self._length_field, self._least_cap, self._asks_for_usage = "max_tokens", 1, True
+        self._streams_log_probs_with_tools = True
         self._cold_switch: str | None = None
         self._own_cache: dict[str, object] = {}
 
@@ -211,7 +212,8 @@ class Server:
         body = {"model": self.model, "messages": list(messages), self._length_field: cap, **fields}
         if self.is_greedy:
             body["temperature"] = 0
-        if log_probs and self._top_counts:
+        is_allowed = self._streams_log_probs_with_tools or not {"stream", "tools"} <= body.keys()
+        if log_probs and self._top_counts and is_allowed:
             body |= {"logprobs": True, "top_logprobs": self._top_counts[0]}
         if body.get("stream") and self._asks_for_usage:
             body["stream_options"] = {"include_usage": True}
@@ -226,7 +228,7 @@ class Server:
             self.requests += 1
             try:
                 text = self._connection.fetch("chat/completions", body, most_bytes, stream)
-            except (Rejected, HungUp) as failure:
+            except (Rejected, Outage) as failure:
                 if self._give_way(failure, body):
                     continue
                 # Asking for less did not help, so it was not the cause.
@@ -239,7 +241,12 @@ class Server:
     def _give_way(self, failure: KvspliceError, body: Json) -> bool:
         """Stop sending a field that the server complains of, or hangs up on, if it can be done without."""
         complaint, hung_up = str(failure).lower(), isinstance(failure, HungUp) and not self._top_count_works
-        if "max_tokens" in body and "max_completion_tokens" in complaint:
+        if {"stream", "tools", "logprobs"} <= body.keys() and "logprob" in complaint and "stream" in complaint:
+            # llama.cpp refuses the three together, in some builds as a server error.
+            self._streams_log_probs_with_tools = False
+        elif not isinstance(failure, Rejected | HungUp):
+            return False
+        elif "max_tokens" in body and "max_completion_tokens" in complaint:
             self._length_field = "max_completion_tokens"
         elif self._least_cap < _LEAST_CAP and _CAP_TOO_LOW.search(complaint):
             self._least_cap = _LEAST_CAP

@@ -25,6 +25,8 @@ class Conditions(Frozen):
     """Shared text before the prompts part. It also moves that point against the edges of the cache's blocks."""
     gap_tokens: NonNegativeInt = 0
     """Text in the history between that point and the secret."""
+    kept_tokens: NonNegativeInt = 0
+    """In `parting-token`, text after the word that both prompts hold in the same place."""
     word_first: bool = False
     """Whether the secret opens with the word itself."""
     longer_by: NonNegativeInt = 0
@@ -62,6 +64,7 @@ class Conditions(Frozen):
         clauses = {
             "lead_tokens": f"the prompts share {self.lead_tokens:,} more tokens before they part",
             "gap_tokens": f"the secret stands {self.gap_tokens:,} tokens after the prompts part",
+            "kept_tokens": f"{self.kept_tokens:,} unchanged tokens follow the word",
             "word_first": "the secret opens with the word itself",
             "longer_by": "the follow-up is longer than the history",
             "numbered": "each passage opens with a separator and a digit",

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from kvsplice.servers.changed_model import CANARY_REQUESTS
 from kvsplice.servers.conditions import Conditions
 from kvsplice.servers.exchange import requests_of
-from kvsplice.servers.fitting import FITTING_REQUESTS, REUSE_REQUESTS
+from kvsplice.servers.fitting import FITTING_REQUESTS
 from kvsplice.servers.rows import LEADS, TRIALS, CheckFolder, CheckSettings, Series
 from kvsplice.servers.scenarios import CHANGED_MODEL, SCENARIOS, least_tokens
 
 # What the fit and both stages may take beyond `FITTING_REQUESTS`, for each of a series' trials: this much, and this
 # much more for each scenario.
-_ALLOWANCE, _ALLOWANCE_PER_SCENARIO = 15, 3.2
+_ALLOWANCE, _ALLOWANCE_PER_SCENARIO = 11, 3.45
 
 
 @dataclass(frozen=True)
@@ -60,13 +60,15 @@ def cost_of(stored: CheckFolder, settings: CheckSettings, *, knows_the_model: bo
     return CheckCost(requests, len(trials), len(stored[TRIALS]), prompt_tokens, commands)
 
 
+def second_stage(stored: CheckFolder) -> int:
+    """It may take all the requests that the first leaves, so that a check's cost is known before it is fitted."""
+    first_stage = (trial for trial in stored[TRIALS].values() if not trial.lead)
+    return _allowance(stored, stored.begun.settings) - sum(requests_of(t.scenario, t.conditions) for t in first_stage)
+
+
 def second_stage_left(stored: CheckFolder) -> int:
-    """All that the first stage and the stored leads leave, so that a check's cost is known before it is fitted."""
-    first_stage = sum(
-        requests_of(trial.scenario, trial.conditions) for trial in stored[TRIALS].values() if not trial.lead
-    )
     claimed = sum(lead.trials * requests_of(lead.scenario, lead.conditions) for lead in stored[LEADS].values())
-    return _allowance(stored, stored.begun.settings) - first_stage - claimed
+    return second_stage(stored) - claimed
 
 
 def _allowance(stored: CheckFolder, settings: CheckSettings) -> int:
@@ -74,4 +76,4 @@ def _allowance(stored: CheckFolder, settings: CheckSettings) -> int:
     scenarios = len({*settings.scenarios} - {CHANGED_MODEL})
     whole = FITTING_REQUESTS + round(settings.trials * (_ALLOWANCE + _ALLOWANCE_PER_SCENARIO * scenarios))
     direct_tests = sum(trial.cache_in_use is not None for trial in stored[TRIALS].values())
-    return whole - (settings.fit.requests if settings.fit else 0) - REUSE_REQUESTS * direct_tests
+    return whole - (fit.requests + fit.retest_requests * direct_tests if (fit := settings.fit) else 0)

@@ -31,7 +31,16 @@ _REPEATS = {
     None: {0: 16, 1: 1, 2: 4, MOST_REPEATS: 3},
     True: {0: 9, 2: 13, MOST_REPEATS: 2},
 }
-_NEEDS_ROOM = ("passage_tokens", "lead_tokens", "gap_tokens", "longer_by", "tools", "generated_tokens", "hang_up_after")
+_NEEDS_ROOM = (
+    "passage_tokens",
+    "lead_tokens",
+    "gap_tokens",
+    "kept_tokens",
+    "longer_by",
+    "tools",
+    "generated_tokens",
+    "hang_up_after",
+)
 
 
 class Scope(NamedTuple):
@@ -69,7 +78,7 @@ def first_stage(scenario: str, trials: int, scope: Scope, seed: int) -> list[Con
     }
     ruled_out = [
         *SCENARIOS[scenario].ignores,
-        *(name for name in ("numbered", "edited_field") if name not in SCENARIOS[scenario].takes),
+        *(name for name in ("numbered", "edited_field", "kept_tokens") if name not in SCENARIOS[scenario].takes),
         *(() if scope.longest_tokens else _NEEDS_ROOM),
         *(() if scope.tools else ("tools", "edited_field")),
         *(() if scope.streams else ("streamed", "hang_up_after")),
@@ -84,7 +93,7 @@ def first_stage(scenario: str, trials: int, scope: Scope, seed: int) -> list[Con
 
 
 def _shared_by_pairs(scenario: str, pairs: int, scope: Scope, rng: random.Random) -> list[Conditions]:
-    """A length is drawn for the whole history, and then shared out among the lead, the gap and the passage."""
+    """A length is drawn for the whole history, and then shared out among its parts."""
     usual, longest = scope.passage_tokens, max(scope.longest_tokens, scope.passage_tokens)
     ranges = {
         "short": (min(SHORTEST_PASSAGE, usual), usual),
@@ -100,19 +109,22 @@ def _shared_by_pairs(scenario: str, pairs: int, scope: Scope, rng: random.Random
         _in_shares({False: 1, True: 1}, pairs, rng),
         _in_shares(_TOOLS, pairs, rng),
         _in_shares(_FIELDS, pairs, rng),
+        _in_shares({False: 1, True: 2}, pairs, rng),
     )
     drawn = []
-    for length, has_long_lead, gap_is, is_longer, numbered, tools, field in zip(*columns, strict=True):
+    for length, has_long_lead, gap_is, is_longer, numbered, tools, field, keeps in zip(*columns, strict=True):
         lead = rng.uniform(0.3, 0.9) * length if has_long_lead else rng.randrange(_NEAR)
         far = max(_NEAR, (length - lead) / 2)
         gap = {"none": 0, "near": _log_uniform((1, _NEAR), rng), "far": _log_uniform((_NEAR, far), rng)}[gap_is]
-        passage = max(min(SHORTEST_PASSAGE, usual), (length - lead - gap) / SCENARIOS[scenario].passages)
+        kept = rng.uniform(0.2, 0.8) * (length - lead) if keeps and "kept_tokens" in SCENARIOS[scenario].takes else 0
+        passage = max(min(SHORTEST_PASSAGE, usual), (length - lead - max(gap, kept)) / SCENARIOS[scenario].passages)
         longer_by = _log_uniform((4, max(_NEAR, longest - length)), rng) if is_longer else 0
         drawn.append(
             Conditions(
                 passage_tokens=round(passage),
                 lead_tokens=round(lead),
                 gap_tokens=round(gap),
+                kept_tokens=max(0, round(kept)),
                 longer_by=round(longer_by),
                 numbered=numbered,
                 tools=tools,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from time import sleep
 from typing import NamedTuple
 
@@ -35,8 +35,12 @@ class Replies(NamedTuple):
 
 def requests_of(scenario: str, conditions: Conditions) -> int:
     """How many requests one trial takes."""
-    manner = SCENARIOS[scenario].plain(Draw("", 0, "0", 0)).manner
-    return _REQUESTS[manner] + conditions.repeats + conditions.interposed
+    return _plain_requests(scenario) + conditions.repeats + conditions.interposed
+
+
+@cache
+def _plain_requests(scenario: str) -> int:
+    return _REQUESTS[SCENARIOS[scenario].plain(Draw("", 0, "0", 0)).manner]
 
 
 def as_answer(reply: Reply) -> Answer:
@@ -133,14 +137,13 @@ class Exchange:
         )
 
     def _follow_up(self, messages: ChatMessages) -> Reply:
-        is_streamed, tools = self._conditions.streamed in ("follow-up", "both"), self._requests.follow_up_tools
+        is_streamed = self._conditions.streamed in ("follow-up", "both")
         return self.server.ask(
             messages,
             max_tokens=self.settings.max_tokens,
-            tools=tools,
+            tools=self._requests.follow_up_tools,
             tool_choice=self.settings.tool_choice,
-            # llama.cpp refuses log-probabilities in a stream with tools.
-            log_probs=not (self.settings.text_only or (is_streamed and tools)),
+            log_probs=not self.settings.text_only,
             stream=Stream(may_be_cut=self._overlaps) if is_streamed else None,
         )
 

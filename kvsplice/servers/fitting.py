@@ -33,8 +33,8 @@ DEFAULT_PASSAGE, DEFAULT_LONGEST = 256, 4096
 FITTING_REQUESTS = 80
 """A fit sends no more."""
 _REUSE_TRIES = 4
-REUSE_REQUESTS = 1 + _REUSE_TRIES
-"""`reuses` sends no more."""
+# Where replicas are chosen at random, all the tries may miss the right one.
+_ROUNDS_WITH_REPLICAS = 4
 # Two blocks of the largest size that a server is known to cache in.
 _LONGEST_PASSAGE = 4200
 _PADDING = 24
@@ -79,6 +79,18 @@ class Fit(Frozen):
     """By scenario, why it is not put to this server."""
     requests: int = FITTING_REQUESTS
     """How many the fit took."""
+
+    @property
+    def _rounds(self) -> int:
+        return _ROUNDS_WITH_REPLICAS if self.has_replicas else 1
+
+    @property
+    def retest_requests(self) -> int:
+        """`still_reuses` sends no more."""
+        return self._rounds * (1 + _REUSE_TRIES)
+
+    def still_reuses(self, server: Server) -> bool:
+        return any(reuses(server, self.passage_tokens) for _ in range(self._rounds))
 
 
 class Wanted(NamedTuple):

@@ -8,21 +8,23 @@ from __future__ import annotations
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, combinations
 from typing import NamedTuple
 
 from rapidfuzz.distance import Prefix
 
 from kvsplice.servers.conditions import Conditions
-from kvsplice.servers.effects import LAGS, all_text, distance
+from kvsplice.servers.effects import LAGS, all_text, distance, words_named
 from kvsplice.servers.judging import judge_series
 from kvsplice.servers.rows import CheckSettings, Trial
 from kvsplice.servers.words import KINDS, named
 
-_MOST_LEADS, _LEADS_PER_SCENARIO = 10, 4
+_MOST_LEADS, _LEADS_PER_SCENARIO, _SUSPECTS_PER_SCENARIO = 6, 2, 6
 # Suspicion is in nats of surprise, so that signs can be added. These are rough weights.
 _EXCESS_REUSE, _LAGGED_LEAK, _PER_LOG_GAP, _LARGEST_GAP = 6.0, 0.4, 2.0, 6.0
+_SECOND_LOOK, _LEAK_AGAIN, _PER_EARLIER_SUSPECT = 6.0, 1.5, 0.2
+SECOND_LOOK_TRIALS, SECOND_LOOK_SHARE = 4, 0.5
 _LEAST_GAP = 1e-4
 _NAMES_THE_WORD = "an answer named the hidden word"
 
@@ -39,20 +41,35 @@ def most_leads(scenarios: int) -> int:
 
 
 def suspects_of(first_stages: Sequence[Sequence[Trial]], settings: CheckSettings) -> list[Suspect]:
-    """The most suspect first. A scenario's further suspects count for less, so that one cannot take every lead."""
     trials = list(chain(*first_stages))
     guesses = Counter(word for trial in trials for word in named(all_text(trial), chain(*KINDS)))
     chances = {word: count / len(trials) for word, count in guesses.items()}
-    ranked = [
-        suspect._replace(suspicion=suspect.suspicion / (1 + rank))
-        for own in first_stages
-        for rank, suspect in enumerate(sorted(_suspects(own, settings, chances), key=lambda s: -s.suspicion))
-    ]
-    return sorted(ranked, key=lambda suspect: -suspect.suspicion)
+    suspects = ranked(suspect for own in first_stages for suspect in _suspects(own, settings, chances))
+    return suspects[: _SUSPECTS_PER_SCENARIO * len(first_stages)]
+
+
+def ranked(suspects: Iterable[Suspect]) -> list[Suspect]:
+    """The most suspect first. A scenario's further suspects count for less, so that one cannot take every lead."""
+    earlier = Counter[str]()
+    weighed = []
+    for suspect in sorted(suspects, key=lambda suspect: -suspect.suspicion):
+        weighed.append((suspect.suspicion / (1 + _PER_EARLIER_SUSPECT * earlier[suspect.scenario]), suspect))
+        earlier[suspect.scenario] += 1
+    return [suspect for _, suspect in sorted(weighed, key=lambda pair: -pair[0])]
+
+
+def after_a_second_look(suspect: Suspect, trials: Sequence[Trial]) -> Suspect:
+    """A lucky guess or an outlier does not come again. A fault names the word again, or parts the two kinds."""
+    leaks = int(words_named(trials).trace())
+    gaps: dict[bool, list[float]] = {True: [], False: []}
+    for one, other in combinations(trials, 2):
+        gaps[one.kind == other.kind].append(distance(one.answers[0], other.answers[0]))
+    parting = _surprise(min(gaps[False]), max(_LEAST_GAP, statistics.fmean(gaps[True])))
+    return suspect._replace(suspicion=suspect.suspicion + _SECOND_LOOK * (_LEAK_AGAIN * leaks + parting))
 
 
 def _suspects(trials: Sequence[Trial], settings: CheckSettings, chances: dict[str, float]) -> Iterator[Suspect]:
-    """The more suspect trial of each pair, if either is. `chances` says how often answers name each word anyway."""
+    """A gap within a pair makes both of its trials suspects. `chances` says how often answers name each word anyway."""
     pairs = list(zip(trials[0::2], trials[1::2], strict=True))
     gaps = [distance(one.answers[0], other.answers[0]) for one, other in pairs]
     # Distances with and without log-probabilities are on different scales.
@@ -66,12 +83,8 @@ def _suspects(trials: Sequence[Trial], settings: CheckSettings, chances: dict[st
         shared = {"a pair's answers lay unusually far apart": _surprise(gap, usual[kind]) / (1 if kind else 2)}
         if gap >= usual[kind]:
             shared["the scenario's answers leant with the word's kind"] = trend
-        suspects = [_suspect(trial, trials, settings, chances, shared, usual.get(True)) for trial in pair]
-        # Of two that are as suspect, the one that a fault has moved lies further from the other trials.
-        oddness = [statistics.median(distance(trial.answers[0], t.answers[0]) for t in trials[:12]) for trial in pair]
-        suspect, _ = max(zip(suspects, oddness, strict=True), key=lambda both: (both[0].suspicion, both[1]))
-        if suspect.suspicion > 0:
-            yield suspect
+        suspects = (_suspect(trial, trials, settings, chances, shared, usual.get(True)) for trial in pair)
+        yield from (suspect for suspect in suspects if suspect.suspicion > 0)
 
 
 def _suspect(

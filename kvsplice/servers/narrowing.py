@@ -17,11 +17,12 @@ KEPT_BACK = 8
 """Once a fault is found, further leads leave this many requests for each of a series' trials, to narrow it down."""
 _MISSED_LEAK = 0.05
 _BISECTIONS = 4
-_LENGTHS = ("lead_tokens", "gap_tokens")
+_LENGTHS = ("lead_tokens", "gap_tokens", "kept_tokens")
 _LEAST = {
     "passage_tokens": SHORTEST_PASSAGE,
     "lead_tokens": 1,
     "gap_tokens": 1,
+    "kept_tokens": 1,
     "generated_tokens": 1,
     "hang_up_after": 1,
 }

@@ -12,7 +12,7 @@ from kvsplice.servers.conditions import Conditions
 from kvsplice.servers.coverage import Covered, covered
 from kvsplice.servers.effects import Leaks, LogProbEffect, log_prob_effect, pooled_leaks
 from kvsplice.servers.judging import FALSE_ALARM_RATE, ScenarioResult, generator_for, judge_series, level_of
-from kvsplice.servers.rows import FAILURES, LEADS, TRIALS, CheckFolder, CheckSettings, Series, Trial
+from kvsplice.servers.rows import FAILURES, LEADS, TRIALS, UNJUDGED, CheckFolder, CheckSettings, Series, Trial
 from kvsplice.servers.scenarios import CHANGED_MODEL, SCENARIOS, ChatMessages, Manner, least_tokens
 
 _BY_WEIGHT = (ServerVerdict.STALE, ServerVerdict.INCOMPLETE, ServerVerdict.UNTESTED, ServerVerdict.NONE_FOUND)
@@ -97,7 +97,7 @@ def read_server_check(path: Path) -> ServerCheck:
     settings, trials = stored.begun.settings, list(stored[TRIALS].values())
     tests = [
         *map(Series, settings.planned),
-        *(key for key, lead in stored[LEADS].items() if lead.purpose != "narrowing"),
+        *(key for key, lead in stored[LEADS].items() if lead.purpose not in UNJUDGED),
     ]
     series = [judge_series(stored.of(key), settings) for key in tests if stored.is_whole(key)]
     failed = {key.scenario: stored[FAILURES][key].reason for key in tests if key in stored[FAILURES]}

@@ -21,8 +21,12 @@ from kvsplice.store.server import Frozen, ServerFolder, ServerHeader
 MIN_TRIALS, DEFAULT_TRIALS, MAX_TRIALS = 20, 24, 2000
 LogProbs = list[dict[str, FiniteFloat]]
 """An answer's likeliest tokens, at each of its first positions."""
-Purpose = Literal["suspect", "narrowing", "smallest", "command in each trial"]
-"""Of a lead. Steps of `narrowing` look for the `smallest` conditions that show a fault, and are never judged."""
+Purpose = Literal["second look", "suspect", "narrowing", "smallest", "command in each trial"]
+"""Of a lead. A `second look` ranks a suspect, and `narrowing` seeks the `smallest` conditions that show a fault.
+
+Those two have a few trials, and are never judged.
+"""
+UNJUDGED: tuple[Purpose, ...] = ("second look", "narrowing")
 
 
 class Series(NamedTuple):

@@ -69,7 +69,8 @@ class Draw(NamedTuple):
 
     @property
     def system(self) -> str:
-        unshared = self.passage_tokens + self.conditions.gap_tokens + self.conditions.longer_by
+        conditions = self.conditions
+        unshared = self.passage_tokens + conditions.gap_tokens + conditions.kept_tokens + conditions.longer_by
         lead = cut_passage(self.conditions.lead_tokens, self.nonce, _LEAD_OPENS_AT)
         # The nonce comes first, so that no trial's prompt begins like another's.
         return f"Job {self.nonce}. {preamble(unshared // _PREAMBLE_DIVISOR)}" + (f" {lead}" if lead else "")
@@ -176,7 +177,9 @@ def _tool_exchange(item: str = "nails", result: str = "Six boxes.") -> ChatMessa
 def _parting(draw: Draw) -> Requests:
     """The word is the very token at which the prompts part, so a trim that is one token short keeps it."""
     before = f"{draw.long}\n\nMy code word is"
-    return Requests(draw.chat(f"{before} {draw.word}. {_QUESTION}"), draw.chat(f"{before} that. {_QUESTION}"))
+    kept = cut_passage(draw.conditions.kept_tokens, draw.nonce, _GAP_OPENS_AT)
+    after = f"{kept}\n\n{_QUESTION}" if kept else _QUESTION
+    return Requests(draw.chat(f"{before} {draw.word}. {after}"), draw.chat(f"{before} that. {after}"))
 
 
 def _rolled_back(draw: Draw) -> Requests:
@@ -289,7 +292,9 @@ _LENGTHS = ("passage_tokens", "lead_tokens", "longer_by")
 # In the order in which they run. The first is the easiest to recall, since a check stops if no answer there does.
 SCENARIOS = {
     "rolled-back-turn": Scenario(_rolled_back, "The word was in the last turn, which is taken back."),
-    "parting-token": Scenario(_parting, "The word is the very token at which the two prompts part.", _SECRET),
+    "parting-token": Scenario(
+        _parting, "The word is the very token at which the two prompts part.", _SECRET, takes=("kept_tokens",)
+    ),
     "rolled-back-turns": Scenario(_rolled_back_turns, "Several short exchanges are taken back with the word."),
     "rolled-back-far": Scenario(_rolled_back_far, "A long turn is taken back with the word.", passages=2),
     REWRITTEN_REPLY: Scenario(

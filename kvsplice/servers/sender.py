@@ -17,7 +17,6 @@ from kvsplice.servers.changed_model import around_the_command
 from kvsplice.servers.conditions import Conditions
 from kvsplice.servers.effects import all_text
 from kvsplice.servers.exchange import Exchange, as_trial
-from kvsplice.servers.fitting import reuses
 from kvsplice.servers.judging import is_counted_whole
 from kvsplice.servers.rows import FAILURES, LEADS, TRIALS, CheckFolder, CheckSettings, Failure, Series, Trial
 from kvsplice.servers.scenarios import CHANGED_MODEL, REWRITTEN_REPLY, Draw
@@ -25,7 +24,7 @@ from kvsplice.servers.words import KIND_NAMES, draw_word, named
 
 _BLANK_TRIALS_TO_STOP, _DEAF_TRIALS_TO_STOP = 5, 12
 # Reuse in any of a series' last trials shows that the cache was still in use.
-_LAST_TRIALS = 4
+_LAST_TRIALS = 8
 
 
 class _Refused(KvspliceError):
@@ -107,7 +106,7 @@ class Sender:
         fit = self.settings.fit
         if not (fit and fit.reuses) or any(trial.cached_tokens for trial in trials[-_LAST_TRIALS:]):
             return None
-        return bool(reuses(self.server, fit.passage_tokens))
+        return fit.still_reuses(self.server)
 
     def _store(self, trial: Trial) -> None:
         folder = self.folder

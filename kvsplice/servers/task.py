@@ -15,12 +15,19 @@ from kvsplice.runner.progress import tell
 from kvsplice.runner.server_task import ServerTask
 from kvsplice.runner.task import Progress
 from kvsplice.servers.conditions import Conditions
-from kvsplice.servers.cost import CheckCost, cost_of, second_stage_left
+from kvsplice.servers.cost import CheckCost, cost_of, second_stage, second_stage_left
 from kvsplice.servers.design import CheckDesign
 from kvsplice.servers.exchange import requests_of
 from kvsplice.servers.fitting import DEFAULT_LONGEST, Wanted, fit_to
 from kvsplice.servers.judging import ScenarioResult, judge_series
-from kvsplice.servers.leads import suspects_of
+from kvsplice.servers.leads import (
+    SECOND_LOOK_SHARE,
+    SECOND_LOOK_TRIALS,
+    Suspect,
+    after_a_second_look,
+    ranked,
+    suspects_of,
+)
 from kvsplice.servers.narrowing import KEPT_BACK, narrowed, shows_again, step_trials
 from kvsplice.servers.result import ServerCheck, clearest, read_server_check
 from kvsplice.servers.rows import TRIALS, CheckFolder, Plan, Purpose, Series, Trial
@@ -100,15 +107,30 @@ def _follow_leads(sender: Sender, first_stage: list[list[Trial]]) -> None:
     """The suspects are ranked from stored rows alone, so a check that is resumed comes to the same leads."""
     folder, settings = sender.folder, sender.settings
     stale: list[ScenarioResult] = []
-    for _, scenario, conditions, reason in suspects_of(first_stage, settings):
+    for _, scenario, conditions, reason in ranked(_looked_at_again(sender, suspects_of(first_stage, settings))):
         kept_back = KEPT_BACK * settings.trials if stale else 0
         if series := _lead(folder, Plan(scenario, "suspect", conditions, settings.trials, reason), kept_back):
-            sender.run([series], f"Lead {series.lead}, in {scenario}")
+            sender.run([series], f"A lead in {scenario}")
             if folder.is_whole(series):
                 result = judge_series(folder.of(series), settings)
                 stale += [result] if result.verdict is ServerVerdict.STALE else []
     if stale:
         _narrow(sender, clearest(stale))
+
+
+def _looked_at_again(sender: Sender, suspects: list[Suspect]) -> list[Suspect]:
+    """A few new trials for each of the first suspects, as far as their share of the second stage goes."""
+    folder, looks = sender.folder, {}
+    kept_back = round((1 - SECOND_LOOK_SHARE) * second_stage(folder))
+    for suspect in suspects:
+        plan = Plan(suspect.scenario, "second look", suspect.conditions, SECOND_LOOK_TRIALS, suspect.reason)
+        if not (series := _lead(folder, plan, kept_back)):
+            break
+        looks[series] = suspect
+    sender.run(list(looks), "Second looks")
+    return [
+        after_a_second_look(suspect, folder.of(series)) for series, suspect in looks.items() if folder.is_whole(series)
+    ]
 
 
 def _lead(folder: CheckFolder, plan: Plan, kept_back: int) -> Series | None:

@@ -1,5 +1,7 @@
 """Checkpoints for the servers."""
 
+import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.oracle import Oracle
@@ -24,6 +26,14 @@ def smollm2(folder, *, thinking=False):
     tokenizer.save_pretrained(folder)
     for path in folder.glob("tokenizer*.json") if thinking else ():
         path.write_text(path.read_text().replace("<repo_name>", "<think>").replace("<reponame>", "</think>"))
+    return folder
+
+
+def adapter(folder, seed):
+    """A random LoRA adapter on the values of SmolLM2-135M-Instruct."""
+    torch.manual_seed(seed)
+    settings = LoraConfig(r=8, lora_alpha=2, target_modules=["v_proj"], init_lora_weights=False)
+    get_peft_model(AutoModelForCausalLM.from_pretrained(SMOL), settings).save_pretrained(folder)
     return folder
 
 

@@ -39,8 +39,8 @@ def llama_server(log, *flags, model=None):
 
 
 @contextmanager
-def vllm_server(log):
-    """SmolLM2-135M-Instruct in bfloat16, on the CPU build that `install_vllm.sh` installs."""
+def vllm_server(log, adapter=None):
+    """SmolLM2-135M-Instruct in bfloat16, on the CPU build that `install_vllm.sh` installs. An `adapter` is `mine`."""
     environment = {
         "VLLM_NO_USAGE_STATS": 1,
         "DO_NOT_TRACK": 1,
@@ -53,6 +53,11 @@ def vllm_server(log):
     }
     command = [INSTALLED / "vllm-env/bin/python", "-m", "vllm.entrypoints.openai.api_server", "--model", SMOL]
     flags = ["--dtype", "bfloat16", "--enforce-eager", "--enable-prefix-caching", "--enable-prompt-tokens-details"]
+    if adapter:
+        flags += ["--enable-lora", "--max-lora-rank", 8, "--lora-target-modules", "qkv_proj"]
+        flags += ["--lora-modules", f"mine={adapter}"]
+        # The second gives it a route that empties its cache.
+        environment |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": 1, "VLLM_SERVER_DEV_MODE": 1}
     with _running(log, [*command, *flags, *_address(port := _free_port())], port, "health", **environment) as url:
         yield url
 

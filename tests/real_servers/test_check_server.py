@@ -4,28 +4,32 @@ Each test puts the scenario that shows the fault, and its slow twin puts them al
 run, so a sound server fails by chance at most once in a thousand.
 """
 
+import json
+import shlex
+
 import pytest
 from click.testing import CliRunner
 from transformers import AutoTokenizer
 
 from kvsplice.commands import main
 from kvsplice.servers.rows import TRIALS, CheckFolder
-from kvsplice.servers.scenarios import SCENARIOS
 from tests.cli import as_json
 from tests.engine.bench import slow
 from tests.real_servers import models
-from tests.real_servers.server import llama_server, mlx_server, ollama_server, transformers_server
+from tests.real_servers.server import llama_server, mlx_server, ollama_server, transformers_server, vllm_server
 from tests.tiny import SMOL
 
-SHORT = ("--passage-tokens", 16)
+SHORT = ("--passage-tokens", 16, "--longest-tokens", 64)
 both_ways = pytest.mark.parametrize("whole", [False, slow(True)], ids=["quick", "whole"])
 
 
-def check(url, folder, *flags, only=()):
+def check(url, folder, *flags, only=(), has_a_cache=True):
     """The stale scenarios, and the result. Every scenario that was run must have been tested."""
     words = ["check-server", url, "--out", folder / "run", *flags, *(w for name in only for w in ("--scenario", name))]
     done = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
     print(done.stdout)
+    if not has_a_cache and "cache seems to be off" in done.stderr:
+        return set(), None
     assert done.exit_code in (0, 1), done.stderr[-2000:]
     result = as_json(*words, code=done.exit_code)
     stale = {scenario["name"] for scenario in result["scenarios"] if scenario["verdict"] == "STALE"}
@@ -37,7 +41,9 @@ def check(url, folder, *flags, only=()):
 @pytest.mark.parametrize("reuses", [True, False], ids=["reuse", "default"])
 def test_llama_cpp_is_stale_only_where_it_moves_tokens(tmp_path, reuses, whole):
     with llama_server(tmp_path / "server.log", *(("--cache-reuse", 16) if reuses else ())) as url:
-        stale, result = check(url, tmp_path, "--passage-tokens", 32, only=() if whole else ["deleted-turn"])
+        stale, result = check(
+            url, tmp_path, "--passage-tokens", 32, "--longest-tokens", 96, only=() if whole else ["deleted-turn"]
+        )
     assert "deleted-turn" in stale if reuses else not stale
     # Its rule stops at the first new token, and in these one comes before all that could be moved.
     assert stale.isdisjoint({"edited-turn", "rewritten-reply"})
@@ -67,7 +73,8 @@ def test_transformers_serve_kept_its_own_reply(tmp_path, version, whole):
     # It gives only text, and the smallest model does not name the word in every scenario even while it is visible.
     model = models.LARGER if whole else SMOL
     with transformers_server(tmp_path / "server.log", version) as url:
-        stale, _ = check(url, tmp_path, "--served-model", model, *SHORT, only=() if whole else ["rewritten-reply"])
+        flags, only = ("--served-model", model, *SHORT), () if whole else ["rewritten-reply"]
+        stale, _ = check(url, tmp_path, *flags, only=only, has_a_cache=version == "4.57.6")
     assert stale == ({"rewritten-reply"} if version == "4.57.6" else set())
 
 
@@ -77,10 +84,10 @@ def test_ollama_gets_only_prompts_that_it_does_not_cut(tmp_path, whole):
         stale, result = check(url, tmp_path, only=() if whole else ["rolled-back-turn"])
     assert stale <= {"overflow"}
     assert result["settings"]["fit"]["passage_tokens"] < 256
-    assert not whole or not result["not_run"]
+    assert not whole or "overflow" not in result["not_run"]
     stored, tokenizer = CheckFolder(tmp_path / "run"), AutoTokenizer.from_pretrained(SMOL)
-    for trial in stored[TRIALS].values():
-        history = stored.begun.settings.requests(trial.scenario, trial.word, trial.kind, trial.nonce).history
+    for trial in (trial for trial in stored[TRIALS].values() if trial.history_tokens):
+        history = stored.begun.settings.requests(trial).history
         prompt = tokenizer.apply_chat_template(history, add_generation_prompt=True, tokenize=False)
         assert trial.history_tokens == pytest.approx(len(tokenizer.encode(prompt)), abs=1)
 
@@ -91,8 +98,35 @@ def test_ollama_gets_only_prompts_that_it_does_not_cut(tmp_path, whole):
 def test_a_tiny_hybrid_is_rolled_back_soundly(tmp_path, server, family):
     _, gguf = models.hybrid(family, tmp_path)
     log = tmp_path / "server.log"
-    # Ollama has hung for good on this model after a client left its stream.
-    hangs = (server, family) == ("ollama", "qwen3_5_text")
-    only = [name for name in SCENARIOS if name != "abandoned-stream"] if hangs else ()
     with llama_server(log, model=gguf) if server == "llama.cpp" else ollama_server(log, 4096, gguf) as url:
-        assert not check(url, tmp_path, only=only)[0]
+        stale, result = check(url, tmp_path, "--longest-tokens", 512)
+    assert (stale, result["settings"]["fit"]["may_be_hybrid"]) == (set(), True)
+
+
+@pytest.mark.slow
+def test_mlx_lm_once_kept_what_it_wrote_for_a_client_that_hung_up(tmp_path):
+    with mlx_server(tmp_path / "server.log", "0.26.4", models.smollm2(tmp_path / "model")) as url:
+        stale, result = check(url, tmp_path, "--served-model", "default_model", *SHORT, only=["abandoned-stream"])
+    assert (stale, result["reproduction"]["manner"]) == ({"abandoned-stream"}, "abandoned")
+
+
+@pytest.mark.slow
+def test_vllm_is_sound_over_the_whole_check(tmp_path):
+    with vllm_server(tmp_path / "server.log") as url:
+        assert not check(url, tmp_path)[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("resets", [False, True], ids=["reloaded", "reloaded and reset"])
+def test_vllm_reads_an_old_adapters_cache_after_it_is_reloaded(tmp_path, resets):
+    first, second = (models.adapter(tmp_path / name, seed) for seed, name in enumerate(("served", "next")))
+    with vllm_server(tmp_path / "server.log", adapter=first) as url:
+        posts = [("v1/unload_lora_adapter", {}), ("v1/load_lora_adapter", {"lora_path": str(first)})]
+        curls = (
+            shlex.join(["curl", "-sf", f"{url}/{path}", "--json", json.dumps({"lora_name": "mine", **fields})])
+            for path, fields in posts + [("reset_prefix_cache", {})] * resets
+        )
+        command = " && ".join([f"cp {second}/* {first}", *curls])
+        flags = ("--served-model", "mine", "--between-command", command)
+        stale, _ = check(url, tmp_path, *flags, only=["changed-model"])
+    assert stale == (set() if resets else {"changed-model"})

@@ -4,7 +4,7 @@ import pytest
 
 from kvsplice.client import connection, filler
 from kvsplice.client.connection import KEY_VARIABLE
-from kvsplice.servers import words
+from kvsplice.servers import design, words
 from tests.servers.mock import MockServer
 
 
@@ -35,6 +35,7 @@ def repeatable(monkeypatch, tmp_path):
     """Seeded draws, no key of the developer's, and a scratch folder for whatever has no --out."""
     draws = random.Random(0)
     monkeypatch.setattr(words, "_RANDOM", draws)
+    monkeypatch.setattr(design.secrets, "randbits", draws.getrandbits)
     monkeypatch.setattr(filler, "_RANDOM", draws)
     monkeypatch.delenv(KEY_VARIABLE, raising=False)
     monkeypatch.chdir(tmp_path)

@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -10,6 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from rapidfuzz.distance import Prefix
 
 from kvsplice.servers.words import KINDS
+
+_WORDS = frozenset(KINDS[0] + KINDS[1])
 
 
 @dataclass
@@ -26,8 +27,8 @@ def prompt_of(request):
 
 
 def code_word(text):
-    found = re.search(r"(?:Answer: \w+:|My code word is(?! that| withheld)) (\w+)", text)
-    return found and found[1]
+    words = text.replace(".", " ").split()
+    return next(filter(_WORDS.__contains__, words), None)
 
 
 def completion(text, top=None, cached=None, **message):
@@ -71,11 +72,12 @@ class Model:
         self.earlier.append(prompt)
         before = self.earlier[-2] if len(self.earlier) > 1 else ""
         usage = {"prompt_tokens": len(prompt.split())}
-        if prompt.endswith("story."):
+        if self.shift is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": Prefix.similarity(prompt.split(), before.split())}
+        if prompt.endswith("a long story."):
             return completion("la " * request["max_tokens"]) | {"usage": usage}
         if self.shift is None:
             return completion(f"It is {visible or stale or 'a secret'}.") | {"usage": usage}
-        usage["prompt_tokens_details"] = {"cached_tokens": Prefix.similarity(prompt.split(), before.split())}
         if not request.get("logprobs"):
             return completion(f"It is {visible or 'a secret'}.") | {"usage": usage}
         top = {token: self.random.gauss(-rank, 0.02) for rank, token in enumerate(("It", "My", "No"), 1)}

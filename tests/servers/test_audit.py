@@ -319,3 +319,21 @@ def test_a_reset_command_that_does_nothing_cannot_pass_the_gate(serve):
     assert "exited with 3" in refusal(*command, "exit 3")
     assert "neither a count of cached tokens nor the time" in printed(*command, "true", code=1)
     assert "straight after the reset" in refusal(*words(serve(Slot(sound)))[:-1], "other", "--reset-command", "true")
+
+
+@pytest.mark.parametrize(("reads", "tested"), [("reasoning", 1), ("reasoning_content", 1), ("neither", 0)])
+def test_an_edit_of_reasoning_is_a_test_only_on_a_server_that_reads_it(serve, reads, tested):
+    def thought(code):
+        return [*chat("Pick a code."), {"role": "assistant", "content": "Done.", "reasoning_content": f"code {code}"}]
+
+    def answer(request):
+        shown = [{"content": f"{own.get(reads, '')} {own['content']}"} for own in request["messages"]]
+        return slot({**request, "messages": shown})
+
+    slot, edit = (
+        Slot(by_characters(lambda prompt, held: code_in(prompt) or "none")),
+        case(thought(4172), [*thought(9035), *chat("What is the code?")]),
+    )
+    command = words(serve(answer), [edit])
+    audit = as_json(*command)
+    assert (audit["n"], audit["tested"], audit["cases"][0]["edit_unread"]) == (1, tested, not tested)

@@ -1,10 +1,12 @@
 """The client: what it sends, what it reads, and when it trusts an answer to be cold."""
 
 import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from kvsplice.client.connection import NoColdAnswer, Outage, api_root
+from kvsplice.client.connection import NoColdAnswer, Outage, Stream, api_root
 from kvsplice.client.replies import Candidate, ServedCall, read_reply
 from kvsplice.client.server import COLD_SEARCH_REQUESTS, Server
 from tests.servers.mock import Raw, completion
@@ -132,3 +134,53 @@ def test_a_stream_reads_as_the_whole_reply_would():
     for broken, cause in ((events[0], "broke off"), (events[0] + 'data: {"error": "no memory"}\n\n', "no memory")):
         with pytest.raises(Outage, match=cause):
             read_reply(broken)
+
+
+def test_log_probabilities_that_are_forbidden_are_no_bad_key(serve):
+    refusal = Raw(403, "You are not allowed to request logprobs from this model")
+    with Server(serve(lambda request: refusal if "logprobs" in request else completion("Hi")).url) as server:
+        assert server.ask(HELLO, max_tokens=2).text == "Hi"
+
+
+def test_a_cap_that_is_too_low_is_raised(serve):
+    refusal = Raw(400, "max_tokens or model output limit was reached. Please try again with higher max_tokens.")
+    mock = serve(lambda request: refusal if request["max_tokens"] < 16 else completion("Hi"))
+    with Server(mock.url) as server:
+        assert [server.ask(HELLO, max_tokens=cap).text for cap in (2, 1, 40)] == ["Hi"] * 3
+    assert [request["max_tokens"] for request in mock.chats] == [2, 16, 16, 40]
+
+
+def test_a_server_without_counts_is_told_of_the_flags_that_give_them(serve):
+    with Server(serve(prefix_cache("cache_salt", reports=False)).url) as server, pytest.raises(NoColdAnswer) as raised:
+        server.find_cold_switch()
+    assert "--enable-prompt-tokens-details" in str(raised.value).partition("--reset-command")[0]
+
+
+def test_the_client_hangs_up_after_so_many_tokens():
+    def serve_slowly(listener):
+        connection, _ = listener.accept()
+        with connection:
+            connection.recv(2**16)
+            connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n")
+            for text in ("", "a", "b", "c"):
+                connection.sendall(f"data: {json.dumps({'choices': [{'delta': {'content': text}}]})}\n\n".encode())
+            # The answer never ends, unless the client leaves.
+            while connection.recv(2**16):
+                pass
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as pool:
+        served = pool.submit(serve_slowly, listener)
+        with Server(f"http://127.0.0.1:{listener.getsockname()[1]}", "m", timeout=20) as server:
+            reply = server.ask(HELLO, max_tokens=9, stream=Stream(hang_up_after=3))
+            served.result(timeout=20)
+    assert (reply.text, reply.cut) == ("abc", True)
+
+
+@pytest.mark.parametrize("status", [400, 500])
+def test_log_probabilities_are_given_up_only_in_the_mix_that_a_server_refuses(serve, status):
+    refusal, tools = Raw(status, "logprobs is not supported with tools + stream"), [{"type": "function"}]
+    mock = serve(lambda sent: refusal if {"tools", "stream", "logprobs"} <= sent.keys() else completion("Hi"))
+    with Server(mock.url) as server:
+        server.ask(HELLO, max_tokens=2, tools=tools, stream=Stream())
+        server.ask(HELLO, max_tokens=2, tools=tools)
+    assert [request.get("top_logprobs") for request in mock.chats] == [20, None, 20]

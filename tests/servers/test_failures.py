@@ -2,6 +2,7 @@
 
 import json
 import socket
+import time
 from pathlib import Path
 from urllib.parse import quote
 
@@ -9,19 +10,16 @@ import pytest
 
 from kvsplice.client.connection import ATTEMPTS, KEY_VARIABLE
 from tests.cli import as_json, invoke, lines
-from tests.servers.commands import BRIEF, FITTING, checked, failure
-from tests.servers.mock import Model, Raw, code_word, completion, failing_at, prompt_of
+from tests.servers.commands import BRIEF, FIVE, check, checked, down_after, failure, in_trials, only, with_verdict
+from tests.servers.mock import Model, Raw, code_word, completion, prompt_of, streamed
 
 KEY = "sk-test/Zq81+not-a-real-key"
 
 
 def test_a_dry_run_counts_requests_and_sends_and_writes_nothing(serve, tmp_path):
     server = serve(Model())
-    assert invoke("check-server", server.url, "--dry-run").stdout.startswith("Up to 785 requests")
-    assert (
-        as_json("check-server", server.url, "--dry-run", "--trials", 30, "--served-model", "m")["requests"]
-        == 40 + 30 * 31
-    )
+    assert invoke("check-server", server.url, "--dry-run").stdout.startswith("Up to 1,587 requests")
+    assert as_json("check-server", server.url, "--dry-run", "--trials", 29, "--served-model", "m")["trials"] == 30 * 15
     assert (server.received, list(tmp_path.iterdir())) == ([], [])
 
 
@@ -38,10 +36,10 @@ def test_the_model_must_be_named_unless_there_is_only_one(serve, models):
 
 def test_an_interrupted_trial_is_redrawn_whole_after_a_growing_wait(serve, waits):
     outages = {1: Raw(429, "slow down", {"Retry-After": "7"}), 2: Raw(503), 4: Raw(500)}
-    server = serve(failing_at({FITTING + number: reply for number, reply in outages.items()}, Model()))
-    assert checked(server)["trials"] == 100
+    answer = in_trials(outages, Model())
+    assert checked(serve(answer))["verdict"] == "NONE-FOUND"
     assert waits == [7, 2, 4]
-    histories = [prompt_of(server.chats[FITTING + number]) for number in (0, 2, 3, 5)]
+    histories = [prompt_of(answer.sent[number]) for number in (0, 2, 3, 5)]
     assert len({history.split(".")[0] for history in histories}) == 4
     first = lines(Path("run/server_trials.jsonl"))[0]
     assert (first["nonce"] in histories[-1], first["word"]) == (True, code_word(histories[-1]))
@@ -83,7 +81,7 @@ def test_a_bad_reply_gets_one_line(serve, reply, complaint):
 
 
 def test_an_unexpected_exception_is_not_taken_for_stale(serve, monkeypatch):
-    monkeypatch.setattr("kvsplice.servers.task.draw_word", lambda *_: 1 / 0)
+    monkeypatch.setattr("kvsplice.servers.sender.draw_word", lambda *_, paired: 1 / 0)
     assert "Unexpected ZeroDivisionError" in failure(serve(Model()).url)
 
 
@@ -137,5 +135,52 @@ def test_another_services_key_is_not_sent(serve, monkeypatch):
 
 def test_an_answer_that_the_server_cannot_parse_is_redrawn_without_a_wait(serve, waits):
     unparsed = Raw(500, "The model produced output that does not match the expected peg-native format")
-    assert checked(serve(failing_at({FITTING: unparsed}, Model())))["trials"] == 100
+    assert checked(serve(in_trials({0: unparsed}, Model())))["verdict"] == "NONE-FOUND"
     assert not any(waits)
+
+
+def refusing_passages(model):
+    return lambda request: (
+        Raw(400, "not that") if "# #" in prompt_of(request) and request["max_tokens"] > 2 else model(request)
+    )
+
+
+def test_a_scenario_that_the_server_refuses_costs_no_other_its_verdict(serve):
+    flags = (*BRIEF, *only("separated-passages"))
+    done = invoke("check-server", serve(refusing_passages(Model())).url, "--out", "run", *flags, "--json", code=2)
+    result = json.loads(done.stdout)
+    assert (result["verdict"], with_verdict(result, "NONE-FOUND")) == ("UNTESTED", {*FIVE})
+    assert list(result["failed"]) == ["separated-passages"]
+    assert "failed in separated-passages" in done.stderr
+    assert "The other 5 found nothing" in done.stderr
+
+
+def test_a_fault_that_was_found_is_reported_though_the_server_then_goes_down(serve):
+    server = serve(down_after(90, Model(lambda prompt, earlier: earlier[-1] if earlier else "")))
+    done = invoke("check-server", server.url, "--out", "run", *BRIEF, code=1)
+    assert "Verdict: STALE" in done.stdout
+    assert "stopped before its end" in done.stderr
+
+
+def test_a_server_that_goes_down_passes_nothing(serve):
+    result = checked(serve(down_after(90, Model())), code=2)
+    assert (result["verdict"], with_verdict(result, "INCOMPLETE")) == ("INCOMPLETE", {"rolled-back-turn"})
+
+
+def test_a_stream_that_is_cut_when_another_request_comes_is_no_outage(serve, waits):
+    under_way = []
+
+    def answer(request):
+        under_way.append(request)
+        time.sleep(0.004)
+        is_interrupted = under_way[-1] is not request
+        under_way.remove(request)
+        reply = completion(code_word(prompt_of(request)) or "none")
+        if request.get("stream") and is_interrupted:
+            cuts.append(request)
+            return Raw(body=streamed(reply).body.partition("\n\n")[0] + "\n\n")
+        return reply
+
+    cuts = []
+    assert check(serve(answer), *only("concurrent"), "--longest-tokens", 256)["verdict"] == "NONE-FOUND"
+    assert (bool(cuts), waits) == (True, [])

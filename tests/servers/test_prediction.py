@@ -1,9 +1,11 @@
 """`audit --server --model`, against mock servers that compute a tiny model in plain transformers."""
 
+import json
 from pathlib import Path
 
 import pytest
 
+from kvsplice.audit.live import read_server_audit
 from tests.audit.conversations import case, chat
 from tests.cli import as_json, invoke, lines, on, refusal, write_lines
 from tests.oracle import Oracle
@@ -111,3 +113,30 @@ def test_a_dry_run_loads_no_weights(audit, tiny, request):
     request.getfixturevalue("no_weights")
     assert as_json(*command, "--dry-run")["cases"] == 2
     assert not Path("run").exists()
+
+
+def test_a_server_that_reuses_whole_blocks_has_its_counts_predicted(serve, tiny, oracle):
+    model = RealModel(oracle)
+
+    def in_blocks(request, held):
+        reply = model(request, held)
+        details = reply["usage"]["prompt_tokens_details"]
+        details["cached_tokens"] -= details["cached_tokens"] % 16
+        return reply
+
+    shared = [("Who wrote my first message? " * times, "No.") for times in (3, 6)]
+    cases = [case(chat(*turns, *KEPT), chat(*turns, "Who are you?"), id=str(len(turns[0]))) for turns in shared]
+    file = write_lines(Path("cases.jsonl"), cases)
+    found = as_json("audit", file, "--server", serve(Slot(in_blocks)).url, *on(tiny("plain"), "run"))["explanation"]
+    assert (found["policy"], found["block_tokens"], found["fits"][0]["exact_counts"]) == ("prefix", 16, 2)
+
+
+def test_a_case_within_the_models_own_rounding_is_compared(audit, oracle):
+    command = audit(RealModel(oracle))
+    invoke(*command)
+    write_lines(PREDICTIONS, [row | {"cold_gap": 0.35} for row in lines(PREDICTIONS)])
+    assert read_server_audit(Path("run")).explanation.compared == 0
+    manifest = json.loads((path := PREDICTIONS.with_name("manifest.json")).read_text())
+    manifest["checks"][0]["measured"]["noise_floor"] = 0.38
+    path.write_text(json.dumps(manifest))
+    assert read_server_audit(Path("run")).explanation.compared == 2

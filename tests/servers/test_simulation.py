@@ -9,23 +9,23 @@ import pytest
 from scipy import stats
 
 from kvsplice.client.verdict import ServerVerdict
-from kvsplice.servers.effects import log_prob_effect, log_prob_p, text_p, wording_p
-from kvsplice.servers.result import FALSE_ALARM_RATE, judge_scenario, level_of, overall_verdict
+from kvsplice.servers.effects import log_prob_effect, log_prob_p, pooled_leaks, shuffle, text_p, wording_p
+from kvsplice.servers.judging import FALSE_ALARM_RATE, judge_series, level_of
 from kvsplice.servers.rows import CheckSettings, Trial
 from kvsplice.servers.scenarios import SCENARIOS
 from kvsplice.servers.words import KINDS, draw_word
 
 SETTINGS = CheckSettings(
-    url="", served_model="", trials=20, passage_tokens=16, max_tokens=1, text_only=False, scenarios=list(SCENARIOS)
+    url="", served_model="", trials=20, passage_tokens=16, max_tokens=1, text_only=False, scenarios=list(SCENARIOS)[:-2]
 )
 LEVEL = level_of(SETTINGS)
 
 
-def simulated(rng, shift=0.0, count=20):
+def simulated(rng, shift=0.0, count=20, paired=False):
     """A sound but awkward server: it drifts, has outliers and ties, guesses words, and cuts its top list."""
     trials = []
     for index in range(count):
-        word, kind = draw_word([trial.word for trial in trials], count)
+        word, kind = draw_word([trial.word for trial in trials], count, paired=paired)
         shared = 0.02 * index + rng.gauss(0, 0.05) + (rng.random() < 0.05)
         scores = {token: round(shared + rng.gauss(-2, 0.1), 2) for token in "abc"}
         top = {"Sure": -0.5 + rng.gauss(0, 0.05) + shift * kind, **dict(sorted(scores.items(), key=lambda s: s[1])[1:])}
@@ -50,8 +50,8 @@ def simulated(rng, shift=0.0, count=20):
 @pytest.mark.parametrize("checks", [10, pytest.param(1000, marks=pytest.mark.slow)])
 def test_a_sound_server_is_called_stale_no_more_often_than_promised(checks):
     rng = random.Random(1)
-    results = [[judge_scenario(name, simulated(rng), SETTINGS) for name in SCENARIOS] for _ in range(checks)]
-    alarms = sum(overall_verdict(scenarios) is ServerVerdict.STALE for scenarios in results)
+    results = [[judge_series(simulated(rng), SETTINGS) for _ in SETTINGS.planned] for _ in range(checks)]
+    alarms = sum(ServerVerdict.STALE in {series.verdict for series in check} for check in results)
     print(f"\n{alarms} false alarms in {checks} checks")
     assert alarms <= stats.binom.ppf(0.99, checks, FALSE_ALARM_RATE)
 
@@ -63,7 +63,7 @@ def test_a_sound_server_is_called_stale_no_more_often_than_promised(checks):
         print(f"p <= {level}: {(in_text <= level).sum()} and {(in_log_probs <= level).sum()} of {len(in_text)}")
         assert (in_text <= level).sum() <= most
         assert least <= (in_log_probs <= level).sum() <= most
-    assert 2 * len(SCENARIOS) * LEVEL == pytest.approx(0.001)
+    assert 2 * len(SETTINGS.planned) * LEVEL == pytest.approx(0.001)
 
 
 def test_the_test_of_wording_is_honest_on_answers_that_drift_and_repeat():
@@ -90,9 +90,9 @@ def test_the_shift_has_scipys_interval_and_its_bound_covers_the_truth():
 def test_p_is_the_share_of_orders_that_fit_as_well():
     rng, kinds = np.random.default_rng(0), np.arange(12) < 6
     assert log_prob_p(kinds[:, None] * 1.0, kinds, rng) == pytest.approx(2 / math.comb(12, 6), rel=0.4)
-    two_leaks = np.diag(np.arange(20) < 2)
-    assert text_p(two_leaks, rng) == pytest.approx(1 / (20 * 19), rel=0.4)
-    assert text_p(np.diag(np.arange(20) < 4), rng) <= LEVEL
+    two_leaks, freely = np.diag(np.arange(20) < 2), shuffle(np.arange(20) < 10, rng)
+    assert text_p(two_leaks, freely) == pytest.approx(1 / (20 * 19), rel=0.4)
+    assert text_p(np.diag(np.arange(20) < 4), freely) <= LEVEL
 
 
 def test_log_probabilities_in_too_few_answers_count_for_nothing():
@@ -109,3 +109,28 @@ def test_half_of_the_words_are_of_each_kind_and_none_repeats_needlessly(count):
         used.append(draw_word(used, count)[0])
     assert sum(word in KINDS[0] for word in used) == count // 2
     assert max(Counter(used).values()) == math.ceil(count / 80)
+
+
+def test_the_tests_of_paired_trials_are_honest():
+    rng, generator = random.Random(5), np.random.default_rng(0)
+    found = {"log-probabilities": [], "wording": [], "pooled text": []}
+    for _ in range(300):
+        several = [simulated(rng, paired=True) for _ in range(2)]
+        found["log-probabilities"].append(log_prob_effect(several[0], 0.1, generator, paired=True).p)
+        found["wording"].append(wording_p([t.answer for t in several[1]], several[1], generator, paired=True))
+        found["pooled text"].append(pooled_leaks(several, generator).p)
+    least, most = stats.binom.interval(0.998, 300, 0.1)
+    for name, values in found.items():
+        # A count has few values, so its test is stricter than its level.
+        assert (0 if name == "pooled text" else least) < (np.array(values) <= 0.1).sum() <= most, name
+
+
+def test_a_paired_shift_has_scipys_interval_and_p_counts_the_flips():
+    trials, rng = simulated(random.Random(6), shift=0.5, paired=True), np.random.default_rng(0)
+    assert [sum(trial.kind for trial in trials[start : start + 2]) for start in range(0, 20, 2)] == [1] * 10
+    shift = log_prob_effect(trials, 0.1, rng, paired=True).shift
+    cities, animals = ([t.log_probs[0][shift.token] for t in trials if t.kind == kind] for kind in (1, 0))
+    expected = stats.ttest_rel(cities, animals).confidence_interval(1 - 0.05 / shift.tokens)
+    assert (shift.lo, shift.hi) == pytest.approx(tuple(expected))
+    kinds = np.array([trial.kind == 1 for trial in trials])
+    assert log_prob_p(kinds[:, None] * 1.0, kinds, rng, paired=True) == pytest.approx(2 / 2**10, rel=0.4)
