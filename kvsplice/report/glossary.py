@@ -164,13 +164,14 @@ POLICIES = {name: str(policy.__doc__) for name, policy in BUILT_IN.items()}
 SERVER_TERMS = {
     "hidden word": "A word that a server is shown, and that is then taken out of the transcript.",
     "scenario": "One way of taking the hidden word out, such as deleting its turn.",
+    "lead": "New trials under the conditions of one that looked suspect, such as a long prompt or a stream.",
     "warm answer": "In a live audit, the answer to an edited transcript from the cache that its history left.",
     "cold answer": "A server's answer with its cache turned off or emptied.",
     "gap": "The largest difference between two answers' log-probabilities of the first token, in nats.",
     "STALE": "The server's answers depend on text that is no longer in the transcript.",
     "NONE-FOUND": "No answer was shown to depend on text that had gone. A small fault could have been missed.",
     "UNTESTED": "The answers could not have shown a stale cache.",
-    "INCOMPLETE": "Trials are missing, so nothing is judged yet.",
+    "INCOMPLETE": "Trials are missing, so nothing is passed yet.",
 }
 
 GLOSSARY = {

@@ -26,6 +26,7 @@ from kvsplice.documents.document import (
     text_table,
 )
 from kvsplice.documents.formats import number
+from kvsplice.servers.conditions import Conditions
 from kvsplice.servers.cost import CheckCost
 from kvsplice.servers.coverage import Covered
 from kvsplice.servers.judging import ScenarioResult
@@ -60,7 +61,7 @@ def check_document(result: ServerCheck) -> Document:
         Finding("finding" if is_finding else "no-finding", [answer, *sentences(_limits(result), "against")]),
         *(_shown(pair, result.series) if pair else ()),
         *headed("Each scenario's tests", _effect_table(result.scenarios)),
-        *(headed("The leads that were tried anew", _effect_table(leads, with_conditions=True)) if leads else ()),
+        *(headed("The leads that were tried anew", _lead_table(leads)) if leads else ()),
         *headed("An example from each scenario", text_table(examples, map(_example_row, result.scenarios))),
         *(_reproduced(pair, result.settings.url) if pair else ()),
         Details("The scenarios", [*headed("What each does", text_table(("scenario", "what happens"), described))]),
@@ -247,18 +248,27 @@ def _by_value(reasons: Mapping[str, str]) -> dict[str, list[str]]:
     return {why: [name for name in reasons if reasons[name] == why] for why in reasons.values()}
 
 
-def _effect_table(series: Sequence[ScenarioResult], *, with_conditions: bool = False) -> TextTable:
+def _effect_table(series: Sequence[ScenarioResult]) -> TextTable:
     second = "p of the shift" if any(own.log_probs for own in series) else "p, by wording"
-    header = ["scenario", "verdict", "names the word", "p of naming", "shift, nats", second, "cached tokens"]
-    rows = [[*_effect_row(own), *([_conditions_cell(own)] if with_conditions else [])] for own in series]
-    stale = (index for index, own in enumerate(series) if own.verdict is ServerVerdict.STALE)
-    return text_table([*header, *(["conditions"] if with_conditions else [])], rows, stale)
+    header = ("scenario", "verdict", "names the word", "p of naming", "shift, nats", second, "cached tokens")
+    return text_table(header, map(_effect_row, series), _stale_rows(series))
+
+
+def _lead_table(leads: Sequence[ScenarioResult]) -> TextTable:
+    rows = ((own.name, own.verdict, _p(min(own.first_p, own.second_p)), _conditions_cell(own)) for own in leads)
+    return text_table(("scenario", "verdict", "lesser p", "conditions"), rows, _stale_rows(leads))
+
+
+def _stale_rows(series: Sequence[ScenarioResult]) -> list[int]:
+    return [index for index, own in enumerate(series) if own.verdict is ServerVerdict.STALE]
 
 
 def _conditions_cell(series: ScenarioResult) -> str:
     if series.name == CHANGED_MODEL:
         return "the command runs in each trial"
-    return "; ".join(series.conditions.in_words()) or "plain" if series.conditions else "drawn"
+    conditions = series.conditions or Conditions()
+    length = [f"the passage has {conditions.passage_tokens:,} tokens"] if conditions.passage_tokens else []
+    return "; ".join([*length, *conditions.in_words()])
 
 
 def _effect_row(scenario: ScenarioResult) -> tuple[str, ...]:

@@ -32,6 +32,7 @@ install() {
 install conda llama-cpp-env 'llama.cpp=9222=cpu*'
 install conda ollama-env 'ollama=0.24.0=cpu*'
 install conda mkl-env mkl
+install pypi mlx-lm-0.26.4 --no-deps mlx-lm==0.26.4 mlx==0.29.3 mlx-cpu==0.29.3
 install pypi mlx-lm-0.31.0 --no-deps mlx-lm==0.31.0 mlx==0.31.1 mlx-cpu==0.31.1
 install pypi mlx-lm-0.31.1 --no-deps mlx-lm==0.31.1 mlx==0.31.1 mlx-cpu==0.31.1
 install pypi mlx-lm-0.31.2 --no-deps mlx-lm==0.31.2 mlx==0.31.1 mlx-cpu==0.31.1

@@ -67,6 +67,8 @@ def mlx_server(log, version, model, pid_file=None):
     """Its model is named `default_model`. With a `pid_file`, it is started again whenever it is killed."""
     # MKL stands in for the reference BLAS that mlx ships, which is far slower.
     environment = {"PYTHONPATH": INSTALLED / f"mlx-lm-{version}", "LD_PRELOAD": INSTALLED / "mkl-env/lib/libmkl_rt.so"}
+    if version == "0.26.4":
+        environment["PYTHONPATH"] = f"{environment['PYTHONPATH']}:{INSTALLED / 'transformers-4.57.6'}"
     command = [sys.executable, "-m", "mlx_lm", "server", "--model", model, *_address(port := _free_port())]
     if pid_file:
         command = ["sh", "-c", 'while :; do "$@" & echo $! >"$0"; wait; done', pid_file, *command]

@@ -42,7 +42,15 @@ def check(url, folder, *flags, only=(), has_a_cache=True):
 def test_llama_cpp_is_stale_only_where_it_moves_tokens(tmp_path, reuses, whole):
     with llama_server(tmp_path / "server.log", *(("--cache-reuse", 16) if reuses else ())) as url:
         stale, result = check(
-            url, tmp_path, "--passage-tokens", 32, "--longest-tokens", 96, only=() if whole else ["deleted-turn"]
+            url,
+            tmp_path,
+            "--passage-tokens",
+            32,
+            "--longest-tokens",
+            96,
+            "--max-tokens",
+            2,
+            only=() if whole else ["deleted-turn"],
         )
     assert "deleted-turn" in stale if reuses else not stale
     # Its rule stops at the first new token, and in these one comes before all that could be moved.
@@ -51,7 +59,7 @@ def test_llama_cpp_is_stale_only_where_it_moves_tokens(tmp_path, reuses, whole):
 
 
 @both_ways
-@pytest.mark.parametrize("version", ["0.31.1", "0.31.2"])
+@pytest.mark.parametrize("version", ["0.31.1", slow("0.31.2")])
 def test_mlx_lm_kept_the_tokens_where_prompts_part(tmp_path, version, whole):
     with mlx_server(tmp_path / "server.log", version, models.smollm2(tmp_path / "model", thinking=True)) as url:
         flags = ("--served-model", "default_model", *SHORT)
@@ -68,7 +76,7 @@ def test_mlx_lm_once_mixed_up_concurrent_prompts(tmp_path, version):
 
 
 @both_ways
-@pytest.mark.parametrize("version", ["4.57.6", "5.27.1"])
+@pytest.mark.parametrize("version", ["4.57.6", slow("5.27.1")])
 def test_transformers_serve_kept_its_own_reply(tmp_path, version, whole):
     # It gives only text, and the smallest model does not name the word in every scenario even while it is visible.
     model = models.LARGER if whole else SMOL
@@ -81,7 +89,7 @@ def test_transformers_serve_kept_its_own_reply(tmp_path, version, whole):
 @both_ways
 def test_ollama_gets_only_prompts_that_it_does_not_cut(tmp_path, whole):
     with ollama_server(tmp_path / "server.log", context=256) as url:
-        stale, result = check(url, tmp_path, only=() if whole else ["rolled-back-turn"])
+        stale, result = check(url, tmp_path, "--max-tokens", 2, only=() if whole else ["rolled-back-turn"])
     assert stale <= {"overflow"}
     assert result["settings"]["fit"]["passage_tokens"] < 256
     assert not whole or "overflow" not in result["not_run"]
