@@ -6,6 +6,7 @@ from pathlib import Path as _Path
 if not (_Path(__file__).parent / "interventions").is_dir():
     __path__.append(str(_Path(__file__).parents[1]))
 
+from kvsplice.api.cells import BedItem
 from kvsplice.api.effect_maps import plot_effect_map
 from kvsplice.api.model import Model, load
 from kvsplice.api.questions import Answer
@@ -18,6 +19,7 @@ from kvsplice.provenance import VERSION
 __version__ = VERSION
 __all__ = [
     "Answer",
+    "BedItem",
     "KvspliceError",
     "Model",
     "Policy",
