@@ -16,7 +16,7 @@ from kvsplice.prereg.document import EntryError
 from kvsplice.prereg.entry import Entry
 from pydantic import Field, model_validator
 
-MAX_CELLS = 16
+MAX_CELLS, MAX_PROBES, MAX_CONTRASTS = 16, 50, 200
 _UNITS = {"log_odds": "nats", "probability": "probability"}
 
 
@@ -24,8 +24,8 @@ class CustomEntry(Entry):
     stated: None = None
     cells: dict[Name, CellSpec] = Field({}, max_length=MAX_CELLS)
     python_cells: dict[Name, PythonCellSpec] = Field({}, max_length=MAX_CELLS)
-    probes: dict[Name, ProbeSpec] = Field(min_length=1, max_length=50)
-    contrasts: dict[Name, ContrastSpec] = Field(min_length=1, max_length=200)
+    probes: dict[Name, ProbeSpec] = Field(min_length=1, max_length=MAX_PROBES)
+    contrasts: dict[Name, ContrastSpec] = Field(min_length=1, max_length=MAX_CONTRASTS)
 
     @property
     def all_cells(self) -> dict[str, CellSpec | PythonCellSpec]:

@@ -1,6 +1,6 @@
-"""Writes the tables of the README, the manual and results/ from the stored runs and the glossary.
+"""Writes the tables of the README, the manual and results/ from the stored runs, the glossary and the code.
 
-A comment such as `<!-- generated: claims -->` stands before each, and names a function here and its arguments.
+A comment such as `<!-- generated: claims -->` stands before each, and names its function, here or in reference.py.
 With `--check`, nothing is written, and the exit code says whether any page is out of date.
 """
 
@@ -19,6 +19,7 @@ from kvsplice.stats.estimate import Estimate
 from kvsplice.stats.ratios import share
 
 import kvsplice
+from docs import reference
 from kvsplice.audit.document import detail_table, harm_table
 from kvsplice.audit.live.document import comparison_table, findings
 from kvsplice.audit.live.result import read_server_audit
@@ -198,7 +199,8 @@ def glossary() -> str:
 def main(*, check: bool) -> None:
     def generated(match: re.Match[str]) -> str:
         name, *arguments = match[2].split()
-        return f"{match[1]}\n{globals()[name](*arguments)}\n{match[3]}"
+        write = globals().get(name) or getattr(reference, name)
+        return f"{match[1]}\n{write(*arguments)}\n{match[3]}"
 
     for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *RESULTS.glob("*.md")]):
         text = page.read_text(encoding="utf-8")

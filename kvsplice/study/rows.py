@@ -12,6 +12,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from kvsplice.beds.catalogue import BEDS
 from kvsplice.beds.core.bed import ProbedCell
 from kvsplice.beds.core.classify import PoolIndex
 from kvsplice.beds.core.measurement import Key, Measurement
@@ -99,13 +100,20 @@ class Run(ModelFolder):
 
 
 def labelled_runs(folders: Iterable[Path]) -> dict[str, Run]:
-    """By model, and by folder too where a model has several runs. A folder that is named twice is read once."""
+    """By model. Of a model's several runs, all are named by folder too, but the only one with built-in beds.
+
+    A folder that is named twice is read once.
+    """
     runs = [Run.read(folder) for folder in {folder.resolve(): folder for folder in folders}.values()]
     models = [Path(run.manifest.model).name for run in runs]
-    return {
-        model if models.count(model) == 1 else f"{model} ({index}: {run.path.resolve().name})": run
-        for index, (model, run) in enumerate(zip(models, runs, strict=True), 1)
-    }
+    with_beds = [
+        model if BEDS.keys() & run.manifest.beds.keys() else "" for model, run in zip(models, runs, strict=True)
+    ]
+    labelled = {}
+    for index, (model, own, run) in enumerate(zip(models, with_beds, runs, strict=True), 1):
+        is_plain = models.count(model) == 1 or (own and with_beds.count(own) == 1)
+        labelled[model if is_plain else f"{model} ({index}: {run.path.resolve().name})"] = run
+    return labelled
 
 
 def _item_as_stored(item: Item) -> dict[str, Any]:

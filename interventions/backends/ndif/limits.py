@@ -9,7 +9,7 @@ from kvsplice.interventions.models.architecture import Architecture
 
 # By default a deployment may use this much beside its weights.
 _HEADROOM_SHARE, _HEADROOM_BYTES = 0.15, 500 * 2**20
-_RETURNED_BYTES = 256 * 2**20
+RETURNED_BYTES = 256 * 2**20
 _JOB_TOKENS, _FEWEST_JOB_TOKENS = 6000, 1000
 # Well below a GPU's rate, because the sandbox copies the cache and the logits of every pass.
 _TOKENS_PER_SECOND = 20
@@ -47,6 +47,6 @@ def remote_limits(architecture: Architecture, dtype: str, timeout: float | None 
         causal_factor=1,
         job_tokens=max(_FEWEST_JOB_TOKENS, tokens),
         least_memory=memory // 2,
-        returned=_RETURNED_BYTES,
+        returned=RETURNED_BYTES,
         timed=True,
     )
