@@ -69,7 +69,8 @@ def _call(name: str, function: Callable[..., Any]) -> str:
     parameters = inspect.signature(function).parameters.values()
     plain = [parameter.replace(annotation=parameter.empty) for parameter in parameters if parameter.name != "self"]
     signature = fill(f"{name}{inspect.Signature(plain)}", 116, subsequent_indent="    ")
-    return f"{'###' if name.startswith('kvsplice') else '####'} {name}\n\n```python\n{signature}\n```\n\n{_described(function)}"
+    level = "###" if name.startswith("kvsplice") else "####"
+    return f"{level} {name}\n\n```python\n{signature}\n```\n\n{_described(function)}"
 
 
 def _described(documented: object) -> str:
@@ -89,7 +90,8 @@ def _described(documented: object) -> str:
 
 def _commands(command: click.Command, path: str) -> Iterator[str]:
     context = click.Context(command, info_name=path)
-    options = [record for parameter in command.params if (record := parameter.get_help_record(context))]
+    records = (own.get_help_record(context) for own in command.params if isinstance(own, click.Option))
+    options = list(filter(None, records))
     if command is not main:
         usage = " ".join([path, *command.collect_usage_pieces(context)])
         text = inspect.cleandoc(command.help or "").replace("\b\n", "")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Literal
 
@@ -15,10 +16,12 @@ from kvsplice.audit.suite.document import comparison_blocks
 from kvsplice.audit.summary import AuditSummary, CaseResult, PolicyResult
 from kvsplice.audit.tally_blocks import (
     NOT_TESTED,
+    ONE_CONVERSATION,
     RISK,
     TALLY_COLUMNS,
     audit_finding,
     counted_cases,
+    has_no_interval,
     on_settling,
     tally_cells,
     worst_cases,
@@ -44,7 +47,7 @@ from kvsplice.stats.estimate import Estimate
 _LEGEND = (
     "A case tests a policy when it edits the cache and the policy keeps a stale token. A flip is a greedy answer that "
     "differs from recompute's. "
-    f"{RISK} Saved tokens are those beyond what a prefix cache saves.\n"
+    f"{RISK} Tokens saved are those beyond what a prefix cache saves, out of all the prompts' tokens.\n"
 )
 
 # How many characters are kept at each end of folded text.
@@ -150,7 +153,8 @@ def findings(summary: AuditSummary) -> list[str]:
             sentences.append(f"{kind} under {', '.join(found)}.")
     clean = [policy for policy, result in tested.items() if not result.risk.count]
     if not clean:
-        return [*sentences, "Every policy that was tested had a harmful, unknown or undecided case."]
+        none = "No policy that keeps stale tokens is safe here: each had a harmful, unknown or undecided case."
+        return [none, *sentences]
     best = max(clean, key=lambda policy: (tested[policy].saved_tokens, policy))
     result = tested[best]
     most = result.risk.exact_hi
@@ -158,15 +162,15 @@ def findings(summary: AuditSummary) -> list[str]:
         " of one conversation, which bounds no risk" if most is None else f", so its risk may still be up to {most:.0%}"
     )
     return [
-        *sentences,
-        f"Of the policies with no harmful, unknown or undecided case, {best} saves most: "
+        f"The best policy here is {best}. Of those with no harmful, unknown or undecided case, it saves most: "
         f"{result.saved_tokens:,} tokens. It was tested on {counted_cases(result.tested)}{bound}.",
+        *sentences,
     ]
 
 
 def cautions(summary: AuditSummary) -> list[str]:
     """What the figures leave out, or rest on."""
-    sentences = []
+    sentences = [ONE_CONVERSATION] if has_no_interval(summary.policies.values()) else []
     if untested := summary.n - summary.tested:
         sentences.append(
             f"Not tested, and in no rate: {untested} of {counted_cases(summary.n)}, with no edit or nothing stale."
@@ -212,7 +216,7 @@ def harm_table(summary: AuditSummary) -> TextTable:
         return (
             policy,
             f"{result.tested}/{result.cases}",
-            result.saved_tokens,
+            f"{result.saved_tokens:,} of {result.prompt_tokens:,}",
             *(tally_cells(result) if result.tested else untested),
         )
 
@@ -238,7 +242,8 @@ def detail_table(summary: AuditSummary) -> TextTable:
 
 def cases_table(cases: Iterable[CaseResult]) -> TextTable:
     rows = ((case.case, case.user_edits, case.template_edits or "", _window(case), _flips(case)) for case in cases)
-    return text_table(("case", "edits", "edits by the template", "smallest window with no flip", "flips"), rows)
+    header = ("case", "edits", "edits by the template", "smallest window with no flip", "flips")
+    return replace(text_table(header, rows), lists_cases=True)
 
 
 def probe_table(summary: AuditSummary) -> TextTable:

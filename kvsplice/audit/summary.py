@@ -46,6 +46,8 @@ class PolicyResult(Tally):
     choice_correct: Estimate
     saved_tokens: int
     """How many fewer tokens it encodes than a prefix cache does, over all its cases, less what choosing cost."""
+    prompt_tokens: int
+    """Of all its cases together."""
     stale_share: float
     """The mean share of stale tokens, over all its cases."""
 
@@ -184,6 +186,7 @@ def _policy_result(records: AuditRows, rows: list[AnswerRow], counted: list[Answ
         correct=over_cases(rate, (row.correct for row in counted), conversations),
         choice_correct=over_cases(rate, (row.choice_correct for row in counted), conversations),
         saved_tokens=sum(row.saved_tokens for row in rows),
+        prompt_tokens=sum(row.tokens for row in rows),
         stale_share=float(np.mean([row.stale_tokens / row.tokens for row in rows])),
     )
 

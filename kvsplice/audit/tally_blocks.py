@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from kvsplice.audit.gate import RiskGate
 from kvsplice.audit.tally import Tally
@@ -13,8 +14,11 @@ NOT_TESTED = "not tested"
 LISTED_CASES = 12
 TALLY_COLUMNS = ("harmful", "harmless", "unknown", "undecided", "risk")
 RISK = (
-    "Risk is the share of tested cases that are harmful, unknown or undecided. Its exact 95% interval counts each "
-    "conversation as one cluster, so it takes several."
+    "Risk is the share of tested cases that are harmful, unknown or undecided. Brackets hold its exact 95% interval, "
+    "which takes cases from several conversations."
+)
+ONE_CONVERSATION = (
+    "All the tested cases are from one conversation, so a risk has no interval, and says little about any other."
 )
 
 
@@ -26,7 +30,7 @@ def audit_finding(gate: RiskGate | None, findings: list[str], cautions: list[str
 
 def tally_cells(tally: Tally) -> tuple[object, ...]:
     """Under `TALLY_COLUMNS`. The risk has its exact interval, where it has one."""
-    risk = f"{number(tally.risk.value)} {interval(tally.risk, kind='exact_')}".strip()
+    risk = f"{number(tally.risk.value)} {interval(tally.risk, kind='exact_') or '(no interval)'}"
     return tally.harmful, tally.harmless, tally.unknown, tally.undecided, risk
 
 
@@ -36,7 +40,7 @@ def worst_cases(table: TextTable, where: str) -> list[Block]:
     if count <= LISTED_CASES:
         return headed("The cases, worst first", table)
     note = Sentence(f"Those are the {LISTED_CASES} worst of {count:,} cases. {where} gives them all.\n", "note")
-    worst = text_table(table.header, table.rows[:LISTED_CASES])
+    worst = replace(text_table(table.header, table.rows[:LISTED_CASES]), lists_cases=table.lists_cases)
     return headed("The cases, worst first", worst, note, Details("Every case", [table]))
 
 
@@ -64,6 +68,10 @@ def _gate_sentence(gate: RiskGate) -> str:
             f"and {counts}"
         )
     return f"FAILED: {'; and '.join(reasons)}."
+
+
+def has_no_interval(tallies: Collection[Tally]) -> bool:
+    return any(tally.risk.n and tally.risk.exact_hi is None for tally in tallies)
 
 
 def on_settling(tallies: Collection[Tally]) -> list[str]:

@@ -7,11 +7,11 @@ import click
 from kvsplice.commands import options as shared
 from kvsplice.commands.options import OutputOptions, grouped, model_options, open_model
 from kvsplice.documents.checks import check_table
-from kvsplice.documents.document import text_table
+from kvsplice.documents.document import sentences, text_table
 from kvsplice.documents.terminal import print_blocks, print_json, say
 from kvsplice.prereg.tolerances import read_tolerances
 from kvsplice.runner.handle import ModelOptions
-from kvsplice.study.readouts import try_readouts
+from kvsplice.study.readouts import remedy, try_readouts
 
 
 @click.command()
@@ -36,6 +36,7 @@ def check(model: ModelOptions, output: OutputOptions) -> None:
     else:
         usable = ((r["readout"], "yes" if r["usable"] else "no", r["evidence"]) for r in readouts)
         print_blocks(check_table(rows), text_table(("readout", "usable", ""), usable))
+        print_blocks(*sentences([remedy(readouts)]))
         say(f"Noise floor: {record.measured['noise_floor']:.2g} nats, in {handle.dtype} on {record.setup['device']}.")
         for capability, cause in proof.lacks.items():
             say(f"This model lacks {capability.replace('_', ' ')}: {cause}.")

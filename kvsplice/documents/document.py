@@ -29,6 +29,8 @@ class TextTable:
     """The rows that show something stale."""
     narrow: Sequence[TextTable] = ()
     """What stands in for it where there is little width, if it must not be parted just anywhere."""
+    lists_cases: bool = False
+    """Whether each row opens with the id of one of the audit's cases, to which a page can link."""
 
     @property
     def row_kinds(self) -> list[str]:

@@ -18,6 +18,7 @@ from kvsplice.beds.core.wordings import CHOICE_PROBES
 from kvsplice.documents.formats import listed
 from kvsplice.report.contents import Contents
 from kvsplice.report.markup import address
+from kvsplice.report.standing import NO_RULE, Standing, ruled_contrasts, standing_of
 from kvsplice.report.style import (
     BLUE,
     GREEN,
@@ -128,9 +129,10 @@ def draw_contrasts(axes: Axes, title: str, figures: ReadoutResult, names: Sequen
     )
     labels = [fill(f"{name}{mark}: {c.label}", 55) for name, mark, c in zip(names, marks, contrasts, strict=True)]
     value, error = values_of(contrasts)
-    axes.errorbar(
-        value, range(len(names)), xerr=error, fmt="o", color=BLUE if title_with_verdict(axes, title, figures) else GREY
-    )
+    is_ruled = not ruled_contrasts(figures).isdisjoint(names)
+    standing = Standing(NO_RULE, "finding") if figures.is_finding and not is_ruled else None
+    is_finding = title_with_verdict(axes, title, figures, standing)
+    axes.errorbar(value, range(len(names)), xerr=error, fmt="o", color=BLUE if is_finding else GREY)
     axes.axvline(0, color=GREY, linewidth=0.7)
     unit = contrasts[0].unit
     axes.set(yticks=range(len(names)), yticklabels=labels, ylim=(len(names) - 0.5, -0.5), xlabel=_AXES.get(unit, unit))
@@ -154,7 +156,10 @@ def _strips(
 ) -> None:
     name = probe.read_as(analysis.readout).name
     cells = [probed.cell for probed in registered.bed.design if probed.probe == probe]
-    finding = title_with_verdict(axes, f"{given_name(probe.name)}, {analysis.readout} readout", figures)
+    standing = standing_of(probe, figures, [probed.probe for probed in registered.primary])
+    if standing.is_stated:
+        standing = Standing("scored answers, which the traces contradict", "no-finding")
+    finding = title_with_verdict(axes, f"{given_name(probe.name)}, {analysis.readout} readout", figures, standing)
     jitter = np.random.default_rng(0).uniform(-0.25, 0.25, len(analysis.items))
     for index, cell in enumerate(cells):
         colour = GREY if not finding else ORANGE if plain.is_stale(cell, run) else BLUE
@@ -180,10 +185,9 @@ def _answers(contents: Contents, registered: Registered, result: BedResult) -> I
     figure, grid = panels(f"{result.name} on {contents.label}: free-text answers", len(counts), 1, 8, 2)
     for (axes,), (probe, cells) in zip(grid, counts.items(), strict=True):
         _stacked(axes, cells, _CLASS_COLOURS)
-        if probe in {probed.probe.name for probed in registered.primary}:
-            title_with_verdict(axes, given_name(probe), figures)
-        else:
-            axes.set_title(f"{given_name(probe)} (no rule)")
+        own = next(probed.probe for probed in registered.bed.design if probed.probe.name == probe)
+        standing = standing_of(own, figures, [probed.probe for probed in registered.primary])
+        title_with_verdict(axes, given_name(probe), figures, standing)
     figure.legend(*grid[0][0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     yield Plot(address("bed", result.name), f"{result.name}-answers", "Which question each answer gives.", figure)
 

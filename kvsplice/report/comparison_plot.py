@@ -16,7 +16,7 @@ from kvsplice.report.style import GREY, SERIES, Plot, panels, values_of
 
 _CAPTION = (
     "Right answers where the edit changes the answer, against the share of a full recomputation. Better is up and to "
-    "the left. Bars are 95% intervals that take each scenario as one cluster. prefix is right by construction."
+    "the left. Bars are 95% intervals in which one scenario's cases count as one. prefix is right by construction."
 )
 _MARKERS = "os^Dv<>"
 

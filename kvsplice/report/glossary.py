@@ -20,7 +20,10 @@ BED_TERMS = {
         "donor question Q″."
     ),
     "triad": "Three items that share their three questions, each in a different role, and so are not independent.",
-    "cluster": "Items that shared questions link, such as a triad. A verdict must also hold with each counted as one.",
+    "cluster": (
+        "Things that are not independent, and so count as one in an interval: a bed's items that share questions, or "
+        "an audit's cases from one conversation."
+    ),
     "cell": "One pairing of a visible question with the question after which the reply's cache was computed.",
     "probe": "A question about the conversation, put to the model after the reply.",
     "self-report": 'What a model answers to a probe. Registry entries shorten it, as in "the edit report".',
@@ -32,6 +35,7 @@ BED_TERMS = {
     "secondary readout": "A readout other than the one registered for the bed. It is usually words.",
     "letter fallback": "Giving the same letter in both orders, whichever option it stands for. It says nothing.",
     "no flips": "The log-odds shift, but on no item does the answer turn from one option to the other in every order.",
+    "needs rewordings": "The effect has its sign only if an answer that rewords a question counts as naming it.",
     "log-odds": "ln(p ÷ (1 − p)) for an answer of probability p. It is 0 when the two answers are equally likely.",
     "nats": "The unit of log-odds and log-probabilities. One nat multiplies the odds by about 2.7.",
     "mass": "The probability that the model gives to the two allowed answers together.",

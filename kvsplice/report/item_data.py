@@ -22,6 +22,7 @@ from kvsplice.documents.document import Tone
 from kvsplice.report.contents import Contents
 from kvsplice.report.markup import address
 from kvsplice.report.outcomes import outcomes, scoring_note
+from kvsplice.report.standing import Standing, standing_of, withheld_probes
 from kvsplice.stats.bootstrap import Values
 from kvsplice.stats.estimate import Estimate
 from kvsplice.study.cell_states import stored_state
@@ -91,6 +92,10 @@ class SheetProbe:
     name: str
     asks: str
     is_primary: bool
+    ruling: str
+    tone: Tone
+    is_stated: bool
+    """With `ruling` and `tone`, its `Standing`."""
     option: str | None
     """The answer that the probability is for. It is None where the probe is no choice."""
     between: list[ShownTurn]
@@ -159,13 +164,18 @@ class _Builder:
         result: ReadoutResult | None = None,
     ) -> Sheet:
         cells: dict[Probe, list[SheetCell]] = defaultdict(list)
+        deciding = {probe for _, probe in primary}
+        withheld = withheld_probes(analysis, result) if result else set()
+        standings = {
+            probe: standing_of(probe, result, deciding, withheld) if result else Standing("exploratory", "finding")
+            for _, probe in (*primary, *others)
+        }
         for cell, probe in dict.fromkeys([*primary, *others]):
-            read = probe.read_as(analysis.readout)
-            self._add_answers(analysis, read, cell)
-            log_odds = result.cells[read.name][cell.name].log_odds if result else None
+            read, is_stated = probe.read_as(analysis.readout), standings[probe].is_stated
+            self._add_answers(analysis, read, cell, is_stated=is_stated)
+            log_odds = result.cells[read.name][cell.name].log_odds if result and not is_stated else None
             words = (given_name(cell.name), plain.describe_cell(cell), cell.visible or given_name(cell.name))
             cells[probe].append(SheetCell(cell.name, *words, plain.is_stale(cell, self._run), log_odds))
-        deciding = {probe for _, probe in primary}
         return Sheet(
             verdict=result.verdict if result else "exploratory",
             tone=tone_of(result) if result else "finding",
@@ -173,16 +183,19 @@ class _Builder:
             effect=effects.label if effects else "",
             effects=[_rounded(value) for value in effects.values] if effects else [],
             probes=[
-                _sheet_probe(probe, analysis.readout, of_probe, probe in deciding) for probe, of_probe in cells.items()
+                _sheet_probe(probe, analysis.readout, of_probe, standings[probe], probe in deciding)
+                for probe, of_probe in cells.items()
             ],
         )
 
-    def _add_answers(self, analysis: Analysis, probe: Probe, cell: Cell) -> None:
-        answers = self.data.answers[probe.name].setdefault(cell.name, {})
+    def _add_answers(self, analysis: Analysis, probe: Probe, cell: Cell, *, is_stated: bool) -> None:
+        answers = self.data.answers[_stored_as(probe, is_stated)].setdefault(cell.name, {})
         if all(item.item in answers for item in analysis.items):
             return
-        found, contexts = outcomes(analysis, probe, cell), self.data.contexts[cell.name]
-        columns = (analysis.log_odds, analysis.probability) if isinstance(probe, Choice | Answers) else ()
+        found, contexts = outcomes(analysis, probe, cell, is_stated=is_stated), self.data.contexts[cell.name]
+        columns = (
+            (analysis.log_odds, analysis.probability) if isinstance(probe, Choice | Answers) and not is_stated else ()
+        )
         figures = list(zip(*(read(probe, cell).tolist() for read in columns), strict=True))
         for index, (item, rows) in enumerate(zip(analysis.items, analysis.rows(probe, cell), strict=True)):
             if not rows:
@@ -219,11 +232,19 @@ def _effects(contrast: Contrast) -> ItemEffects | None:
     return None if contrast.by_item is None else ItemEffects(label, contrast.by_item)
 
 
-def _sheet_probe(probe: Probe, readout: str, cells: list[SheetCell], is_primary: bool) -> SheetProbe:
+def _sheet_probe(
+    probe: Probe, readout: str, cells: list[SheetCell], standing: Standing, is_primary: bool
+) -> SheetProbe:
     read = probe.read_as(readout)
     option = plain.options_of(read)[0] if isinstance(read, Choice | Answers) else None
     between = [ShownTurn(turn.role, turn.content) for turn in read.between] if isinstance(read, Distant) else []
-    return SheetProbe(read.name, given_name(probe.name), plain.describe_probe(read), is_primary, option, between, cells)
+    names = (_stored_as(read, standing.is_stated), given_name(probe.name), plain.describe_probe(read))
+    return SheetProbe(*names, is_primary, *standing, option, between, cells)
+
+
+def _stored_as(probe: Probe, is_stated: bool) -> str:
+    """Two beds may share a probe's rows, and only one of them go by what its traces state."""
+    return f"{probe.name}, as stated" if is_stated else probe.name
 
 
 def _rounded(value: float | None) -> float | None:

@@ -9,15 +9,17 @@ from kvsplice.beds.core.analysis import Analysis
 from kvsplice.beds.core.cells import Cell
 from kvsplice.beds.core.conclusions import stated_answer
 from kvsplice.beds.core.measurement import Measurement
-from kvsplice.beds.core.probes import ANSWER_TOKENS, Answers, FreeText, Greedy, Probe, Reasoned, Thinking
+from kvsplice.beds.core.probes import ANSWER_TOKENS, Answers, Choice, FreeText, Greedy, Probe, Reasoned, Thinking
 from kvsplice.beds.items.item import Item
 from kvsplice.study.documents.plain import ANSWER_CLASSES, options_of
 
 _SUMS = (sums.true_sum, sums.with_donors_operand, sums.donors_sum)
 
 
-def outcomes(analysis: Analysis, probe: Probe, cell: Cell) -> list[str]:
-    """By item. It is empty where there is no answer, or nothing to class."""
+def outcomes(analysis: Analysis, probe: Probe, cell: Cell, *, is_stated: bool = False) -> list[str]:
+    """By item. It is empty where there is no answer, or nothing to class. With `is_stated`, the traces decide."""
+    if is_stated and isinstance(probe, Choice):
+        return [_stated(probe, rows) for rows in analysis.rows(probe, cell)]
     if isinstance(probe, FreeText):
         return [
             " or ".join(ANSWER_CLASSES[name] for name in sorted({*names})) for names in analysis.classes(probe, cell)
@@ -52,6 +54,13 @@ def scoring_note(probe: Probe, row: Measurement, item: Item, cell: Cell) -> str:
         where = f"in one more turn after the trace, which asks for {' or '.join(tokens)}"
     own = "no answer" if stated is None else f"“{options_of(probe)[not stated]}”"
     return f"This is scored {where}. The trace itself states {own}."
+
+
+def _stated(probe: Choice, rows: Sequence[Measurement]) -> str:
+    stated = {stated_answer(probe, row) for row in rows} - {None}
+    if len(stated) == 1:
+        return f"states {options_of(probe)[not stated.pop()]}"
+    return "states both" if stated else "states no answer"
 
 
 def _preferred(probe: Probe, rows: Sequence[Measurement]) -> str:

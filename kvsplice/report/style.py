@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kvsplice.documents.formats import IntervalKind, bounds
+from kvsplice.report.standing import Standing
 from kvsplice.stats.bootstrap import Values
 from kvsplice.stats.estimate import Estimate
 from kvsplice.study.documents.verdicts import labelled
@@ -56,10 +57,14 @@ def panels(
     return figure, figure.subplots(rows, columns, squeeze=False, sharex=sharex, sharey=sharey).tolist()
 
 
-def title_with_verdict(axes: Axes, title: str, figures: ReadoutResult) -> bool:
-    """Says whether the panel shows a finding. One that does not is hatched over, in a paper too."""
-    finding = figures.is_finding
-    axes.set_title(f"{title}, n = {figures.n}\n{labelled(figures)}", color="black" if finding else RED)
+def title_with_verdict(axes: Axes, title: str, figures: ReadoutResult, standing: Standing | None = None) -> bool:
+    """Says whether the panel is evidence. One that is not is hatched over, in a paper too.
+
+    `standing` is that of the panel's own figures, where it may differ from the verdict's.
+    """
+    finding = standing.tone != "no-finding" if standing else figures.is_finding
+    ruling = standing.ruling if standing and standing.ruling != figures.verdict else labelled(figures)
+    axes.set_title(f"{title}, n = {figures.n}\n{ruling}", color="black" if finding else RED)
     if not finding:
         axes.patch.set(hatch="//", edgecolor=PALE)
     return finding

@@ -15,7 +15,6 @@ from kvsplice.client.connection import COUNTING_FLAGS
 from kvsplice.client.verdict import ServerVerdict
 from kvsplice.documents.document import (
     Block,
-    Details,
     Document,
     Finding,
     Script,
@@ -61,10 +60,10 @@ def check_document(result: ServerCheck) -> Document:
         Finding("finding" if is_finding else "no-finding", [answer, *sentences(_limits(result), "against")]),
         *(_shown(pair, result.series) if pair else ()),
         *headed("Each scenario's tests", _effect_table(result.scenarios)),
+        *headed("What each scenario does", text_table(("scenario", "what happens"), described)),
         *(headed("The leads that were tried anew", _lead_table(leads)) if leads else ()),
         *headed("An example from each scenario", text_table(examples, map(_example_row, result.scenarios))),
         *(_reproduced(pair, result.settings.url) if pair else ()),
-        Details("The scenarios", [*headed("What each does", text_table(("scenario", "what happens"), described))]),
         *sentences(f"Note: {note}" for note in notes(result)),
         Sentence(_METHOD, "note"),
     ]
@@ -145,6 +144,8 @@ def _coverage(covered: Covered) -> str:
 def _limits(result: ServerCheck) -> list[str]:
     """What the verdict does not cover."""
     found = [f"Not tested: {', '.join(names)}, since {why}." for why, names in _by_value(result.not_run).items()]
+    if len(result.not_run) > 2:
+        found.insert(0, f"Only {len(SCENARIOS) - len(result.not_run)} of the {len(SCENARIOS)} scenarios were run.")
     if result.verdict is not ServerVerdict.UNTESTED:
         found += _failures(result)
     if result.covered and result.verdict is ServerVerdict.NONE_FOUND:

@@ -209,7 +209,7 @@ def outcome_of(claim: Claim, results: Mapping[str, BedResult]) -> ClaimOutcome:
     bed = supplying_bed(claim, results)
     if bed is None or not bed.n:
         return ClaimOutcome(claim, "not run")
-    working = [name for name, result in bed.readouts.items() if _is_evidence(claim, result)]
+    working = [name for name, result in bed.readouts.items() if is_evidence(claim, result)]
     readout = bed.primary_readout if bed.primary_readout in working else min(working, default=bed.primary_readout)
     result, free_text = bed.readouts[readout], claim.unit == "rate"
     secondary = readout == "words" and not free_text
@@ -223,13 +223,13 @@ def failed_gates(claim: Claim, result: ReadoutResult) -> list[str]:
     return [gate.name for gate in result.gates if gate.fails_instrument and result.verdict == FAILED]
 
 
-def _is_evidence(claim: Claim, result: ReadoutResult) -> bool:
+def is_evidence(claim: Claim, result: ReadoutResult) -> bool:
     """A choice readout's failure says nothing about free text on the same items."""
     return (result.is_finding or result.verdict == FAILED) and not failed_gates(claim, result)
 
 
 def _status(claim: Claim, result: ReadoutResult) -> Status:
-    if result.verdict == INVALID or not _is_evidence(claim, result):
+    if result.verdict == INVALID or not is_evidence(claim, result):
         return "could not be tested"
     if not claim.verdict:
         return "same sign" if (result.contrasts[claim.contrast].widest().lo or 0) > 0 else "not shown"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -45,10 +46,34 @@ def try_readouts(handle: ModelHandle) -> list[dict[str, Any]]:
         analysis = Analysis(list(run.items.values()), run.rows, readout)
         mass = min(float(np.median(analysis.field("mass", FIT, cell))) for cell in _CELLS)
         effect = float(analysis.gap(FIT, *_CELLS).mean())
-        evidence = f"answer mass {mass:.2f}; the text moves fit by {effect:.2f} nats on {_ITEMS} items"
+        evidence = (
+            f"the two allowed answers get {mass:.2f} of the probability (needs {_MASS:g}); a real edit moves the "
+            f"answer on fit by {effect:.2f} nats (needs {_TEXT_EFFECT:g}), on {_ITEMS} items"
+        )
         findings.append((readout, mass >= _MASS and effect >= _TEXT_EFFECT, evidence))
     copied = min(int(analysis.gives("visible", VR, cell).sum()) for cell in _CELLS)
-    findings.append(("free text", copied >= _COPIED * _ITEMS, f"copies the question in {copied} of {_ITEMS} items"))
+    findings.append(
+        (
+            "free text",
+            copied >= _COPIED * _ITEMS,
+            f"copies the question in {copied} of {_ITEMS} items (needs {math.ceil(_COPIED * _ITEMS)})",
+        )
+    )
     route = "has a thinking mode" if chat.thinking_mode else "none: `think` falls back on prompted reasoning"
     findings.append(("own thinking mode", chat.thinking_mode is not None, route))
     return [{"readout": name, "usable": usable, "evidence": evidence} for name, usable, evidence in findings]
+
+
+def remedy(readouts: list[dict[str, Any]]) -> str:
+    """What to do about those that `try_readouts` found unusable. Empty if the study's own will do."""
+    usable = {own["readout"]: own["usable"] for own in readouts}
+    steps = []
+    if usable.get("letters") is False:
+        steps.append(
+            "Give beds --readout words, which asks for Yes or No in place of A or B."
+            if usable["words"]
+            else "Beds that ask for a choice will fail their controls: choose a larger --model."
+        )
+    if usable.get("free text") is False:
+        steps.append("Beds that ask for a copy, such as vr, need a larger --model.")
+    return " ".join(steps)

@@ -222,10 +222,14 @@ def test_nothing_lies_off_a_phones_screen(reader):
 
 
 @pytest.mark.skipif(not shutil.which("pdftotext"), reason="pdftotext is not on PATH")
-def test_it_prints_whole_and_an_item_prints_alone(reader, tmp_path):
+def test_the_summary_prints_the_whole_and_any_other_page_itself(reader, tmp_path):
     reader.open(f"{RUN}/bed/vr")
     reader.find(".tabulator-row")
+    alone = reader.printed(tmp_path / "bed.pdf")
+    assert ("Verdict (vr" in alone, "Verdict (fit" in alone, "Glossary" in alone) == (True, False, False)
+    reader.open("summary")
     text = reader.printed(tmp_path / "whole.pdf")
+    assert re.search(r"Contents\s+1\. Each of the study's claims", text)
     assert re.search(r"FIT .* 0\.548 .* INSTRUMENT-", text)
     assert re.search(r"FIT .* 0\.709 .* SUPPORT +cache", text)
     for hidden_on_screen in (

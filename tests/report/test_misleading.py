@@ -3,10 +3,12 @@
 Expected figures and texts are worked out from the stored rows.
 """
 
+import json
 import re
 import shutil
 from dataclasses import replace
 from statistics import mean
+from xml.etree import ElementTree
 
 import pytest
 from kvsplice.beds.catalogue import BEDS, find_bed
@@ -377,3 +379,104 @@ def test_a_users_own_bed_is_drawn_by_its_contrast_and_in_words(chrome, tmp_path)
     assert not re.search(r"\{\w+\}|@", reader.ask("document.querySelector('.shown').textContent"))
     reader.find(".tabulator-row a").click()
     reader.until(lambda: "The answers scored are “Rome” and “Oslo”." in reader.text())
+
+
+def test_a_result_opens_with_its_answer(reader):
+    for run, folder in ((SMOL3, "smollm3-3b"), (GRANITE, "granite-3.3-2b")):
+        stored = json.loads((RESULTS / folder / "verdicts" / "repair.json").read_text())["readouts"]["letters"]
+        reader.open(f"{run}/bed/repair")
+        wrong = stored["contrasts"]["missed_note"]["count"]
+        assert f"The best repair is a note that quotes the new question: it leaves {wrong} of 36" in reader.text(
+            ".answer"
+        )
+    reader.open(f"{GRANITE}/sweep/fit")
+    assert re.match(r"A cache that is stale only in layers \d+-\d+ carries 0\.9", reader.text(".answer"))
+    reader.open(f"{SMOL3}/bed/binding")
+    assert "seems to answer whichever question now stands before it" in reader.text(".answer")
+    assert "also taken to answer an earlier question" in reader.text(".against")
+
+
+def test_items_go_by_their_traces_where_the_verdict_does(reader):
+    reader.open(f"{GRANITE}/bed/think/items?probe=fit_think")
+    reader.until(lambda: "the answers that the traces state" in reader.text(".plot"))
+    outcomes = {option.text for option in Select(reader.find("[name=outcome]")).options}
+    assert {"states yes", "states no"} <= outcomes
+    assert (reader.texts(".plot circle"), {"yes", "no"} & outcomes) == ([], set())
+
+
+@pytest.mark.parametrize(("run", "bed", "is_evidence"), [(SMOL3, "own", True), (SMOL2, "vr", False)])
+def test_a_warning_follows_its_probe_and_not_its_bed(reader, run, bed, is_evidence):
+    reader.open(f"{run}/bed/{bed}/items?probe=which_q")
+    reader.find(".plot svg")
+    assert ("no evidence" in reader.text(".plot")) != is_evidence
+    reader.open(f"{run}/bed/{bed}/items/main-000?probe=which_q")
+    assert ("no evidence" in reader.text("h3 + *")) != is_evidence
+
+
+def test_a_limit_stands_beside_its_figure(reader):
+    reader.open("claim/WHICH-Q")
+    (against,) = (text for text in reader.texts(".against") if "reword" in text)
+    assert "from 88 to 80" in against
+    reader.open("run/SmolLM2-135M-Instruct/audit")
+    assert "from one conversation" in reader.text(".verdict")
+    assert {cell for cell in reader.texts("td[data-label=risk]") if cell[0] == "0"} == {"0.11 (no interval)"}
+
+
+def test_no_text_that_a_reader_needs_is_missing(reader):
+    reader.open("server/audit-server-audit-example")
+    (sent,) = (
+        row for row in lines(RESULTS / "server-audit-example" / "server_cases.jsonl") if row["case"] == "requests-9"
+    )
+    gone = next(turn for turn in sent["cached"]["messages"] if turn not in sent["visible"]["messages"])
+    assert all(turn["content"] in reader.text(".verdict") for turn in (gone, sent["visible"]["messages"][-1]))
+    reader.open(f"{SMOL3}/bed/fit/items")
+    reader.until(lambda: len(reader.texts(".tabulator-row")) == 15)
+    assert all("edited: " in row for row in reader.texts(".tabulator-row"))
+    reader.open("server/check-format_1")
+    assert "Only 5 of the 16 scenarios were run" in reader.text(".verdict")
+    assert "a long turn after it stays" in reader.text()
+    reader.ask("void (navigator.clipboard.writeText = async (text) => (window.copied = text))")
+    reader.find(".copy").click()
+    assert reader.ask("window.copied") == reader.texts("pre")[0]
+
+
+def test_no_table_or_figure_is_a_dead_end(reader):
+    assert "Live audit (server-audit-example)" in reader.ask("document.getElementById('menu').innerText")
+    reader.open("run/SmolLM2-135M-Instruct/audit")
+    assert all(re.fullmatch(r"[\d,]+ of [\d,]+", cell) for cell in reader.texts("td[data-label='tokens saved']"))
+    reader.find("td[data-label=case] a").click()
+    reader.until(lambda: reader.text("h2").startswith("Case requests-9"))
+    reader.open(f"{SMOL3}/sweep/fit")
+    assert "See its items" not in reader.text()
+    for probe, drawn in (("fit", "circle"), ("which_q", "■ the visible question")):
+        reader.open(f"{SMOL3}/bed/fit/items?probe={probe}")
+        reader.until(lambda probe=probe: reader.find(".plot .save-svg").get_attribute("download") == f"{probe}.svg")
+        saved = reader.ask(
+            """((anchor) => {
+                anchor.addEventListener("click", (event) => event.preventDefault());
+                anchor.click();
+                return decodeURIComponent(anchor.href.slice(anchor.href.indexOf(",") + 1));
+            })(document.querySelector(".shown .plot .save-svg"))"""
+        )
+        assert (ElementTree.fromstring(saved).tag.endswith("svg"), drawn in saved) == (True, True)
+
+
+def test_the_next_page_of_a_list_is_read_from_its_top(reader):
+    reader.open(f"{SMOL3}/bed/fit/items")
+    reader.lists([f"main-{index:03d}" for index in range(15)])
+    reader.find("[data-page=next]").click()
+    reader.lists([f"main-{index:03d}" for index in range(15, 30)])
+    top = "document.querySelector('.shown .tabulator-row').getBoundingClientRect().top"
+    reader.until(lambda: 0 < reader.ask(top) < LAPTOP[1] / 2)
+
+
+def test_this_releases_results_have_their_pages(reader):
+    links = reader.ask("[...document.querySelectorAll('#summary .results a')].map((anchor) => anchor.hash.slice(1))")
+    suite, tokens = (next(link for link in links if name in link) for name in ("suite-smollm3", "tokens-smollm3"))
+    reader.open(suite)
+    assert "try keep-downstream first" in reader.text(".verdict")
+    assert reader.find("figure img").get_attribute("alt").startswith("Repairs on")
+    reader.open(tokens.partition("?")[0] + "/items/main-000")
+    assert reader.texts(".card mark")
+    reader.open(f"{SMOL3}/sweep/fit")
+    assert "The map by position (gradient) gives no finding" in reader.text(".verdict")

@@ -11,6 +11,7 @@ from kvsplice.beds.catalogue import BEDS, find_bed
 from kvsplice.beds.core.wordings import FIT
 from kvsplice.beds.sweep import DIRECTIONS, choose_sites, sweep_design
 
+from kvsplice.report.bed_plots import contrasts_plot
 from kvsplice.report.contents import Contents, gather
 from kvsplice.report.item_data import item_data
 from kvsplice.report.markup import explained, named
@@ -106,7 +107,7 @@ def test_a_finished_run_does_not():
 
 def test_an_audit_or_a_server_alone_leads_with_its_answer(tmp_path):
     audit = render_page(gather([ROOT / "results" / "audit-example"]), {}, [])
-    assert "Audit on SmolLM2-135M-Instruct: Harmful flips under" in text_of(audit)
+    assert "Audit on SmolLM2-135M-Instruct: No policy that keeps stale tokens is safe" in text_of(audit)
     assert "Table 1" not in audit.partition("<script id")[0]
     invoke("report", ROOT / "tests" / "servers" / "format_1", "--out", tmp_path)
     assert "STALE. Answers depend on text" in text_of((tmp_path / "report.html").read_text())
@@ -144,3 +145,10 @@ def test_stored_text_cannot_end_the_script_that_holds_it():
     html = render_page([contents_of("vr", {"vr": cells(HOSTILE)}, n=3)], {}, [])
     stored = re.search(r'<script id="items-of/synthetic"[^>]*>(.*?)</script>', html)[1]
     assert HOSTILE in json.loads(stored)["texts"]
+
+
+def test_only_the_contrasts_that_a_rule_reads_are_drawn_under_its_verdict():
+    (contents,) = gather([ROOT / "results" / "smollm3-3b"])
+    figure = contrasts_plot({"model": contents.beds["repair"]}).figure
+    rulings = {axes.get_xlabel(): axes.get_title().partition("\n")[2] for axes in figure.axes}
+    assert rulings == {"share of items": "FIRST-8", "log-odds (nats)": "no rule", "tokens": "no rule"}

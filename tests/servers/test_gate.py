@@ -101,7 +101,9 @@ def test_log_probabilities_find_a_stale_cache_that_changes_no_answer(serve):
     audit = gated(server, code=1)
     assert (audit["staleness"]["verdict"], len(audit["staleness"]["stale_cases"])) == ("STALE", 20)
     assert (audit["gate"]["stale"], audit["gate"]["over"]) == (True, [])
-    assert "STALE: in 20 of 20 cases" in printed(*words(server, LOCKERS), *GATE, "--allow-stale")
+    assert "STALE: the server answers from a stale cache. In 20 of 20 cases" in printed(
+        *words(server, LOCKERS), *GATE, "--allow-stale"
+    )
 
 
 def test_a_cache_that_moves_its_control_too_is_found_stale(serve):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Iterable
+from difflib import SequenceMatcher
 
 from rapidfuzz.distance import Prefix
 
@@ -15,10 +16,12 @@ from kvsplice.audit.live.task import ReplayCost
 from kvsplice.audit.tally import OUTCOMES
 from kvsplice.audit.tally_blocks import (
     NOT_TESTED,
+    ONE_CONVERSATION,
     RISK,
     TALLY_COLUMNS,
     audit_finding,
     counted_cases,
+    has_no_interval,
     on_settling,
     tally_cells,
     worst_cases,
@@ -40,8 +43,8 @@ _LEGEND = (
     f"the control is held to the cold answer, which shows rounding. {RISK} A gap is the largest difference between two "
     "answers' log-probabilities of the first token, in nats.\n"
 )
-# How many characters of a transcript are shown before and after the start of its edit.
-_BEFORE_EDIT, _AFTER_EDIT = 20, 50
+# How many characters are quoted before the start of an edit, and of any one text.
+_BEFORE_EDIT, _QUOTED_CHARACTERS = 40, 240
 _LISTED_FLIPS = 4
 
 
@@ -93,16 +96,18 @@ def findings(audit: ServerAudit) -> list[str]:
         f"The warm answer differs from its reference in {warm.flips.count} of {counted_cases(audit.tested)}{harm}. "
         f"A second {repeated} differs from the first in {noise.flips.count}.{named}",
     ]
+    sentences += [_story(case) for case in _worst_first(audit)[:1] if case.warm.harm]
     return sentences + ([_explanation(audit.explanation)] if audit.explanation else [])
 
 
 def _staleness(found: Staleness) -> list[str]:
     if found.verdict is ServerVerdict.UNTESTED:
         return []
+    reads = "answers from a stale cache" if found.stale_cases else "was not shown to answer from a stale cache"
     return [
-        f"{found.verdict.value}: in {len(found.stale_cases) or 'none'} of {counted_cases(found.compared)}, the warm "
-        f"answer's log-probabilities are over {_nats(found.tolerance)} nats from its reference's. Right answers differ "
-        f"by up to {_nats(found.rounding)}."
+        f"{found.verdict.value}: the server {reads}. In {len(found.stale_cases) or 'none'} of "
+        f"{counted_cases(found.compared)}, its log-probabilities after the edit are over {_nats(found.tolerance)} nats "
+        f"from a right cache's. Right answers differ by up to {_nats(found.rounding)}."
     ]
 
 
@@ -143,7 +148,8 @@ def cautions(audit: ServerAudit) -> list[str]:
     }
     if audit.explanation:
         counts |= {f"Not compared with the model, since {why}": n for why, n in audit.explanation.left_out.items()}
-    sentences = [f"{what}: {counted_cases(count)}." for what, count in counts.items() if count]
+    sentences = [ONE_CONVERSATION] if has_no_interval([audit.warm]) else []
+    sentences += [f"{what}: {counted_cases(count)}." for what, count in counts.items() if count]
     if len(audit.fingerprints) > 1:
         sentences.append(f"The server gave {len(audit.fingerprints)} different fingerprints, so it may have changed.")
     return sentences + on_settling([audit.warm])
@@ -193,24 +199,55 @@ def _flips_table(cases: Iterable[ReplayResult]) -> TextTable:
         for case in cases
         if case.warm.harm
     )
-    return text_table(("case", "cached", "visible", "reference", "warm answer"), rows)
+    return text_table(("case", "removed", "put in its place", "question", "right answer", "warm answer"), rows)
 
 
-def _edit(transcript: SentCase | None) -> list[str]:
-    """Each side's text where the two first differ."""
+def _story(case: ReplayResult) -> str:
+    """What was edited, what was asked, and what came back."""
+    removed, added, question = _edit(case.transcript)
+    edit = (
+        f"{removed} became {added}"
+        if removed and added
+        else f"{removed} was removed"
+        if removed
+        else f"{added} was added"
+    )
+    setting = f"In {case.case}, {edit}. Asked {question}," if question else f"In {case.case},"
+    warm, right = (_quoted(text) or "nothing" for text in (case.warm.text, case.reference))
+    return f"{setting} the server answered {warm}, where a right cache gives {right}."
+
+
+def _edit(transcript: SentCase | None) -> tuple[str, str, str]:
+    """The first text that the edit removes, what stands in its place, and the turn to be answered."""
     if not transcript:
-        return ["", ""]
-    sides = [_as_text(transcript.cached), _as_text(transcript.visible)]
-    start = Prefix.similarity(*sides)
-    return [repr(side[max(0, start - _BEFORE_EDIT) : start + _AFTER_EDIT]) for side in sides]
+        return "", "", ""
+    old, new = (_lines(side) for side in (transcript.cached, transcript.visible))
+    changes = [
+        change for change in SequenceMatcher(None, old, new, autojunk=False).get_opcodes() if change[0] != "equal"
+    ]
+    _, start, end, new_start, new_end = changes[0] if changes else ("", 0, 0, 0, 0)
+    removed, added = " ".join(old[start:end]), " ".join(new[new_start:new_end])
+    # In a long turn, the words that differ must not be folded away.
+    shared = max(0, Prefix.similarity(removed, added) - _BEFORE_EDIT)
+    sides = (("…" if shared else "") + text[shared:] for text in (removed, added))
+    removed, added = map(_quoted, sides)
+    return removed, added, _quoted(transcript.visible.messages[-1]["content"])
 
 
-def _as_text(prompt: Prompt) -> str:
+def _lines(prompt: Prompt) -> list[str]:
     def as_json(value: object) -> str:
         return json.dumps(value, ensure_ascii=False) if value else ""
 
-    turns = (f"{turn['role']}: {turn['content']}{as_json(turn.get('tool_calls'))}" for turn in prompt.messages)
-    return "\n".join(filter(None, [as_json(prompt.variables), as_json(prompt.tools), *turns]))
+    turns = (
+        f"{turn.get('reasoning_content', '')} {turn['content']} {as_json(turn.get('tool_calls'))}"
+        for turn in prompt.messages
+    )
+    return [line for line in map(str.strip, (as_json(prompt.variables), as_json(prompt.tools), *turns)) if line]
+
+
+def _quoted(text: str) -> str:
+    line = " ".join(text.split())
+    return f"“{line[:_QUOTED_CHARACTERS]}{'…' if line[_QUOTED_CHARACTERS:] else ''}”" if line else ""
 
 
 def _explanation(found: Explanation) -> str:

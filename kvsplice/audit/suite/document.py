@@ -19,7 +19,7 @@ _LEGEND = (
     "Computation is the share of a full recomputation, with what a policy spends on choosing its tokens. An answer is "
     "the likelier of two words. `follows the edit` counts right answers where the edit changes the answer, and the "
     "next columns part those by kind of edit. `keeps the answer` counts them where it should not. Brackets hold 95% "
-    "intervals, which take each scenario as one cluster. prefix is right by construction.\n"
+    "intervals, in which the cases of one scenario count as one. prefix is right by construction.\n"
 )
 _LEAST_MASS = 0.5
 

@@ -7,13 +7,14 @@ function itemPage(sheet, item, firstProbe) {
   const index = sheet.items.indexOf(item);
   if (index < 0) return null;
   const effect = figure(sheet.effects[index]);
-  const caution = sheet.tone === "no-finding" ? " Its answers are no evidence." : "";
   return [
-    element("p", {}, `In the ${sheet.readout} readout (${sheet.verdict}).${caution}`),
+    element("p", {}, `In the ${sheet.readout} readout (${sheet.verdict}).`),
     effect && element("p", {}, `This item's effect is ${effect}, as ${sheet.effect}.`),
     element("p", { class: "quiet" }, element("mark", {}, "Marked text"), " has a stale cache.", WITHOUT_TEMPLATE),
     [...new Set([firstProbe, ...sheet.probes])].map((probe) => [
       element("h3", {}, `${probe.name}: ${probe.asks}`),
+      probe.tone === "no-finding" && element("p", { class: "against" }, `These answers are no evidence (${probe.ruling}).`),
+      probe.is_stated && element("p", { class: "against" }, "The answer is what the trace states. The scored figures are no evidence."),
       cards(probe.cells, (cell) => {
         const answer = sheet.answer(probe, cell, item);
         return answer && [verdictOf(probe, answer), given(cell, probe, sheet.context(cell, item)), turns(probe, answer)];

@@ -18,12 +18,12 @@ function drawOverview(host, isPrinted = false) {
     sheet.probes
       .filter((probe) => (probe.option === null ? index === 0 : probe.is_primary))
       .map((probe) => {
-        const ruling = probe.is_primary ? sheet.verdict : "no rule";
-        const title = `${probe.name}, ${probe.option === null ? "free text" : sheet.readout}, n = ${sheet.items.length}: ${ruling}`;
+        const readAs = probe.option === null ? "free text" : probe.is_stated ? "as its traces state" : sheet.readout;
+        const title = `${probe.name}, ${readAs}, n = ${sheet.items.length}: ${probe.ruling}`;
         // A link on each dot would make printing many times slower.
         const links = isPrinted ? null : linksOf(host, { readout: sheet.readout, probe: probe.name });
         const plot = itemPlot(sheet, probe, new Set(sheet.items), links, width);
-        return element("div", { class: `panel ${probe.is_primary ? sheet.tone : ""}` }, element("h4", {}, title), plot);
+        return element("div", { class: `panel ${probe.tone}` }, element("h4", {}, title), plot, saveLink(plot, probe));
       }),
   );
   const caption = "A dot is an item, and a black mark a mean with its 95% interval. Orange cells have a stale cache. Grey dots are no evidence.";
@@ -40,11 +40,38 @@ function linksOf(host, query) {
   };
 }
 
-function plotCaption(sheet, probe) {
-  const isNumeric = probe.option !== null;
+function plotCaption(plot, probe) {
+  const isNumeric = probe.option !== null && !probe.is_stated;
   const use = isNumeric ? "Choose a dot to open its item. Black marks are means with 95% intervals." : "Choose a bar to list its items.";
-  const colours = sheet.tone === "no-finding" ? " This readout is no evidence." : isNumeric && " Orange cells have a stale cache.";
-  return element("p", { class: "quiet" }, use, colours);
+  const stated = probe.is_stated && " These are the answers that the traces state, since the scored ones often contradict them.";
+  const colours = probe.tone === "no-finding" ? " This probe's answers are no evidence." : isNumeric && " Orange cells have a stale cache.";
+  return element("p", { class: "quiet" }, use, stated, colours, " ", saveLink(plot, probe));
+}
+
+/** The plot is written out only when it is asked for. A plot of bars has its legend beside it, so that is drawn in. */
+function saveLink(plot, probe) {
+  const anchor = element("a", { class: "save-svg screen-only", href: "data:,", download: `${probe.name}.svg` }, "Save as SVG");
+  anchor.addEventListener("click", () => {
+    const svg = (plot.matches("svg") ? plot : plot.querySelector(":scope > svg")).cloneNode(true);
+    for (const linked of svg.querySelectorAll("a")) linked.replaceWith(...linked.childNodes);
+    const colours = plot.scale("color");
+    if (colours?.type === "ordinal") addLegend(svg, colours);
+    anchor.href = `data:image/svg+xml,${encodeURIComponent(new XMLSerializer().serializeToString(svg))}`;
+  });
+  return anchor;
+}
+
+function addLegend(svg, { domain, apply }) {
+  const [width, top, line] = [svg.width.baseVal.value, svg.height.baseVal.value, 18];
+  domain.forEach((outcome, index) => {
+    const text = document.createElementNS(svg.namespaceURI, "text");
+    const place = { x: 10, y: top + line * (index + 0.7), fill: apply(outcome), "text-anchor": "start" };
+    for (const [name, value] of Object.entries(place)) text.setAttribute(name, value);
+    text.textContent = `■ ${outcome}`;
+    svg.append(text);
+  });
+  svg.setAttribute("height", top + line * domain.length);
+  svg.setAttribute("viewBox", `0 0 ${width} ${top + line * domain.length}`);
 }
 
 /** `links`, if any, has `toItem(item)` and `toOutcome(cell, outcome)`. Items that are not in `kept` are drawn faint. */
@@ -67,7 +94,7 @@ function itemPlot(sheet, probe, kept, links, width) {
     ariaLabel: `${probe.name} by cell. The table of items holds the same items.`,
   };
   const isNumeric = answers.some((answer) => answer.value !== null);
-  const plot = isNumeric ? dotPlot(sheet, probe, answers, kept, links, frame, labels) : barPlot(probe, answers, links, frame, labels);
+  const plot = isNumeric ? dotPlot(probe, answers, kept, links, frame, labels) : barPlot(probe, answers, links, frame, labels);
   // The table is the keyboard's way to the items, and hundreds of dots would stand before it.
   for (const anchor of plot.querySelectorAll("a")) anchor.setAttribute("tabindex", "-1");
   return plot;
@@ -83,7 +110,7 @@ function wrapped(name, length) {
   return lines.join("\n");
 }
 
-function dotPlot(sheet, probe, answers, kept, links, frame, labels) {
+function dotPlot(probe, answers, kept, links, frame, labels) {
   const rows = probe.cells.map((_, row) => row);
   const means = probe.cells.flatMap((cell, row) => (cell.log_odds?.lo == null ? [] : [{ ...cell.log_odds, row }]));
   // The golden ratio spreads items evenly over a row, and puts each at the same height in every cell.
@@ -100,7 +127,7 @@ function dotPlot(sheet, probe, answers, kept, links, frame, labels) {
         x: "value",
         y: ({ row, index }) => row + jitter(index),
         r: 3.5,
-        fill: ({ cell }) => COLOURS[sheet.tone === "no-finding" ? "void" : cell.stale ? "stale" : "fresh"],
+        fill: ({ cell }) => COLOURS[probe.tone === "no-finding" ? "void" : cell.stale ? "stale" : "fresh"],
         fillOpacity: ({ item }) => (kept.has(item) ? 0.65 : 0.1),
         ...(links && {
           href: ({ item }) => links.toItem(item),

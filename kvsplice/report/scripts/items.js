@@ -25,7 +25,7 @@ class ItemExplorer {
     this.drawPlots = () => {
       const links = linksOf(host, { ...listing.query, ...list.chosen });
       const plot = itemPlot(sheet, probe, kept, links, this.plot.clientWidth || 640);
-      this.plot.replaceChildren(plot, plotCaption(sheet, probe));
+      this.plot.replaceChildren(plot, plotCaption(plot, probe));
       drawOverview(host);
     };
     this.drawPlots();
@@ -87,17 +87,19 @@ function itemTable(sheet, probe, shownCells) {
       const answer = answers.get(cell.stored);
       return [`cell:${cell.name}`, answer ? (answer.value ?? answer.outcome) : ""];
     });
+    // A cell that does not apply to the item has no question.
+    const questions = shownCells.map((cell) => [cell.visible, sheet.context(cell, item)?.question]);
     return {
       item,
       address: item,
-      questions: new Map(shownCells.map((cell) => [cell.visible, sheet.context(cell, item)?.question])),
+      questions: new Map(questions.filter(([, text]) => text)),
       effect: sheet.effects[index] ?? "",
       answers,
       searched: [item, ...texts].join("\n").toLowerCase(),
       ...Object.fromEntries(byCell),
     };
   });
-  const drawQuestion = ([role, text]) => text && element("span", { class: "excerpt question" }, `${role}: ${text}`);
+  const drawQuestion = ([role, text]) => element("span", { class: "excerpt question" }, `${role}: ${text}`);
   const drawItem = (row, linkTo) => [
     linkTo(row.item),
     [...row.questions].map(drawQuestion),

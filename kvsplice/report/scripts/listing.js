@@ -149,6 +149,8 @@ class Listing {
     recordAddress(this.path, this.query);
     if (isResorted) await this.redraw(this.query);
     else this.#linkRows();
+    // The buttons stand below the rows, and the new page is read from its top.
+    if (this.count.getBoundingClientRect().top < 0) this.count.scrollIntoView();
   }
 
   #changed({ name, value }) {

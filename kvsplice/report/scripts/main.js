@@ -1,4 +1,4 @@
-// Shows the view that the address names, and looks after definitions, saved figures and print.
+// Shows the view that the address names, and looks after definitions, copying, saved figures and print.
 
 const EXPLORERS = { items: ItemExplorer, cases: CaseExplorer };
 const explorers = new Map();
@@ -50,7 +50,8 @@ function showDefinition(term) {
 }
 
 function prepareForPrint() {
-  const printed = rowView.matches(".shown") ? [] : document.querySelectorAll(".explorer[data-kind=items]");
+  const within = document.querySelector(".shown:not(#summary)") ?? document;
+  const printed = within.querySelectorAll(".explorer[data-kind=items]");
   for (const host of printed) drawOverview(host, true);
   const closed = [...document.querySelectorAll("details:not([open])")];
   for (const details of closed) details.open = true;
@@ -75,6 +76,8 @@ addEventListener("click", (event) => {
   if (anchor?.matches(".term")) {
     event.preventDefault();
     showDefinition(anchor);
+  } else if (event.target.matches(".copy")) {
+    navigator.clipboard.writeText(event.target.previousElementSibling.textContent).then(() => (event.target.textContent = "Copied"));
   } else if (event.target.matches("figure img")) {
     event.target.classList.toggle("enlarged");
   } else if (href === location.hash) {

@@ -97,10 +97,8 @@ def item_document(shown: ItemLayout) -> Document:
 def _answer(bed: BedResult, registered: Registered) -> Iterator[Block]:
     for line in verdict_lines(bed, registered):
         verdict = f"Verdict ({bed.name}, {line.readout}): {labelled(bed.readouts[line.readout])}. {line.sentence}"
-        figures, against = sentences([line.figure, line.primary]), sentences(line.against, "against")
-        yield Finding(
-            line.tone, [Sentence(verdict, "answer"), *figures, *against, *sentences([*line.caveats, line.advice])]
-        )
+        answer = [Sentence(verdict, "answer"), *sentences([line.figure]), *sentences(line.against, "against")]
+        yield Finding(line.tone, [*answer, *sentences([line.primary, *line.caveats, line.advice])])
     readout, result = findings_first(bed)[0]
     if result.n:
         evidence = "" if result.is_finding else ", no evidence"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from kvsplice.beds.sweep import DIRECTIONS, Site
 from kvsplice.documents.checks import check_alarms, check_notes
@@ -46,6 +46,7 @@ def sweep_document(sweep: SweepResult, label: str) -> Document:
 def sweep_sentences(sweep: SweepResult) -> list[str]:
     """What a sweep found, beyond its table of shares."""
     sentences = [
+        *(_map_line(result) for result in sweep.maps if sweep.sites and result.n),
         f"The method is {sweep.method}.",
         f"The full effect, off_cached − off_recomputed, is {with_interval(sweep.full_effect)} nats, n = {sweep.n}.",
     ]
@@ -76,11 +77,25 @@ def sweep_line(sweep: SweepResult) -> str:
         return " ".join([*(_map_line(result) for result in sweep.maps), "This is exploratory."])
     band = sweep.smallest_band[DIRECTIONS[0]]
     if band is None or not band.confirmed:
-        parts = f"{len(sweep.sites)} parts, on {items_of(sweep.sites)} items each"
-        return f"The stale cache was split into {parts}. This is exploratory."
+        return f"{_largest_carrier(sweep.sites)} This is exploratory."
     return (
         f"A cache that is stale only in {band.name} carries {with_interval(band.held_out)} of the effect, on the "
         f"{band.held_out.n} items that had no part in choosing those layers. This is exploratory."
+    )
+
+
+def _largest_carrier(sites: Sequence[SiteShares]) -> str:
+    """Where no band held on items that did not choose it: the narrowest that carries most on all of them."""
+    bands = [site for site in sites if site.family == "layers" and (site.stale_into_fresh.widest().lo or 0) > 0.5]
+    if bands:
+        site = min(bands, key=lambda site: (len(site.layers or ()), -(site.stale_into_fresh.value or 0)))
+    else:
+        site = max(sites, key=lambda site: site.stale_into_fresh.value or 0)
+    share = site.stale_into_fresh
+    which = "the narrowest band that is shown to carry over half" if bands else "the part that carries most"
+    return (
+        f"A cache that is stale only in {site.name} carries {with_interval(share)} of the effect. That is {which}, "
+        f"on the same {share.n} items."
     )
 
 

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from kvsplice.beds.catalogue import Registered, find_bed
+from kvsplice.beds.core.cells import OFF_CACHED
 from kvsplice.beds.core.probes import THINKING, Probe
 from kvsplice.beds.core.stored_names import given_name
 from kvsplice.documents.document import Sentence, Tone, part_warnings
 from kvsplice.documents.formats import interval, listed, number, with_interval
 from kvsplice.prereg.entry import Condition
 from kvsplice.prereg.judge import FAILED, INCONCLUSIVE, TOO_FEW, ConditionOutcome, GateOutcome
-from kvsplice.study.claims import CLAIMS, Claim, ClaimOutcome, measured_bearing, published_bearing
+from kvsplice.study.claims import CLAIMS, Claim, ClaimOutcome, is_evidence, measured_bearing, published_bearing
+from kvsplice.study.documents.own_words import contrast_in_words, own_answer
 from kvsplice.study.documents.plain import READOUTS, bearing_words, unit_words
 from kvsplice.study.results import BedResult, ContrastResult, ReadoutResult
 
@@ -31,7 +33,7 @@ def explanation(registered: Registered, result: ReadoutResult) -> str:
         return f"No finding: {_cause(registered, result)}."
     if hopeless := _hopeless_gates(registered, result):
         return f"{result.meaning} More items are unlikely to help: {_unmet(registered, result, hopeless[0])}."
-    return result.meaning
+    return " ".join(filter(None, (own_answer(registered.bed.name, result), result.meaning)))
 
 
 def _hopeless_gates(registered: Registered, result: ReadoutResult) -> list[GateOutcome]:
@@ -66,7 +68,7 @@ def objections(
     else:
         probes, contrast = [probe for _, probe in registered.primary], result.contrasts[result.primary_contrast]
     found = [
-        Objection("withheld", f"{_withheld(gate)}, since {_unmet(registered, result, gate)}.")
+        Objection("withheld", f"{_withheld(registered, gate)}, since {_unmet(registered, result, gate)}.")
         for gate in result.gates
         if gate.withholds and not gate.passed and result.n and (not claim or claim.contrast in gate.withholds)
     ]
@@ -83,7 +85,10 @@ def objections(
         shift = f"The log-odds shift, but the answer flips to the other option in every order on 0 of {flips.n} items."
         found.append(Objection("no flips", shift))
     if fallback := list(_letter_fallback(readout, result, dict.fromkeys(probes))):
-        found.append(Objection("letter fallback", f"Letter fallback: the model answered {'; '.join(fallback)}."))
+        said = f"Letter fallback: the model answered {'; '.join(fallback)}. Such answers show no judgement."
+        found.append(Objection("letter fallback", said))
+    if claim and claim.role == "descriptive" and is_evidence(claim, result):
+        found += _without_rewordings(claim, result)
     return found
 
 
@@ -95,10 +100,25 @@ def marks_against(outcome: ClaimOutcome) -> list[str]:
     return [objection.mark for objection in found if objection.mark != INCONCLUSIVE]
 
 
-def _withheld(gate: GateOutcome) -> str:
-    return ("The tests {} are withheld" if gate.withholds[1:] else "The test {} is withheld").format(
+def _withheld(registered: Registered, gate: GateOutcome) -> str:
+    tests = ("The tests {} are withheld" if gate.withholds[1:] else "The test {} is withheld").format(
         listed(gate.withholds)
     )
+    asks = contrast_in_words(registered.bed.name, gate.withholds[0])
+    return f"Nothing is shown on {asks}. {tests}" if asks else tests
+
+
+def _without_rewordings(claim: Claim, result: ReadoutResult) -> Iterator[Objection]:
+    """An answer counts as naming a question if it rewords it, by a rule that can decide the sign."""
+    cells = [result.cells[claim.probe][cell.name] for cell in (claim.baseline, OFF_CACHED)]
+    counts = [((own.classes or {}).get("visible", 0), (own.fuzzy or {}).get("visible", 0)) for own in cells]
+    (before, exact_before), (after, exact_after) = ((named, named - reworded) for named, reworded in counts)
+    if (after - before) * (exact_after - exact_before) <= 0 and after != before:
+        yield Objection(
+            "needs rewordings",
+            f"The sign rests on answers that reword the question. Without them, the count goes from {exact_before} "
+            f"to {exact_after}.",
+        )
 
 
 def _letter_fallback(readout: str, result: ReadoutResult, probes: Iterable[Probe]) -> Iterable[str]:
@@ -135,7 +155,8 @@ def _missed(registered: Registered, result: ReadoutResult, outcome: ConditionOut
             f"and need {registered.entry.min_mass:g}"
         )
     contrast = result.contrasts[condition.contrast]
-    label = f"{condition.contrast} ({contrast.label})" if named else contrast.label
+    words = contrast_in_words(registered.bed.name, condition.contrast) or contrast.label
+    label = f"{condition.contrast} ({words})" if named else words
     observed = _observed(condition, outcome, replace(contrast, label=label))
     return f"{observed}, and must be {_LIMITS[condition.comparison]} {condition.threshold:g}"
 
