@@ -78,7 +78,12 @@ def test_the_experiments_of_the_manual_run(tiny, tmp_path, monkeypatch, capsys):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "experiments.md").read_text(), re.DOTALL)
     exec("".join(blocks).replace(SMOL, str(tiny("plain"))), {"__name__": "notebook"})
     stored = as_json("verdict", "runs/values")["values"]
-    verdict, bound, *_ = capsys.readouterr().out.splitlines()
+    hooked, verdict, bound, *_ = capsys.readouterr().out.splitlines()
+    ablation = as_json("verdict", "runs/ablation")["ablation"]
+    effect = ablation["readouts"]["words"]["contrasts"]["D"]
+    assert hooked.startswith(f"{ablation['verdict']}: D = {effect['value']:.2f} [")
+    assert effect["hi"] - effect["lo"] > 1e-3
+    assert not ablation["exploratory"]
     assert (verdict, float(bound)) == (
         f"{stored['verdict']} values.html",
         stored["readouts"]["words"]["contrasts"]["D"]["lo"],
