@@ -14,22 +14,25 @@ from pathlib import Path
 from textwrap import fill
 
 import numpy as np
+from kvsplice.beds.catalogue import find_bed
 from kvsplice.beds.sweep import DIRECTIONS
 from kvsplice.stats.estimate import Estimate
 from kvsplice.stats.ratios import share
 
 import kvsplice
 from docs import reference
-from kvsplice.audit.document import detail_table, harm_table
+from kvsplice.audit.document import audit_document, detail_table, harm_table
 from kvsplice.audit.live.document import comparison_table, findings
 from kvsplice.audit.live.result import read_server_audit
 from kvsplice.audit.suite.document import advice
 from kvsplice.audit.suite.document import comparison_table as suite_table
 from kvsplice.audit.summary import stored_summary
-from kvsplice.documents.document import as_markdown, text_table
+from kvsplice.documents.document import Finding, Sentence, as_markdown, text_table
 from kvsplice.documents.formats import with_interval
+from kvsplice.documents.terminal import WIDTH
 from kvsplice.report.glossary import GLOSSARY
 from kvsplice.study.documents.bed_tables import cut_table, overview
+from kvsplice.study.documents.beds import beds_document
 from kvsplice.study.documents.study import claims_table, table_one_document
 from kvsplice.study.documents.sweeps import sweep_table
 from kvsplice.study.results import BedResult, SweepResult
@@ -188,6 +191,19 @@ def server_findings(folder: str) -> str:
     return fill(text, 120, initial_indent="> ", subsequent_indent="> ", break_on_hyphens=False) + "\n"
 
 
+def printed_verdict(folder: str, bed: str) -> str:
+    result = _beds(folder)[bed]
+    document = beds_document([(result, find_bed(bed))])
+    return _as_printed(next(block for block in document.blocks if isinstance(block, Finding)).sentences[:2])
+
+
+def printed_audit(folder: str) -> str:
+    summary = stored_summary(_run(folder))
+    assert summary
+    document = audit_document(summary, folder)
+    return _as_printed(next(block for block in document.blocks if isinstance(block, Finding)).sentences[:3])
+
+
 def glossary() -> str:
     return "\n".join(
         f"## {heading}\n\n| Term | Meaning |\n|---|---|\n"
@@ -208,6 +224,10 @@ def main(*, check: bool) -> None:
             if check:
                 sys.exit(f"{page} is out of date. Run `make docs`.")
             page.write_text(current, encoding="utf-8")
+
+
+def _as_printed(lines: list[Sentence]) -> str:
+    return "```text\n" + "".join(f"{fill(line.text, WIDTH, break_on_hyphens=False)}\n" for line in lines) + "```\n"
 
 
 @cache

@@ -46,8 +46,11 @@ def commands() -> str:
 def limits() -> str:
     rows = [
         ("A pool of questions", f"{pool_formats.MAX_BYTES // 10**6} MB, and {pool_reader.MAX_QUESTIONS:,} rows"),
-        ("A question", f"{pool_reader.MAX_CHARACTERS:,} characters"),
-        ("A pool's passage, or other column", f"{pool_reader.MAX_PASSAGE_CHARACTERS:,} characters"),
+        ("A question, its answer, its topic or its rewording", f"{pool_reader.MAX_CHARACTERS:,} characters"),
+        (
+            "A pool's reply, system prompt or turn, or a column of your own",
+            f"{pool_reader.MAX_PASSAGE_CHARACTERS:,} characters",
+        ),
         ("The turns before or after a pool's question", f"{pool_reader.MAX_TURNS}"),
         ("The items of a bed", f"{MAX_ITEMS:,}"),
         (

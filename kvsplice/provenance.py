@@ -11,7 +11,7 @@ from pathlib import Path
 
 from kvsplice import interventions
 
-VERSION = "0.1.0"
+VERSION = "0.2.0"
 _SOURCE = ("beds", "interventions", "kvsplice", "prereg", "stats")
 
 

@@ -260,7 +260,7 @@ class StaleState:
             values: whether the values are set.
             recurrent: whether a hybrid's tokens' writes to its recurrent layers are set. Those are no part of any head,
                 or of keys or values alone.
-            turn: the turn whose text is set. By default, every token that is not fresh is.
+            turn: the turn whose text is set. By default, every token from the first that is not fresh is.
             positions: any tokens of the state, in place of `turn`.
 
         Returns:

@@ -186,7 +186,9 @@ def exit_if_invalid(checks: Iterable[CheckSummary]) -> None:
 
 
 model_options = together(
-    click.option("--model", help="Hub id or folder. Default: Qwen3-8B on a GPU that holds it, else Granite 3.3 2B."),
+    click.option(
+        "--model", help="Hub id or folder. Default: Qwen3-8B on a large GPU, else Granite 3.3 2B or a smaller one."
+    ),
     click.option("--revision", help="The model's hub branch, tag or commit."),
     click.option("--dtype", type=click.Choice(list(DTYPE_BYTES)), help="Default: the folder's, else bf16 if native."),
     click.option("--device", help="cpu, cuda, cuda:N, mps, or balanced to shard over GPUs. Default: cuda if usable."),
