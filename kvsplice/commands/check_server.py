@@ -43,7 +43,7 @@ from kvsplice.servers.task import Check
 @click.option(
     "--passage-tokens",
     type=click.IntRange(1, 100_000),
-    help=f"The length that most prompts have at least. Default: {DEFAULT_PASSAGE}, fitted to the server.",
+    help=f"The usual least length of a prompt. Default: {DEFAULT_PASSAGE}, fitted to the server.",
 )
 @click.option(
     "--longest-tokens",
@@ -79,7 +79,7 @@ def check_server(
     """Test whether a live server answers from a stale cache.
 
     URL is your own OpenAI-compatible endpoint, such as http://localhost:8080.
-    Exits with 1 for STALE, 0 for NONE-FOUND and 2 for any error.
+    Exits with 1 for STALE, 0 for NONE-FOUND and 2 for UNTESTED or any error.
     """
     folder = out or new_folder("check")
     with resumable(folder), errors_exit_with_2(), connection.open(url) as server:
