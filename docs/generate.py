@@ -15,6 +15,7 @@ from textwrap import fill
 
 import numpy as np
 from kvsplice.beds.catalogue import find_bed
+from kvsplice.beds.core.stored_names import given_name
 from kvsplice.beds.sweep import DIRECTIONS
 from kvsplice.stats.estimate import Estimate
 from kvsplice.stats.ratios import share
@@ -31,6 +32,7 @@ from kvsplice.documents.document import Finding, Sentence, as_markdown, text_tab
 from kvsplice.documents.formats import with_interval
 from kvsplice.documents.terminal import WIDTH
 from kvsplice.report.glossary import GLOSSARY
+from kvsplice.study.cell_states import CELL_STATES
 from kvsplice.study.documents.bed_tables import cut_table, overview
 from kvsplice.study.documents.beds import beds_document
 from kvsplice.study.documents.study import claims_table, table_one_document
@@ -75,6 +77,16 @@ _BINDING = {
     "was written for the one of its two questions that its cache comes from": "read_back",
     "answers the visible question, where an exchange comes first": "last",
     "answers that earlier exchange's question": "earlier",
+}
+_TOKENS = {
+    "The whole reply": "stale",
+    "Its first sentence": "first_sentence",
+    "All after that": "later_sentences",
+    "Its joints": "joints",
+    "Control: as many tokens beside them": "neighbours",
+    "All but its joints": "all_but_joints",
+    "The words that restate the old question": "question_words",
+    "None": "fresh",
 }
 _REPAIRS = {
     "Nothing": "stale",
@@ -131,6 +143,23 @@ def readers() -> str:
             cells = (f"{heads[part.name]}: {with_interval(part.held_out)}" for part in swept.strongest_readers[way])
             rows.append([f"{MODELS[folder]}, {what}", *cells])
     return as_markdown(text_table(("Share", "Strongest head", "Second", "Third"), rows))
+
+
+def reply_tokens() -> str:
+    def cells(folder: str, cell: str) -> list[str]:
+        run = _run(f"tokens-{folder}")
+        stale = [state.kv.count("stale") for state in run[CELL_STATES].values() if given_name(state.cell) == cell]
+        log_odds = kvsplice.load_run(run.path).query("cell == @cell").groupby("item").log_odds.min()
+        share = _beds(f"tokens-{folder}")["reply-tokens"].readouts["letters"].contrasts.get(f"S_{cell}")
+        return [
+            f"{np.mean(stale):.0f}",
+            with_interval(share) if share else "",
+            f"{(log_odds > 0).sum()}/{len(log_odds)}",
+        ]
+
+    sides = [f"{MODELS[folder]}: {side}" for folder in LARGER for side in ("tokens", "share", "says it fits")]
+    rows = [[label, *(own for folder in LARGER for own in cells(folder, cell))] for label, cell in _TOKENS.items()]
+    return as_markdown(text_table(("Stale tokens", *sides), rows))
 
 
 def accounts() -> str:

@@ -9,7 +9,7 @@ from kvsplice.beds.catalogue import WITHDRAWN
 import kvsplice
 from tests.cli import ROOT, as_json, lines
 
-MEASURED = [ROOT / "results" / name for name in ("smollm2-1.7b", "smollm3-3b", "granite-3.3-2b")]
+MEASURED = sorted(path.parent for path in (ROOT / "results").glob("*/verdicts"))
 PROSE = {"meaning", "notes", "label", "caveat", "summary", "warnings", "method"}
 
 

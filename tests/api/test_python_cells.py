@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import pandas as pd
 import pytest
@@ -10,6 +11,7 @@ from kvsplice.beds.core.wordings import COH, FIT, WHICH_Q
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import kvsplice
+from examples import reply_tokens
 from tests.cli import as_json, invoke, items, lines, measurements, refusal, write_lines
 from tests.oracle import Oracle
 
@@ -314,3 +316,10 @@ def test_analyse_never_takes_a_missing_text_or_answer_for_a_no():
     plan["contrasts"]["D"]["minus"] = "b"
     with pytest.raises(kvsplice.KvspliceError, match="two values of answer"):
         kvsplice.analyse(pd.concat([frame, frame.assign(cell="b", answer=7)]), plan)
+
+
+def test_the_example_of_the_replys_tokens_chooses_what_its_plan_says():
+    tokens = ["Mr", " J", ".", " Fox", " is", " in", " Oz", ".", " He", " hid", ",", " ok"]
+    item = SimpleNamespace(question="Where is Mr Fox?", edited_question="Who is in charge?")
+    choices = (reply_tokens.joints, reply_tokens.neighbours, reply_tokens.question_words, reply_tokens.first_sentence)
+    assert [sorted(choose(tokens, item)) for choose in choices] == [[2, 4, 7, 10], [1, 3, 6, 9], [0, 3], [*range(8)]]
