@@ -46,6 +46,8 @@ ROOT = Path(__file__).parents[1]
 RESULTS = ROOT / "results"
 MODELS = {"smollm2-1.7b": "SmolLM2-1.7B, in words", "smollm3-3b": "SmolLM3-3B", "granite-3.3-2b": "Granite 3.3 2B"}
 LARGER = list(MODELS)[1:]
+# It ran only the study's beds, and failed their controls.
+OLMO = "olmo-2-1b"
 _GENERATED = re.compile(r"(<!-- generated: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 # By a row's label, its bed and its contrast.
 _ACCOUNTS = {
@@ -270,7 +272,7 @@ def _beds(folder: str) -> dict[str, BedResult]:
 
 
 def _by_model() -> dict[str, dict[str, BedResult]]:
-    return {Path(_run(folder).manifest.model).name: _beds(folder) for folder in MODELS}
+    return {Path(_run(folder).manifest.model).name: _beds(folder) for folder in (*MODELS, OLMO)}
 
 
 def _sweep(folder: str) -> SweepResult:

@@ -90,6 +90,8 @@ def meaning(result: ServerCheck) -> str:
         untested = (f"Nothing was tested in {', '.join(names)}: {why}." for why, names in reasons.items())
         passed = sum(scenario.verdict is ServerVerdict.NONE_FOUND for scenario in result.scenarios)
         return " ".join([*untested, *_failures(result), *([f"The other {passed} found nothing."] if passed else [])])
+    if result.verdict is ServerVerdict.NONE_FOUND and not _hides_a_word(result):
+        return "After your command, no answer was shown to read what the old model had computed."
     if (missed := result.could_have_missed) and result.covered:
         shift = "" if missed.nats is None else f", or that moves a likely token by up to {number(missed.nats)} nats,"
         return (
@@ -98,6 +100,10 @@ def meaning(result: ServerCheck) -> str:
             "been missed, and so could one that needs a rare mix of conditions."
         )
     return f"Only {result.trials} trials are stored. Run check-server again with --out {result.folder}."
+
+
+def _hides_a_word(result: ServerCheck) -> bool:
+    return result.settings.planned != [CHANGED_MODEL]
 
 
 def _what_is_stale(result: ServerCheck) -> list[str]:
@@ -145,11 +151,12 @@ def _limits(result: ServerCheck) -> list[str]:
     """What the verdict does not cover."""
     found = [f"Not tested: {', '.join(names)}, since {why}." for why, names in _by_value(result.not_run).items()]
     if len(result.not_run) > 2:
-        found.insert(0, f"Only {len(SCENARIOS) - len(result.not_run)} of the {len(SCENARIOS)} scenarios were run.")
+        found.insert(0, f"The check ran only {len(SCENARIOS) - len(result.not_run)} of its {len(SCENARIOS)} scenarios.")
     if result.verdict is not ServerVerdict.UNTESTED:
         found += _failures(result)
     if result.covered and result.verdict is ServerVerdict.NONE_FOUND:
-        found += [f"Not tested: {condition}, since {why}." for condition, why in result.covered.left_out.items()]
+        left_out = result.covered.left_out if _hides_a_word(result) else {}
+        found += [f"Not tested: {condition}, since {why}." for condition, why in left_out.items()]
         if not result.covered.cache_seen_by:
             found.append(
                 "Nothing shows that the cache was in use: the server reports no cached tokens, and answers too fast "

@@ -433,7 +433,7 @@ def test_no_text_that_a_reader_needs_is_missing(reader):
     reader.until(lambda: len(reader.texts(".tabulator-row")) == 15)
     assert all("edited: " in row for row in reader.texts(".tabulator-row"))
     reader.open("server/check-format_1")
-    assert "Only 5 of the 16 scenarios were run" in reader.text(".verdict")
+    assert "ran only 5 of its 16 scenarios" in reader.text(".verdict")
     assert "a long turn after it stays" in reader.text()
     reader.ask("void (navigator.clipboard.writeText = async (text) => (window.copied = text))")
     reader.find(".copy").click()
