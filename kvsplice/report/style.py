@@ -13,7 +13,7 @@ from kvsplice.documents.formats import IntervalKind, bounds
 from kvsplice.report.standing import Standing
 from kvsplice.stats.bootstrap import Values
 from kvsplice.stats.estimate import Estimate
-from kvsplice.study.documents.verdicts import labelled
+from kvsplice.study.documents.verdicts import standing_mark
 from kvsplice.study.results import ReadoutResult
 
 # Okabe and Ito's palette, which stays distinct under colour blindness.
@@ -63,7 +63,9 @@ def title_with_verdict(axes: Axes, title: str, figures: ReadoutResult, standing:
     `standing` is that of the panel's own figures, where it may differ from the verdict's.
     """
     finding = standing.tone != "no-finding" if standing else figures.is_finding
-    ruling = standing.ruling if standing and standing.ruling != figures.verdict else labelled(figures)
+    ruling = (standing.ruling if standing else figures.verdict) + standing_mark(
+        figures.exploratory, is_part=bool(figures.part)
+    )
     axes.set_title(f"{title}, n = {figures.n}\n{ruling}", color="black" if finding else RED)
     if not finding:
         axes.patch.set(hatch="//", edgecolor=PALE)

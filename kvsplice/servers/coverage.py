@@ -8,6 +8,7 @@ from typing import Literal
 
 from kvsplice.servers.rows import CheckSettings, Trial
 from kvsplice.servers.scenarios import least_tokens
+from kvsplice.servers.words import named
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ def covered(trials: Sequence[Trial], settings: CheckSettings) -> Covered:
     lengths = [count for trial in trials for count in (trial.history_tokens, trial.prompt_tokens) if count]
     if not lengths or (fit and not fit.counted):
         lengths = [least_tokens(messages) for trial in trials for messages in settings.requests(trial)[:2]]
+        lengths = [min(length, _longest_heard(trials, settings) or length) for length in (min(lengths), max(lengths))]
     is_counted = bool(fit and fit.reuses) or any(trial.cached_tokens for trial in trials)
     return Covered(
         least_tokens=min(lengths),
@@ -47,6 +49,16 @@ def covered(trials: Sequence[Trial], settings: CheckSettings) -> Covered:
         cache_seen_by="counts" if is_counted else "time" if fit and fit.reuses_by_time else None,
         left_out=_left_out(settings),
     )
+
+
+def _longest_heard(trials: Sequence[Trial], settings: CheckSettings) -> int | None:
+    """Without counts, a server may cut prompts unseen. Up to this length, every scenario's word came back."""
+    longest: dict[str, int] = {}
+    for trial in trials:
+        if named(trial.control, [trial.word]):
+            length = least_tokens(settings.requests(trial).history)
+            longest[trial.scenario] = max(length, longest.get(trial.scenario, 0))
+    return min(longest.values(), default=None)
 
 
 def _left_out(settings: CheckSettings) -> dict[str, str]:

@@ -13,7 +13,7 @@ from kvsplice.servers.changed_model import has_changed, old_model_p
 from kvsplice.servers.conditions import Conditions
 from kvsplice.servers.effects import Leaks, LogProbEffect, all_text, leaks, log_prob_effect, wording_p, words_named
 from kvsplice.servers.rows import CheckSettings, Trial
-from kvsplice.servers.scenarios import CHANGED_MODEL, REWRITTEN_REPLY, least_tokens
+from kvsplice.servers.scenarios import CHANGED_MODEL, REWRITTEN_REPLY, SCENARIOS, least_tokens
 from kvsplice.servers.words import named
 
 FALSE_ALARM_RATE = 0.001
@@ -138,9 +138,11 @@ def _obstacle(
         return "the answers are empty. A model that thinks first needs a larger --max-tokens"
     # Where the draw is a reply's length, only the reply itself can show that it made a difference.
     is_counted = has_log_probs and name != REWRITTEN_REPLY and is_counted_whole(trials, settings)
-    if not (name == CHANGED_MODEL or is_counted or _recalled(trials) >= least):
-        controls, paired = [trial.control for trial in trials], settings.is_paired(trials[0].series)
-        if wording_p(controls, trials, rng, paired=paired) > _CONTROL_LEVEL:
+    # A server that cuts prompts still gets the word from the few short ones.
+    long = [trial for trial in trials if name == REWRITTEN_REPLY or not _is_short(trial, settings)] or trials
+    if not (name == CHANGED_MODEL or is_counted or _recalled(long) >= _LEAST_RECALL * len(long)):
+        controls, paired = [trial.control for trial in long], settings.is_paired(trials[0].series)
+        if wording_p(controls, long, rng, paired=paired) > _CONTROL_LEVEL:
             return "nothing shows that the secret reached the model. Try a larger context or --max-tokens"
     if fit and fit.reuses is False:
         return "the server reuses no prompt of any length that it takes, so its cache seems to be off"
@@ -150,6 +152,13 @@ def _obstacle(
         too_small = "the cache does not hold all the prompts that were sent before the command"
         return too_small if name == CHANGED_MODEL else "the server's cache was no longer in use by the last trial"
     return ""
+
+
+def _is_short(trial: Trial, settings: CheckSettings) -> bool:
+    """By what both trials of a pair share."""
+    own, usual = trial.conditions, settings.scope.passage_tokens
+    passages = (own.passage_tokens or usual) * SCENARIOS[trial.scenario].passages
+    return passages + own.lead_tokens + own.gap_tokens + own.kept_tokens < usual
 
 
 def _recalled(trials: Sequence[Trial]) -> int:

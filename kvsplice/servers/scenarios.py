@@ -231,6 +231,9 @@ def _edited_field(draw: Draw) -> Requests:
         return [system, *exchanges[field], *turns], tools
 
     (history, history_tools), (follow_up, follow_up_tools) = side(draw.secret), side("My code word is withheld.")
+    if field != "reply" and not draw.may_repeat:
+        # A template that leaves tools out would make one prompt of the two.
+        follow_up = reworded(follow_up, 1)
     return Requests(history, follow_up, history_tools=history_tools, follow_up_tools=follow_up_tools)
 
 

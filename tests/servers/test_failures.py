@@ -35,14 +35,22 @@ def test_the_model_must_be_named_unless_there_is_only_one(serve, models):
 
 
 def test_an_interrupted_trial_is_redrawn_whole_after_a_growing_wait(serve, waits):
-    outages = {1: Raw(429, "slow down", {"Retry-After": "7"}), 2: Raw(503), 4: Raw(500)}
-    answer = in_trials(outages, Model())
+    model, jobs = Model(), []
+    outages = [Raw(429, "slow down", {"Retry-After": "7"}), Raw(503), Raw(500)]
+
+    def answer(request):
+        """It fails the history of each of the first three trials that it is sent."""
+        if request["max_tokens"] != 2 and code_word(prompt := prompt_of(request)):
+            jobs.append(prompt)
+            if len(jobs) <= len(outages):
+                return outages[len(jobs) - 1]
+        return model(request)
+
     assert checked(serve(answer))["verdict"] == "NONE-FOUND"
     assert waits == [7, 2, 4]
-    histories = [prompt_of(answer.sent[number]) for number in (0, 2, 3, 5)]
-    assert len({history.split(".")[0] for history in histories}) == 4
+    assert len({history.split(".")[0] for history in jobs[:4]}) == 4
     first = lines(Path("run/server_trials.jsonl"))[0]
-    assert (first["nonce"] in histories[-1], first["word"]) == (True, code_word(histories[-1]))
+    assert (first["nonce"] in jobs[3], first["word"]) == (True, code_word(jobs[3]))
 
 
 def test_a_lasting_outage_ends_the_run(serve):

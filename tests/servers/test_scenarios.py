@@ -1,6 +1,7 @@
 """A whole check with its default scenarios: what it finds, and when it does not count a server as tested."""
 
 import json
+import re
 import shlex
 import time
 from pathlib import Path
@@ -99,7 +100,8 @@ def test_a_secret_that_cannot_reach_the_model_stops_the_check_at_once(serve):
 
 
 def test_cut_prompts_do_not_pass_where_the_server_gives_no_count(serve):
-    assert "Nothing was tested in deleted-turn, edited-turn" in failure(serve(cutting(100, counts=False)).url)
+    error = failure(serve(cutting(100, counts=False)).url)
+    assert re.match("Nothing was tested in [^:]*reordered-passages: nothing shows that the secret reached", error)
 
 
 @pytest.mark.parametrize("zero", [0, None])
@@ -222,3 +224,8 @@ def test_what_a_server_refuses_is_left_out_and_named(serve):
     covered = check(serve(answer), *only("rolled-back-far", "edited-field"))["covered"]
     assert set(covered["left_out"]) == {"longer prompts", "tools", "streams"}
     assert 800 < covered["most_tokens"] < 2000
+
+
+def test_without_counts_no_length_is_said_to_be_covered_at_which_prompts_were_cut(serve):
+    covered = check(serve(cutting(1200, counts=False)), *only("rolled-back-turn", "deleted-turn"))["covered"]
+    assert 600 < covered["most_tokens"] < 1400
