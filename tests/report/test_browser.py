@@ -66,7 +66,11 @@ def test_every_link_leads_somewhere_and_nothing_is_fetched(reader):
     ids = reader.ask("[...document.querySelectorAll('[id]')].map((found) => found.id)")
     links = reader.ask("[...document.querySelectorAll('a')].map((a) => a.getAttribute('href').slice(0, 200))")
     assert len(ids) == len(set(ids))
-    assert {link[1:].partition("?")[0] for link in links if not link.startswith("data:")} <= set(ids)
+    # A case's page is made when it is opened.
+    cases = {link[1:].partition("?")[0] for link in links if not link.startswith("data:")} - set(ids)
+    for address in cases:
+        reader.open(address)
+        assert reader.text("h2").startswith("Case "), address
     assert reader.ask("performance.getEntriesByType('resource').length") == 0
     reader.open("server/check-format_1")
     assert reader.find(".verdict").text.startswith("Verdict: STALE")
@@ -191,7 +195,7 @@ def test_the_keyboard_alone_will_do(reader, by_effect):
     teens = [f"main-01{digit}" for digit in range(10)]
     reader.lists(teens)
     assert reader.ask("[document.activeElement.name, scrollY]") == ["search", scrolled]
-    reader.press(Keys.TAB * 2, Keys.ENTER)
+    reader.press(Keys.TAB * 3, Keys.ENTER)
     reader.lists([item for item in by_effect if item in teens])
     assert reader.ask("document.activeElement.textContent") == "Effect"
 

@@ -102,7 +102,7 @@ def test_every_link_of_the_summary_opens_a_page_with_the_same_figures(reader):
         };
     })""")
     assert len(links) > 80
-    assert sum(bool(link["figure"]) for link in links) == 16
+    assert sum(bool(link["figure"]) for link in links) == 17
     for link in links:
         reader.open(link["address"])
         shown = reader.text()
@@ -386,9 +386,8 @@ def test_a_result_opens_with_its_answer(reader):
         stored = json.loads((RESULTS / folder / "verdicts" / "repair.json").read_text())["readouts"]["letters"]
         reader.open(f"{run}/bed/repair")
         wrong = stored["contrasts"]["missed_note"]["count"]
-        assert f"The best repair is a note that quotes the new question: it leaves {wrong} of 36" in reader.text(
-            ".answer"
-        )
+        answer = reader.text(".answer")
+        assert re.search(rf"The best repair is [^:]*a note that quotes the new question: [^.]* {wrong} of 36", answer)
     reader.open(f"{GRANITE}/sweep/fit")
     assert re.match(r"A cache that is stale only in layers \d+-\d+ carries 0\.9", reader.text(".answer"))
     reader.open(f"{SMOL3}/bed/binding")

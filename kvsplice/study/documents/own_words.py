@@ -6,9 +6,9 @@ from kvsplice.study.results import ReadoutResult
 
 _REPAIRS = {
     "first_2": "recomputing the reply's first 2 tokens",
-    "last_2": "recomputing its last 2",
-    "first_8": "recomputing its first 8",
-    "last_8": "recomputing its last 8",
+    "last_2": "recomputing the reply's last 2 tokens",
+    "first_8": "recomputing the reply's first 8 tokens",
+    "last_8": "recomputing the reply's last 8 tokens",
     "note": "a note that quotes the new question",
 }
 _EARLIER = "whether the reply is also taken to answer an earlier question"
@@ -35,9 +35,8 @@ def own_answer(bed: str, result: ReadoutResult) -> str:
     if bed != "repair" or not result.is_finding:
         return ""
     wrong = {name: result.contrasts[f"missed_{name}"].count or 0 for name in ("stale", *_REPAIRS)}
-    best, *others = sorted(_REPAIRS, key=wrong.__getitem__)
-    rest = "; ".join(f"{_REPAIRS[name]}, {wrong[name]}" for name in _REPAIRS if name in others)
-    return (
-        f"The best repair is {_REPAIRS[best]}: it leaves {wrong[best]} of {result.n} items wrong, against "
-        f"{wrong['stale']} with no repair. The others leave these: {rest}."
-    )
+    fewest = min(wrong[name] for name in _REPAIRS)
+    best = " or ".join(words for name, words in _REPAIRS.items() if wrong[name] == fewest)
+    others = "; ".join(f"{words}, {wrong[name]}" for name, words in _REPAIRS.items() if wrong[name] > fewest)
+    answer = f"The best repair is {best}: that leaves {fewest} of {result.n} items wrong, against {wrong['stale']} with none."
+    return f"{answer} The others leave more: {others}." if others else answer
