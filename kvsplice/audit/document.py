@@ -153,7 +153,7 @@ def findings(summary: AuditSummary) -> list[str]:
             sentences.append(f"{kind} under {', '.join(found)}.")
     clean = [policy for policy, result in tested.items() if not result.risk.count]
     if not clean:
-        none = "No policy that keeps stale tokens is safe here: each had a harmful, unknown or undecided case."
+        none = "No policy that was tested is safe here: each had a harmful, unknown or undecided case."
         return [none, *sentences]
     best = max(clean, key=lambda policy: (tested[policy].saved_tokens, policy))
     result = tested[best]

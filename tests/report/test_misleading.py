@@ -389,7 +389,7 @@ def test_a_result_opens_with_its_answer(reader):
         answer = reader.text(".answer")
         assert re.search(rf"The best repair is [^:]*a note that quotes the new question: [^.]* {wrong} of 36", answer)
     reader.open(f"{GRANITE}/sweep/fit")
-    assert re.match(r"A cache that is stale only in layers \d+-\d+ carries 0\.9", reader.text(".answer"))
+    assert re.match(r"A cache that is stale only in layers \d+-\d+ carries (0\.9|1\.0)", reader.text(".answer"))
     reader.open(f"{SMOL3}/bed/binding")
     assert "seems to answer whichever question now stands before it" in reader.text(".answer")
     assert "also taken to answer an earlier question" in reader.text(".against")

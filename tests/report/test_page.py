@@ -107,7 +107,7 @@ def test_a_finished_run_does_not():
 
 def test_an_audit_or_a_server_alone_leads_with_its_answer(tmp_path):
     audit = render_page(gather([ROOT / "results" / "audit-example"]), {}, [])
-    assert "Audit on SmolLM2-135M-Instruct: No policy that keeps stale tokens is safe" in text_of(audit)
+    assert "Audit on SmolLM2-135M-Instruct: No policy that was tested is safe" in text_of(audit)
     assert "Table 1" not in audit.partition("<script id")[0]
     invoke("report", ROOT / "tests" / "servers" / "format_1", "--out", tmp_path)
     assert "STALE. Answers depend on text" in text_of((tmp_path / "report.html").read_text())

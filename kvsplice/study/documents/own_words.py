@@ -38,5 +38,6 @@ def own_answer(bed: str, result: ReadoutResult) -> str:
     fewest = min(wrong[name] for name in _REPAIRS)
     best = " or ".join(words for name, words in _REPAIRS.items() if wrong[name] == fewest)
     others = "; ".join(f"{words}, {wrong[name]}" for name, words in _REPAIRS.items() if wrong[name] > fewest)
-    answer = f"The best repair is {best}: that leaves {fewest} of {result.n} items wrong, against {wrong['stale']} with none."
+    leaves = f"{fewest} of {result.n} items wrong, against {wrong['stale']} with none"
+    answer = f"The best repair is {best}: that leaves {leaves}."
     return f"{answer} The others leave more: {others}." if others else answer
