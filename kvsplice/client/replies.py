@@ -63,6 +63,8 @@ class _Token(BaseModel):
 
 
 class _Position(_Token):
+    # mlx-lm writes an empty object for a position of which it has no log-probabilities.
+    token: str = ""
     top_logprobs: list[_Token] | None = None
 
 

@@ -1,10 +1,13 @@
 import random
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from kvsplice.client import connection, filler
 from kvsplice.client.connection import KEY_VARIABLE
-from kvsplice.servers import design, words
+from kvsplice.servers import design, exchange, fitting, words
 from tests.servers.mock import MockServer
 
 
@@ -39,3 +42,17 @@ def repeatable(monkeypatch, tmp_path):
     monkeypatch.setattr(filler, "_RANDOM", draws)
     monkeypatch.delenv(KEY_VARIABLE, raising=False)
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def in_real_time():
+    """Asked for by a test whose requests must overlap."""
+
+
+@pytest.fixture(autouse=True)
+def one_at_a_time(request, monkeypatch):
+    """Otherwise the order in which overlapping requests arrive would make a seeded check vary."""
+    if "in_real_time" not in request.fixturenames:
+        monkeypatch.setattr(exchange, "ThreadPoolExecutor", partial(ThreadPoolExecutor, 1))
+        monkeypatch.setattr(exchange, "wait", lambda futures, timeout: wait(futures))
+        monkeypatch.setattr(fitting, "time", SimpleNamespace(monotonic=lambda: 0.0))

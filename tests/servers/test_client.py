@@ -184,3 +184,9 @@ def test_log_probabilities_are_given_up_only_in_the_mix_that_a_server_refuses(se
         server.ask(HELLO, max_tokens=2, tools=tools, stream=Stream())
         server.ask(HELLO, max_tokens=2, tools=tools)
     assert [request.get("top_logprobs") for request in mock.chats] == [20, None, 20]
+
+
+def test_a_position_without_log_probabilities_has_no_candidates():
+    reply = completion("Hi", {"Hi": -1.0})
+    reply["choices"][0]["logprobs"]["content"].append({})
+    assert read_reply(json.dumps(reply)).top_log_probs == ((Candidate("Hi", -1.0),), ())

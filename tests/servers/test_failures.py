@@ -175,7 +175,7 @@ def test_a_server_that_goes_down_passes_nothing(serve):
     assert (result["verdict"], with_verdict(result, "INCOMPLETE")) == ("INCOMPLETE", {"rolled-back-turn"})
 
 
-def test_a_stream_that_is_cut_when_another_request_comes_is_no_outage(serve, waits):
+def test_a_stream_that_is_cut_when_another_request_comes_is_no_outage(serve, waits, in_real_time):
     under_way = []
 
     def answer(request):

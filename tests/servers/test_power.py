@@ -25,7 +25,7 @@ def verdict_on(mock):
 
 @pytest.mark.slow
 def test_most_random_faults_are_found_and_no_sound_server_is_stale():
-    # Overlapping requests make a run vary, so the bound leaves room for a miss or two.
+    # Requests do not overlap here, so the bound leaves room for a fault that needs them to.
     assert Counter(verdict_on(faulty(seed)) for seed in range(6))["STALE"] >= 4
     assert [verdict_on(sound(seed)) for seed in range(3)] == ["NONE-FOUND"] * 3
 

@@ -55,7 +55,7 @@ def test_a_server_that_keeps_its_own_reply_is_caught_and_the_pair_can_be_pasted(
     assert server.chats[index + 1]["messages"] == bodies[1]["messages"]
 
 
-def test_a_fault_that_needs_requests_to_overlap_is_caught(serve):
+def test_a_fault_that_needs_requests_to_overlap_is_caught(serve, in_real_time):
     running = []
 
     def answer(request):
