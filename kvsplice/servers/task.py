@@ -159,13 +159,16 @@ def _narrow(sender: Sender, found: ScenarioResult) -> None:
     @cache
     def shows(conditions: Conditions) -> bool:
         nonlocal simplest
-        to_confirm = settings.trials * requests_of(scenario, simplest)
+        # What it started from is confirmed already.
+        candidates = (own for own in (conditions, simplest) if own != start)
+        to_confirm = settings.trials * max((requests_of(scenario, own) for own in candidates), default=0)
         trials = tried("narrowing", conditions, step_trials(found), to_confirm)
         if is_seen := bool(trials) and shows_again(trials, found):
             simplest = conditions
         return is_seen
 
-    tried("smallest", narrowed(scenario, start, shows), settings.trials, 0)
+    if (smallest := narrowed(scenario, start, shows)) != start:
+        tried("smallest", smallest, settings.trials, 0)
 
 
 def _change_the_model(sender: Sender, command: str) -> None:

@@ -118,7 +118,9 @@ def only_if(needs, shift=None):
 )
 def test_the_verdict_names_the_one_condition_that_a_fault_needs(serve, needs, unusual, words, shift):
     server = serve(only_if(needs, shift))
-    result = check(server, *only("rolled-back-turn", "changed-system", "deleted-turn"), "--longest-tokens", 600, code=1)
+    # Narrowing takes the requests that the leads leave, and more trials leave it more.
+    flags = ("--longest-tokens", 600, "--trials", 48)
+    result = check(server, *only("rolled-back-turn", "changed-system", "deleted-turn"), *flags, code=1)
     pair = result["reproduction"]
     (needed,) = Conditions(**pair["conditions"]).unusual
     assert (needed in unusual, pair["is_narrowed"], pair["conditions"]["passage_tokens"]) == (True, True, 16)
