@@ -70,7 +70,7 @@ def table(runs: tuple[Path, ...], form: str, figure: Path | None, as_json: bool)
         print_json(lines)
     elif form == "terminal":
         claims: list[Block] = [claims_table(results), Sentence(f"{CLAIMS_CAPTION}\n", "note")]
-        print_blocks(*claims * has_claims(results), *document.blocks)
+        print_blocks(*(claims if has_claims(results) else []), *document.blocks)
     elif form == "csv":
         print_csv(as_frame(lines))
     else:

@@ -14,7 +14,7 @@ from scipy.special import bdtrc
 
 from kvsplice.client.filler import new_nonce
 from kvsplice.client.server import Server
-from kvsplice.servers.effects import distance, log_prob_p
+from kvsplice.servers.effects import distance, kinds_of, log_prob_p
 from kvsplice.servers.exchange import Replies, as_answer, as_trial
 from kvsplice.servers.rows import CheckSettings, Series, Trial
 from kvsplice.servers.scenarios import CHANGED_MODEL, SCENARIOS, Draw, other_job, reworded
@@ -50,7 +50,7 @@ def around_the_command(
 def old_model_p(trials: Sequence[Trial], rng: np.random.Generator) -> float:
     """Whether an answer's distance from the old model's depends on whether that model had read its prompt."""
     distances = np.array([[distance(trial.old_answers[0], trial.answers[0])] for trial in trials])
-    return log_prob_p(distances, np.array([trial.kind == 1 for trial in trials]), rng) if np.ptp(distances) else 1.0
+    return log_prob_p(distances, kinds_of(trials), rng) if np.ptp(distances) else 1.0
 
 
 def has_changed(trials: Sequence[Trial]) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvsplice.servers.changed_model import CANARY_REQUESTS
 from kvsplice.servers.conditions import Conditions
 from kvsplice.servers.exchange import requests_of
 from kvsplice.servers.fitting import FITTING_REQUESTS
-from kvsplice.servers.rows import LEADS, TRIALS, CheckFolder, CheckSettings, Series
+from kvsplice.servers.rows import LEADS, TRIALS, CheckFolder, CheckSettings, Series, Trial
 from kvsplice.servers.scenarios import CHANGED_MODEL, SCENARIOS, least_tokens
 
 # What the fit and both stages may take beyond `FITTING_REQUESTS`, for each of a series' trials: this much, and this
@@ -38,7 +39,7 @@ def cost_of(stored: CheckFolder, settings: CheckSettings, *, knows_the_model: bo
     trials = [(name, conditions) for name, plan in left.items() for conditions in plan]
     requests = sum(requests_of(*trial) for trial in trials)
     if settings.most_leads and not (stored.header and stored.header.leads_followed):
-        spent = sum(requests_of(trial.scenario, trial.conditions) for trial in stored[TRIALS].values())
+        spent = _spent_on(stored[TRIALS].values())
         changed_model = len(left.get(CHANGED_MODEL, ())) * requests_of(CHANGED_MODEL, Conditions())
         requests = _allowance(stored, settings) - spent + changed_model
     elif not stored.header:
@@ -63,12 +64,16 @@ def cost_of(stored: CheckFolder, settings: CheckSettings, *, knows_the_model: bo
 def second_stage(stored: CheckFolder) -> int:
     """It may take all the requests that the first leaves, so that a check's cost is known before it is fitted."""
     first_stage = (trial for trial in stored[TRIALS].values() if not trial.lead)
-    return _allowance(stored, stored.begun.settings) - sum(requests_of(t.scenario, t.conditions) for t in first_stage)
+    return _allowance(stored, stored.begun.settings) - _spent_on(first_stage)
 
 
 def second_stage_left(stored: CheckFolder) -> int:
     claimed = sum(lead.trials * requests_of(lead.scenario, lead.conditions) for lead in stored[LEADS].values())
     return second_stage(stored) - claimed
+
+
+def _spent_on(trials: Iterable[Trial]) -> int:
+    return sum(requests_of(trial.scenario, trial.conditions) for trial in trials)
 
 
 def _allowance(stored: CheckFolder, settings: CheckSettings) -> int:

@@ -35,7 +35,8 @@ def covered(trials: Sequence[Trial], settings: CheckSettings) -> Covered:
     lengths = [count for trial in trials for count in (trial.history_tokens, trial.prompt_tokens) if count]
     if not lengths or (fit and not fit.counted):
         lengths = [least_tokens(messages) for trial in trials for messages in settings.requests(trial)[:2]]
-        lengths = [min(length, _longest_heard(trials, settings) or length) for length in (min(lengths), max(lengths))]
+        if heard := _longest_heard(trials, settings):
+            lengths = [min(length, heard) for length in lengths]
     is_counted = bool(fit and fit.reuses) or any(trial.cached_tokens for trial in trials)
     return Covered(
         least_tokens=min(lengths),

@@ -113,7 +113,8 @@ def _follow_leads(sender: Sender, first_stage: list[list[Trial]]) -> None:
             sender.run([series], f"A lead in {scenario}")
             if folder.is_whole(series):
                 result = judge_series(folder.of(series), settings)
-                stale += [result] if result.verdict is ServerVerdict.STALE else []
+                if result.verdict is ServerVerdict.STALE:
+                    stale.append(result)
     if stale:
         _narrow(sender, clearest(stale))
 

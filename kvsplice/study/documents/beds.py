@@ -85,7 +85,7 @@ def item_document(shown: ItemLayout) -> Document:
         [
             Sentence(f"{shown.item} in {shown.cell}, {probe}", "heading"),
             Sentence(texts if shown.tokens else undeclared),
-            *whole * bool(stretches),
+            *(whole if stretches else []),
             text_table(("position", "id", "token", "K/V"), tokens, (t.position for t in shown.tokens if t.stale)),
             text_table(
                 ("probe", "order", "log-odds", "mass", "surprisal", "text or trace"), map(answer, shown.answers)

@@ -67,7 +67,8 @@ def _describe_cache(cell: Cell) -> str:
     if isinstance(cell, Restating):
         return f"{cache}, in a reply that restates its question"
     if isinstance(cell, AfterExchange):
-        return f"{cache}, after an earlier exchange{' that the reply would also fit' * cell.answered}"
+        also_fits = " that the reply would also fit" if cell.answered else ""
+        return f"{cache}, after an earlier exchange{also_fits}"
     # A subclass's roles do not say all that it does to the cache.
     return cache if type(cell) is Cell else "with a cache of this bed's own design"
 

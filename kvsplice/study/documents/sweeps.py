@@ -36,7 +36,7 @@ def sweep_document(sweep: SweepResult, label: str) -> Document:
         Exhibit("figures"),
         sweep_table(sweep),
         *(block for result in sweep.maps if result.n for block in _map_blocks(result, sweep)),
-        *sentences([_SITES] * bool(sweep.sites) + [_MAPS] * bool(sweep.maps), "note"),
+        *sentences([_SITES if sweep.sites else "", _MAPS if sweep.maps else ""], "note"),
         *check_notes(sweep.checks),
         *([Exhibit("items")] if sweep.n else []),
     ]
