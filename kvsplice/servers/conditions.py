@@ -54,6 +54,10 @@ class Conditions(Frozen):
         """With those conditions at their defaults."""
         return self.but(**{name: Conditions.model_fields[name].default for name in names})
 
+    def only(self, *names: str) -> Conditions:
+        """With all other conditions at their defaults."""
+        return Conditions(**self.model_dump(include={*names}))
+
     @property
     def unusual(self) -> list[str]:
         """The names of those that are not at their defaults, the passage's length aside."""

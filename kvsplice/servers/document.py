@@ -28,8 +28,10 @@ from kvsplice.documents.formats import number
 from kvsplice.servers.conditions import Conditions
 from kvsplice.servers.cost import CheckCost
 from kvsplice.servers.coverage import Covered
+from kvsplice.servers.drawing import OF_ONE_TRIAL
 from kvsplice.servers.judging import ScenarioResult
 from kvsplice.servers.result import Reproduction, ServerCheck
+from kvsplice.servers.rows import Outage
 from kvsplice.servers.scenarios import CHANGED_MODEL, REWRITTEN_REPLY, SCENARIOS
 
 _EXAMPLE_CHARACTERS = 60
@@ -154,6 +156,7 @@ def _limits(result: ServerCheck) -> list[str]:
         found.insert(0, f"The check ran only {len(SCENARIOS) - len(result.not_run)} of its {len(SCENARIOS)} scenarios.")
     if result.verdict is not ServerVerdict.UNTESTED:
         found += _failures(result)
+    found += map(_outage, result.outages)
     if result.covered and result.verdict is ServerVerdict.NONE_FOUND:
         left_out = result.covered.left_out if _hides_a_word(result) else {}
         found += [f"Not tested: {condition}, since {why}." for condition, why in left_out.items()]
@@ -167,6 +170,12 @@ def _limits(result: ServerCheck) -> list[str]:
 
 def _failures(result: ServerCheck) -> list[str]:
     return [f"The server failed in {', '.join(names)}: {why}" for why, names in _by_value(result.failed).items()]
+
+
+def _outage(outage: Outage) -> str:
+    stopped = f"The server stopped answering in a trial of {outage.scenario}"
+    dropped = outage.conditions.only(*OF_ONE_TRIAL).in_words()
+    return f"{stopped}, which is sent again without these conditions: {_listed(dropped)}." if dropped else f"{stopped}."
 
 
 def _listed(parts: Sequence[str]) -> str:

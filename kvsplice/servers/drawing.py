@@ -31,6 +31,8 @@ _REPEATS = {
     None: {0: 16, 1: 1, 2: 4, MOST_REPEATS: 3},
     True: {0: 9, 2: 13, MOST_REPEATS: 2},
 }
+OF_ONE_TRIAL = ("word_first", "generated_tokens", "hang_up_after", "streamed", "overlap", "interposed", "repeats")
+"""The conditions that the two trials of a pair need not share."""
 _NEEDS_ROOM = (
     "passage_tokens",
     "lead_tokens",

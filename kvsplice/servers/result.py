@@ -12,7 +12,18 @@ from kvsplice.servers.conditions import Conditions
 from kvsplice.servers.coverage import Covered, covered
 from kvsplice.servers.effects import Leaks, LogProbEffect, log_prob_effect, pooled_leaks
 from kvsplice.servers.judging import FALSE_ALARM_RATE, ScenarioResult, generator_for, judge_series, level_of
-from kvsplice.servers.rows import FAILURES, LEADS, TRIALS, UNJUDGED, CheckFolder, CheckSettings, Series, Trial
+from kvsplice.servers.rows import (
+    FAILURES,
+    LEADS,
+    OUTAGES,
+    TRIALS,
+    UNJUDGED,
+    CheckFolder,
+    CheckSettings,
+    Outage,
+    Series,
+    Trial,
+)
 from kvsplice.servers.scenarios import CHANGED_MODEL, SCENARIOS, ChatMessages, Manner, least_tokens
 
 _BY_WEIGHT = (ServerVerdict.STALE, ServerVerdict.INCOMPLETE, ServerVerdict.UNTESTED, ServerVerdict.NONE_FOUND)
@@ -88,6 +99,7 @@ class ServerCheck:
     """By scenario, why it has no trials. No verdict covers it."""
     failed: dict[str, str] = field(default_factory=dict)
     """By scenario, the error on which it was given up."""
+    outages: list[Outage] = field(default_factory=list)
     reproduction: Reproduction | None = None
     """Given with STALE."""
 
@@ -133,6 +145,7 @@ def read_server_check(path: Path) -> ServerCheck:
         folder=str(path),
         not_run=_not_run(settings),
         failed=failed,
+        outages=list(stored[OUTAGES].values()),
         reproduction=_reproduction(stored, series) if verdict is ServerVerdict.STALE else None,
     )
 

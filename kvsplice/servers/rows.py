@@ -1,4 +1,4 @@
-"""A server check's folder: its settings, and its trials, leads and failures as JSON Lines."""
+"""A server check's folder: its settings, and its trials, leads, failures and outages as JSON Lines."""
 
 from __future__ import annotations
 
@@ -186,9 +186,18 @@ class Failure(Frozen):
     reason: str
 
 
+class Outage(Frozen):
+    """A trial of the first stage after which the server answered nothing. It is sent again in a plainer form."""
+
+    scenario: str
+    index: NonNegativeInt
+    conditions: Conditions
+
+
 TRIALS = Table("server_trials.jsonl", Trial.model_validate, lambda trial: (*trial.series, trial.index))
 LEADS = Table("server_leads.jsonl", Lead.model_validate, lambda lead: lead.series)
 FAILURES = Table("server_failures.jsonl", Failure.model_validate, lambda row: Series(row.scenario, row.lead))
+OUTAGES = Table("server_outages.jsonl", Outage.model_validate, lambda row: (row.scenario, row.index))
 
 
 class CheckFolder(ServerFolder[CheckSettings]):
@@ -198,7 +207,7 @@ class CheckFolder(ServerFolder[CheckSettings]):
     def __init__(self, path: Path, *, writable: bool = False) -> None:
         super().__init__(path, writable=writable)
         if not self.header:
-            self.require_absent([LEADS.file, FAILURES.file])
+            self.require_absent([LEADS.file, FAILURES.file, OUTAGES.file])
         elif unknown := set(self.header.settings.scenarios) - {*SCENARIOS}:
             raise KvspliceError(f"{path} has the scenario {min(unknown)!r}, which needs a newer kvsplice.")
         counts: Counter[Series] = Counter()

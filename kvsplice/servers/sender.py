@@ -15,10 +15,22 @@ from kvsplice.runner.progress import ProgressStep
 from kvsplice.runner.task import Progress
 from kvsplice.servers.changed_model import around_the_command
 from kvsplice.servers.conditions import Conditions
+from kvsplice.servers.drawing import OF_ONE_TRIAL
 from kvsplice.servers.effects import all_text
 from kvsplice.servers.exchange import Exchange, as_trial
 from kvsplice.servers.judging import is_counted_whole
-from kvsplice.servers.rows import FAILURES, LEADS, TRIALS, CheckFolder, CheckSettings, Failure, Series, Trial
+from kvsplice.servers.rows import (
+    FAILURES,
+    LEADS,
+    OUTAGES,
+    TRIALS,
+    CheckFolder,
+    CheckSettings,
+    Failure,
+    Outage,
+    Series,
+    Trial,
+)
 from kvsplice.servers.scenarios import CHANGED_MODEL, REWRITTEN_REPLY, Draw
 from kvsplice.servers.words import KIND_NAMES, draw_word, named
 
@@ -71,7 +83,11 @@ class Sender:
 
     def _plan(self, series: Series) -> list[Conditions]:
         if not series.lead:
-            return self.settings.first_stage(series.scenario)
+            # A trial that brings the server down would do so each time that the check is resumed.
+            return [
+                conditions.without(*OF_ONE_TRIAL) if (series.scenario, index) in self.folder[OUTAGES] else conditions
+                for index, conditions in enumerate(self.settings.first_stage(series.scenario))
+            ]
         lead = self.folder[LEADS][series]
         return [lead.conditions] * lead.trials
 
@@ -87,8 +103,14 @@ class Sender:
             try:
                 self.server.fingerprint()
             except KvspliceError:
+                self._store_outage(series, plan)
                 raise failure from None
             raise _Refused(str(failure)) from None
+
+    def _store_outage(self, series: Series, plan: Sequence[Conditions]) -> None:
+        folder, index = self.folder, len(self.folder.of(series))
+        if folder.header and not series.lead and (series.scenario, index) not in folder[OUTAGES]:
+            folder.add(OUTAGES, [Outage(scenario=series.scenario, index=index, conditions=plan[index])])
 
     def _attempt(self, series: Series, plan: Sequence[Conditions]) -> Trial:
         """After an outage nobody knows what the cache holds, so each attempt draws anew."""

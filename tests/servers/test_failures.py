@@ -175,6 +175,27 @@ def test_a_server_that_goes_down_passes_nothing(serve):
     assert (result["verdict"], with_verdict(result, "INCOMPLETE")) == ("INCOMPLETE", {"rolled-back-turn"})
 
 
+def test_a_check_gets_past_the_trials_that_bring_its_server_down(serve):
+    model, is_down = Model(), []
+
+    def answer(request):
+        """It never recovers by itself from a request for a long answer."""
+        if request["max_tokens"] > 32:
+            is_down.append(True)
+        return Raw(500) if is_down else model(request)
+
+    server = serve(answer)
+    flags = ("--out", "run", *only("deleted-turn", "edited-turn"), "--longest-tokens", 400)
+    # A sixth of the trials ask for such an answer.
+    for _ in range(2 * 24 // 6):
+        assert "Gave up" in invoke("check-server", server.url, *flags, code=2).stderr
+        is_down.clear()
+    printed = " ".join(invoke("check-server", server.url, *flags).stdout.split())
+    assert "Verdict: NONE-FOUND" in printed
+    assert printed.count("The server stopped answering") == printed.count("the history's answer runs to") == 8
+    assert max(trial["conditions"]["generated_tokens"] or 0 for trial in lines(Path("run/server_trials.jsonl"))) <= 32
+
+
 def test_a_stream_that_is_cut_when_another_request_comes_is_no_outage(serve, waits, in_real_time):
     under_way = []
 
