@@ -308,6 +308,16 @@ def test_a_printed_case_holds_its_folded_text(reader, tmp_path):
     assert re.findall(r"word\d+", edit) == LONG_TEXT.split()
 
 
+def test_on_a_phone_the_menu_takes_one_line_and_a_verdict_stands_out_from_its_details(reader):
+    reader.resize(*PHONE)
+    reader.open("server/audit-server-audit-example")
+    assert reader.ask("document.getElementById('menu').offsetHeight") < PHONE[1] / 10
+    weights = "[...document.querySelectorAll('.shown .answer')].map((own) => getComputedStyle(own).fontWeight)"
+    verdict, *details = reader.ask(weights)
+    assert (verdict, {*details}) == ("600", {"400"})
+    reader.resize(*LAPTOP)
+
+
 def test_a_phone_can_be_turned(reader):
     widths = """[".listing", ".tabulator-row", ".plot svg", ".panel svg"]
         .map((part) => document.querySelector(`.shown ${part}`).getBoundingClientRect().width)"""
