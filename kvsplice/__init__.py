@@ -8,7 +8,8 @@ if not (_Path(__file__).parent / "interventions").is_dir():
 
 from kvsplice.api.cells import BedItem
 from kvsplice.api.effect_maps import plot_effect_map
-from kvsplice.api.model import Model, load
+from kvsplice.api.loading import load
+from kvsplice.api.model import Model
 from kvsplice.api.questions import Answer
 from kvsplice.api.runs import analyse, load_maps, load_run, plot_bed, run_audit, run_bed, write_report
 from kvsplice.api.state import StaleState

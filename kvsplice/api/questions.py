@@ -25,18 +25,23 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Answer:
-    """A forced choice's answer, averaged over the orders in which the options were shown."""
+    """A forced choice's answer, averaged over the orders in which the options were shown.
+
+    Attributes:
+        log_odds: the log-odds of the first option against all the others, in nats, from each option's mean
+            log-probability.
+        probability: the probability of the first option, among the options.
+        mass: the probability of the options together. If it is low, the model would say something else.
+        prompts: the whole user turn that was scored in each order, which is what `model_inputs` and `attention`
+            should get.
+        probabilities: the probability of each option, among the options.
+    """
 
     log_odds: float
-    """Of the first option against all the others, in nats, from each option's mean log-probability."""
     probability: float
-    """Of the first option, among the options."""
     mass: float
-    """The probability of the options together. If it is low, the model would say something else."""
     prompts: tuple[str, ...] = ()
-    """The whole user turn that was scored in each order, which is what `model_inputs` and `attention` should get."""
     probabilities: dict[str, float] = field(default_factory=dict, hash=False)
-    """Of each option, among the options."""
 
 
 class WrittenAnswer(str):

@@ -20,8 +20,8 @@ from kvsplice.interventions.errors import KvspliceError
 from kvsplice.runner.handle import ModelHandle
 from kvsplice.runner.progress import step
 from kvsplice.store.manifest import Manifest
+from kvsplice.study.measuring import ItemWork, measure_items
 from kvsplice.study.rows import Run
-from kvsplice.study.task import ItemWork, measure_items
 
 _ITEMS = 9
 _CELLS = (OWN_FULL, OFF_RECOMPUTED)

@@ -11,56 +11,38 @@ from typing import Any, NamedTuple
 from kvsplice.beds.catalogue import Registered
 from kvsplice.beds.core.bed import Bed, ProbedCell
 from kvsplice.beds.core.cells import Cell
-from kvsplice.beds.core.measurement import Key, Measurement
-from kvsplice.beds.core.probes import PHASES, FreeText, Posed, Probe
 from kvsplice.beds.core.python_cells import PythonCell, StateMaker
 from kvsplice.beds.core.stored_names import given_name
-from kvsplice.beds.items.item import REPLY_TOKENS, Item, number_of
+from kvsplice.beds.items.item import Item, number_of
 from kvsplice.beds.items.pool_reader import built_in_pool
 from kvsplice.beds.items.questions import QUESTIONS
 from kvsplice.beds.items.source import ItemSource, Sampling
 from kvsplice.interventions.compile.plan import Plan
-from kvsplice.interventions.engine import Engine
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.limits import GIB, Limits
-from kvsplice.interventions.models.chat import ALONE, Chat, Surroundings
-from kvsplice.interventions.queries import Generate, Generation, Query
-from kvsplice.interventions.states import State
+from kvsplice.interventions.models.chat import Chat
 from kvsplice.prereg.document import text_hash
 from kvsplice.runner.handle import ModelHandle
 from kvsplice.runner.model_task import ModelTask, default_folder
-from kvsplice.runner.recheck import StoredAnswer, StoredNumber, StoredText, spread
+from kvsplice.runner.recheck import StoredAnswer
 from kvsplice.runner.task import Progress, Shard
-from kvsplice.store.manifest import BedRecord, MapRecord, SweepRecord, bed_file, result_name
-from kvsplice.study.cell_states import CELL_STATES, CellState
-from kvsplice.study.maps import MAPS, is_mappable, map_request, measured_map
+from kvsplice.store.manifest import BedRecord, SweepRecord, bed_file, result_name
+from kvsplice.study.maps import is_mappable, map_request
+from kvsplice.study.measuring import ItemWork, ProbedMap, lacks_rows, measure_items
 from kvsplice.study.registration import declared_design, record_entries
 from kvsplice.study.results import BedResult, SweepResult
-from kvsplice.study.rows import MEASUREMENTS, Run
+from kvsplice.study.rows import Run
+from kvsplice.study.stored_sample import repeatable_rows, sampled_replies, sampled_rows
 from kvsplice.study.sweeps import sweep_result
 from kvsplice.study.verdicts import bed_result, stored_bed_result
 
-_SAMPLED_SCORES, _SAMPLED_TEXTS = 24, 6
 _HELD_ITEMS = 8
-
-
-class ProbedMap(NamedTuple):
-    probe: Probe
-    record: MapRecord
 
 
 class Work(NamedTuple):
     """A design to put to items as they were drawn, before the model has written their replies."""
 
     items: Sequence[Item]
-    design: Sequence[ProbedCell]
-    maps: Sequence[ProbedMap] = ()
-
-
-class ItemWork(NamedTuple):
-    """One such item, with all that is to be put to it."""
-
-    item: Item
     design: Sequence[ProbedCell]
     maps: Sequence[ProbedMap] = ()
 
@@ -125,7 +107,7 @@ class Experiment(ModelTask[Run, ItemWork, Results]):
         return ((number_of(name), unit) for name, unit in units.items())
 
     def lacks(self, folder: Run, unit: ItemWork) -> bool:
-        return unit.item.item not in folder.items or bool(_missing(folder, unit) or _missing_maps(folder, unit))
+        return lacks_rows(folder, unit)
 
     def measure(self, folder: Run, units: list[ItemWork], progress: Progress) -> None:
         # On the user's own model each state holds its K/V, which no job's budget counts.
@@ -189,20 +171,16 @@ class Experiment(ModelTask[Run, ItemWork, Results]):
     def stored_sample(self, run: Run) -> list[StoredAnswer]:
         chat = self.handle.chat
         drawn = (item for work in self.works for item in work.items)
-        answered = {item.item: run.items[item.item] for item in drawn if item.item in run.items and not item.reply_ids}
-        sample: list[StoredAnswer] = []
-        for item in spread(list(answered.values()), _SAMPLED_TEXTS):
-            asked = reply_query(chat, item.question + item.instruction, item.around)
-            sample.append(StoredText(asked.state, item.reply_ids, asked.stops, ended=not item.truncated))
+        sample = sampled_replies(run, chat, drawn)
         # The folder's copies of these custom beds are not yet the plans that are being run.
         design = declared_design(run, without=[bed.bed.name for bed, _ in self._beds if bed.is_custom])
         design += (probed for work in self.works for probed in work.design)
         declared = [probed for probed in design if not isinstance(probed.cell, PythonCell)]
-        return sample + _sampled_rows(run, chat, declared) + _sampled_rows(run, chat, self._python_design)
+        return sample + sampled_rows(run, chat, declared) + sampled_rows(run, chat, self._python_design)
 
     def is_unproved(self, run: Run) -> bool:
         """A function may also depend on what its hash cannot cover, such as a file that it reads."""
-        return bool(_repeatable_rows(run, self._python_design))
+        return bool(repeatable_rows(run, self._python_design))
 
     @property
     def _python_design(self) -> list[ProbedCell]:
@@ -241,57 +219,6 @@ class Experiment(ModelTask[Run, ItemWork, Results]):
         return result_name(registered.bed.name, self.sampling.replies)
 
 
-def measure_items(
-    run: Run, engine: Engine, chat: Chat, units: Sequence[ItemWork], progress: Progress, most_items: int | None = None
-) -> None:
-    """Have the model write the replies that are missing, then put each probe to each cell, and store the rows.
-
-    At most `most_items` items' states are made at a time.
-    """
-    new = {item.item: item for item, *_ in units if item.item not in run.items}
-    run.add_items(item for item in new.values() if item.reply_ids)
-    unanswered = [item for item in new.values() if not item.reply_ids]
-
-    def store_replies(replies: dict[str, Generation]) -> None:
-        run.add_items(new[name].with_reply(reply.ids, chat, reply.truncated) for name, reply in replies.items())
-
-    with progress("replies", len(unanswered)) as bar:
-        asked = ({i.item: reply_query(chat, i.question + i.instruction, i.around)} for i in unanswered)
-        engine.deliver(asked, store_replies, bar.listener)
-
-    def pose(missing: dict[Key, ProbedCell]) -> dict[tuple[Key, Posed], Query]:
-        item = run.items[next(iter(missing)).item]
-        made = {cell: cell.made_for(item) for cell in dict.fromkeys(cell for cell, _ in missing.values())}
-        for cell in made.values():
-            if isinstance(cell, PythonCell) and cell.made and (item.item, cell.name) not in run[CELL_STATES]:
-                run.add(CELL_STATES, [CellState.of(item.item, cell.name, cell.made)])
-        posed = {key: probe.pose(chat, item, made[cell], key.order) for key, (cell, probe) in missing.items()}
-        return {(key, entry): entry.query for key, entry in posed.items()}
-
-    def store_rows(answers: dict[tuple[Key, Posed], Any]) -> None:
-        rows = (
-            Measurement(**key._asdict(), prompt=entry.prompt, **entry.read(answer))
-            for (key, entry), answer in answers.items()
-        )
-        run.add(MEASUREMENTS, rows)
-
-    for phase in PHASES:
-        by_item = [missing for unit in units if (missing := _missing(run, unit, phase))]
-        with progress(phase, len(by_item)) as bar:
-            size = most_items or len(units) or 1
-            for start in range(0, len(by_item), size):
-                engine.deliver(map(pose, by_item[start : start + size]), store_rows, bar.listener)
-
-    unmapped = [(run.items[unit.item.item], *mapped) for unit in units for mapped in _missing_maps(run, unit)]
-    with progress("maps", len(unmapped)) as bar:
-        for item, probe, record in unmapped:
-            run.add(MAPS, [measured_map(engine, chat, item, probe, record, bar.listener)])
-
-
-def reply_query(chat: Chat, question: str, around: Surroundings = ALONE, max_tokens: int = REPLY_TOKENS) -> Generate:
-    return Generate(State(chat.generation_prompt(question, around)), max_tokens, chat.stops)
-
-
 def obstacle(bed: Bed, sampling: Sampling) -> str | None:
     """Why `bed` cannot run on these items, if it cannot."""
     reason = bed.source.obstacle(sampling)
@@ -300,44 +227,6 @@ def obstacle(bed: Bed, sampling: Sampling) -> str | None:
 
 def _bound(cell: Cell, makers: Mapping[str, StateMaker]) -> Cell:
     return replace(cell, make=makers[given_name(cell.name)]) if isinstance(cell, PythonCell) else cell
-
-
-def _repeatable_rows(run: Run, design: Sequence[ProbedCell]) -> list[tuple[Measurement, ProbedCell]]:
-    """The design's stored rows, but for sampled ones."""
-    greedy = (probed for probed in design if not (isinstance(probed.probe, FreeText) and probed.probe.temperature))
-    by_names = {(probed.cell.name, probed.probe.name): probed for probed in greedy}
-    rows = (row for row in run.rows.values() if row.item in run.items)
-    return [(row, by_names[row.cell, row.probe]) for row in rows if (row.cell, row.probe) in by_names]
-
-
-def _sampled_rows(run: Run, chat: Chat, design: Sequence[ProbedCell]) -> list[StoredAnswer]:
-    rows, sample = _repeatable_rows(run, design), []
-    scores = [(row, probed) for row, probed in rows if row.text is None]
-    texts = [(row, probed) for row, probed in rows if row.token_ids is not None]
-    for row, (cell, probe) in (*spread(scores, _SAMPLED_SCORES), *spread(texts, _SAMPLED_TEXTS)):
-        item = run.items[row.item]
-        sample.append(_as_stored_answer(row, probe.pose(chat, item, cell.made_for(item), row.order)))
-    return sample
-
-
-def _as_stored_answer(row: Measurement, posed: Posed) -> StoredAnswer:
-    query = posed.query
-    if isinstance(query, Generate):
-        ended = not row.truncated and query.closing is None
-        return StoredText(query.state, tuple(row.token_ids or ()), query.stops, ended)
-    assert row.log_odds is not None
-    return StoredNumber(row.log_odds, query, lambda answer: posed.read(answer)["log_odds"])
-
-
-def _missing(run: Run, unit: ItemWork, phase: str | None = None) -> dict[Key, ProbedCell]:
-    in_phase = (probed for probed in unit.design if phase in (None, probed.probe.phase))
-    return {key: probed for probed in in_phase for key in probed.keys(run.items[unit.item.item]) if key not in run.rows}
-
-
-def _missing_maps(run: Run, unit: ItemWork) -> list[ProbedMap]:
-    item = run.items[unit.item.item]
-    mappable = (mapped for mapped in unit.maps if is_mappable(item, mapped.probe))
-    return [mapped for mapped in mappable if (item.item, mapped.probe.name, mapped.record.name) not in run[MAPS]]
 
 
 def _adopt_items(run: Run, chat: Chat, works: Sequence[Work]) -> None:
