@@ -162,8 +162,8 @@ def findings(summary: AuditSummary) -> list[str]:
         " of one conversation, which bounds no risk" if most is None else f", so its risk may still be up to {most:.0%}"
     )
     return [
-        f"The best policy here is {best}. Of those with no harmful, unknown or undecided case, it saves most: "
-        f"{result.saved_tokens:,} tokens. It was tested on {counted_cases(result.tested)}{bound}.",
+        f"Of the policies that were tried, the best is {best}. Among those with no harmful, unknown or undecided case, "
+        f"it saves most: {result.saved_tokens:,} tokens. It was tested on {counted_cases(result.tested)}{bound}.",
         *sentences,
     ]
 
