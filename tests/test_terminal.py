@@ -61,7 +61,8 @@ def test_other_causes_give_the_figure_and_the_threshold():
     assert '"the text moves the answer" failed' in weak
     assert "own_full − off_recomputed may be as low as 0.50 nats, and must be at least 1" in weak
     assert "the two answers got 0.10 of the model's probability" in explained("fit", {"fit": always("A")}, mass=0.1)
-    assert "is 0.000 of items, and must be at least 0.5" in explained("vr", {"vr": cells(*["No."] * 5)}, "text")
+    no_copies = explained("vr", {"vr": cells(*["No."] * 5)}, "text")
+    assert 'the rate of "visible question copied in own_full" is 0.000, and must be at least 0.5' in no_copies
 
 
 def test_too_few_items_invites_a_longer_run_only_if_it_could_help():

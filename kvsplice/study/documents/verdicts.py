@@ -167,7 +167,10 @@ def _observed(condition: Condition, outcome: ConditionOutcome, contrast: Contras
     if condition.bound == "n":
         return f"the number of items for {contrast.label} is {outcome.observed:g}"
     verb = _BOUNDS[condition.bound.removeprefix("exact_")]
-    return f"{contrast.label} {verb} {number(outcome.observed, contrast.unit)}{unit_words(contrast.unit)}"
+    value = number(outcome.observed, contrast.unit)
+    if contrast.unit == "rate":
+        return f'the rate of "{contrast.label}" {verb} {value}'
+    return f"{contrast.label} {verb} {value}{unit_words(contrast.unit)}"
 
 
 def _declared(registered: Registered, outcome: ConditionOutcome) -> Condition | None:
