@@ -5,16 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import product
-from typing import Any
+from math import prod
+from typing import Any, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, FiniteFloat
+from pydantic import BaseModel, ConfigDict, FiniteFloat, model_validator
 
 from kvsplice.beds.core.cells import OFF_CACHED, OFF_RECOMPUTED
 from kvsplice.beds.core.probes import Probe
 from kvsplice.beds.items.item import Item, item_id, tokens_of
 from kvsplice.beds.items.questions import QUESTIONS
-from kvsplice.interventions.effect_maps import GRADIENT, Axes, EffectMap, Question, measure_map, relative_error
+from kvsplice.interventions.effect_maps import GRADIENT, KV, Axes, EffectMap, Question, measure_map, relative_error
 from kvsplice.interventions.engine import Engine, Listener
 from kvsplice.interventions.errors import KvspliceError
 from kvsplice.interventions.models.chat import Chat
@@ -48,6 +49,20 @@ class MapRow(BaseModel):
     """For an estimate, the exact effects of a sample of the parts, by their index."""
     tokens: list[str]
     """The text of each of the reply's tokens."""
+
+    @model_validator(mode="after")
+    def _fits_its_axes(self) -> Self:
+        # A tool that sorts a row's keys would otherwise put each effect in another's place.
+        if not self.map.startswith(f"{' and '.join(self.axes)} ("):
+            raise ValueError(f"the axes must be those of the map {self.map!r}, in that order")
+        for name, values in self.axes.items():
+            if not all(value in KV if name == "kv" else type(value) is int for value in values):
+                raise ValueError(f"the axis {name} must hold {' or '.join(KV) if name == 'kv' else 'whole numbers'}")
+        if not {*self.axes.get("position", ())} <= {*range(len(self.tokens))}:
+            raise ValueError("each position must be that of one of the tokens")
+        if len(self.effects) != prod(map(len, self.axes.values())):
+            raise ValueError("there must be one effect for each combination of the axes")
+        return self
 
     def by_place(self) -> Iterator[tuple[tuple[Any, ...], float]]:
         return zip(product(*self.axes.values()), self.effects, strict=True)

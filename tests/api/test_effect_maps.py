@@ -1,8 +1,11 @@
 """Effect maps against single splices and gradients in plain transformers, and as a sweep stores them."""
 
 import io
+import json
+import shutil
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -152,3 +155,30 @@ def test_a_sweep_stores_each_items_map_and_resumes_and_merges(tiny, tmp_path):
     (folder / "maps.jsonl").write_text("".join((folder / "maps.jsonl").read_text().splitlines(keepends=True)[1:]))
     assert "3 of 4" in as_json("verdict", folder)["sweep:fit_words"]["part"]
     assert "not by token" in refusal("sweep", "--map", "token", *on(tiny("plain"), folder))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"axes": {"kv": ["keys", "values"], "position": [0, 1]}}, "in that order"),
+        ({"axes": {"position": [0.0, 1.0], "kv": ["keys", "values"]}}, "position must hold whole numbers"),
+        ({"axes": {"position": [0, 1], "kv": ["k", "v"]}}, "kv must hold keys or values"),
+        ({"tokens": ["It"]}, "one of the tokens"),
+        ({"effects": [1, 2, 3]}, "one effect for each combination"),
+    ],
+)
+def test_a_stored_map_that_no_longer_fits_its_axes_is_refused(change, cause, tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[2] / "results/granite-3.3-2b", tmp_path / "run")
+    row = json.loads((folder / "maps.jsonl").read_text().splitlines()[0]) | {
+        "map": "position and kv (exact)",
+        "axes": {"position": [0, 1], "kv": ["keys", "values"]},
+        "effects": [1, 2, 3, 4],
+        "exact": {},
+        "tokens": ["It", " is"],
+    }
+    (folder / "maps.jsonl").write_text(json.dumps(row) + "\n")
+    assert kvsplice.load_maps(folder).query("position == 1 and kv == 'keys'").effect.item() == 3
+
+    (folder / "maps.jsonl").write_text(json.dumps(row | change) + "\n")
+    with pytest.raises(kvsplice.KvspliceError, match=f"line 1, is damaged.*{cause}"):
+        kvsplice.load_maps(folder)
