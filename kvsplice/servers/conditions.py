@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
+from kvsplice.documents.formats import counted
 from kvsplice.store.server import Frozen
 
 Tools = Literal["none", "declared", "called"]
@@ -65,17 +66,18 @@ class Conditions(Frozen):
 
     def in_words(self) -> list[str]:
         """A clause for each unusual condition."""
+        generated, before_hanging_up = self.generated_tokens or 0, self.hang_up_after or 0
         clauses = {
-            "lead_tokens": f"the prompts share {self.lead_tokens:,} more tokens before they part",
-            "gap_tokens": f"the secret stands {self.gap_tokens:,} tokens after the prompts part",
-            "kept_tokens": f"{self.kept_tokens:,} unchanged tokens follow the word",
+            "lead_tokens": f"the prompts share {counted(self.lead_tokens, 'more token')} before they part",
+            "gap_tokens": f"the secret stands {counted(self.gap_tokens, 'token')} after the prompts part",
+            "kept_tokens": f"the word is followed by {counted(self.kept_tokens, 'unchanged token')}",
             "word_first": "the secret opens with the word itself",
             "longer_by": "the follow-up is longer than the history",
             "numbered": "each passage opens with a separator and a digit",
             "edited_field": f"the word is in a {self.edited_field}",
             "tools": _TOOLS[self.tools],
-            "generated_tokens": f"the history's answer runs to {self.generated_tokens} tokens",
-            "hang_up_after": f"the client hangs up after {self.hang_up_after} tokens of the history's answer",
+            "generated_tokens": f"the history's answer runs to {counted(generated, 'token')}",
+            "hang_up_after": f"the client hangs up {counted(before_hanging_up, 'token')} into the history's answer",
             "streamed": "both requests are streamed" if self.streamed == "both" else f"the {self.streamed} is streamed",
             "overlap": f"the follow-up is sent {'after' if self.overlap == AFTERWARDS else 'during'} the history",
             "interposed": "an unrelated request comes between the two",
