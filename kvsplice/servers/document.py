@@ -99,7 +99,8 @@ def meaning(result: ServerCheck) -> str:
         return (
             f"No answer was shown to depend on what had gone, {_coverage(result.covered)}. "
             f"A fault that puts the word in up to {missed.leak_rate:.0%} of a scenario's answers{shift} could have "
-            "been missed, and so could one that needs a rare mix of conditions."
+            "been missed, and so could one that needs a rare mix of conditions. Faults that bring back no old text "
+            "are not tested."
         )
     return f"Only {result.trials} trials are stored. Run check-server again with --out {result.folder}."
 
